@@ -1,0 +1,3 @@
+foreach(folder text/tokenizer text/jinja kv sched engine http api)
+  add_subdirectory(${folder})
+endforeach()

@@ -1,0 +1,178 @@
+/* kernels/backend.h: the operations that a model is written in, once for every device.
+ * Use a device from one thread, except for copy_page. A `float *` is device memory unless it says otherwise,
+ * and rows are contiguous. The formulas are in docs/arithmetic.md. */
+#ifndef LKS_KERNELS_BACKEND_H
+#define LKS_KERNELS_BACKEND_H
+
+#include "kernels/quant/types.h"
+#include "kernels/sampling.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define LKS_KV_PAGE_ROWS 64
+#define LKS_MATRIX_ROW_STEP 64
+#define LKS_MAX_MATMUL_PARTS 3
+#define LKS_MAX_HEAD_DIM 256
+#define LKS_MAX_THRESHOLDS 16
+
+typedef enum {
+    LKS_STATUS_OK,
+    LKS_STATUS_NO_DEVICE,
+    LKS_STATUS_NO_MEMORY,
+    LKS_STATUS_UNSUPPORTED,
+    LKS_STATUS_FAULT,
+} lks_status;
+
+typedef struct {
+    lks_status status;
+    char text[200];
+} lks_fault;
+
+/* Fills in the fault and returns false. */
+bool lks_fault_set(lks_fault *fault, lks_status status, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+typedef struct lks_device lks_device;
+typedef struct lks_matrix lks_matrix; /* weights, in the back end's own layout */
+
+typedef struct {
+    char name[96];           /* "NVIDIA H100 80GB HBM3" */
+    char architecture[24];   /* "sm_90" or "avx2" */
+    const char *math;        /* "portable" or "tensor" */
+    uint32_t kernel_version; /* changes whenever bits do */
+    bool own_memory;         /* false: it shares the host's memory and computes in the arena */
+    uint64_t free_bytes;     /* of its own memory, now */
+    bool has_graphs, has_plain;
+    uint32_t threads;      /* 0 where threads do not apply */
+    uint32_t default_rows; /* a good prefill width */
+    /* Row counts n for which n and n + 1 take different code, for `lockstep check`. */
+    uint32_t thresholds[LKS_MAX_THRESHOLDS], n_thresholds;
+} lks_device_info;
+
+/* What the device's scratch memory must hold. */
+typedef struct {
+    uint32_t max_rows, max_outputs;
+    uint32_t max_cols;         /* of any matrix */
+    uint32_t max_page_entries; /* of all the spans of one step */
+    uint32_t vocab;
+    uint32_t n_heads, n_kv_heads, head_dim; /* head_dim is even */
+} lks_limits;
+
+/* A KV page is f16 [layer][K, V][kv head][LKS_KV_PAGE_ROWS][lks_kv_row_width], with zeros past head_dim.
+ * K is stored after RoPE, which pairs element i with i + head_dim / 2. */
+LKS_SHARED uint32_t lks_kv_row_width(uint32_t head_dim) {
+    return (head_dim + 7) / 8 * 8;
+}
+
+LKS_SHARED size_t lks_kv_layer_bytes(uint32_t n_kv_heads, uint32_t head_dim) {
+    return (size_t)2 * n_kv_heads * LKS_KV_PAGE_ROWS * lks_kv_row_width(head_dim) * sizeof(uint16_t);
+}
+
+/* Consecutive rows of one sequence. Spans lie in the step's rows in order. */
+typedef struct {
+    uint32_t n_rows;
+    uint32_t position;     /* of the first row */
+    const uint32_t *pages; /* the slot of every page from position 0 to the last row */
+} lks_span;
+
+/* One forward pass, all in host memory. Nothing in `path` may change a bit. */
+typedef struct {
+    const uint32_t *tokens;
+    uint32_t n_rows; /* 0: only take more outputs from the rows of the last step */
+    const lks_span *spans;
+    uint32_t n_spans;
+    const uint32_t *output_rows;
+    const lks_sampler *samplers;
+    uint32_t n_outputs;
+    const lks_adjustment *adjustments;
+    uint32_t n_adjustments;
+    struct {
+        uint32_t threads; /* 0 is all */
+        bool no_graphs;
+        bool plain; /* the code for the oldest supported hardware: no AVX2, no wgmma */
+    } path;
+} lks_step;
+
+typedef enum { LKS_ALL_ROWS, LKS_OUTPUT_ROWS } lks_row_set;
+
+/* y = [W0 x, W1 x, ...] + bias, side by side in each row, where x is the device's operand. */
+typedef struct {
+    const lks_matrix *parts[LKS_MAX_MATMUL_PARTS]; /* equal cols; types may differ */
+    uint32_t n_parts;
+    const float *bias; /* as wide as y, or NULL */
+    bool accumulate;   /* y += instead of y = */
+} lks_matmul;
+
+typedef struct {
+    const float *qkv;             /* rows of [n_heads + 2 * n_kv_heads][head_dim] */
+    const float *q_norm, *k_norm; /* RMS norm weights [head_dim], applied before RoPE, or NULL */
+    float norm_eps;
+    float score_scale;
+    uint32_t window;     /* a row sees itself and the window - 1 keys before it; 0 is no limit */
+    size_t layer_offset; /* in bytes, within a page */
+} lks_attention;
+
+/* Issues a step's operations. For equal (n_rows, n_outputs) it must issue the same ones with the same
+ * arguments, because a back end may replay a recording instead of calling it. */
+typedef void (*lks_pass)(void *model, const lks_step *step);
+
+typedef struct {
+    const char *name; /* "cpu" or "cuda" */
+
+    /* threads of 0 picks a default. *out is NULL on failure. */
+    bool (*open)(lks_device **out, uint32_t index, uint32_t threads, lks_fault *fault);
+    void (*close)(lks_device *device); /* Frees all that the device allocated. Accepts NULL. */
+    void (*describe)(lks_device *device, lks_device_info *info);
+
+    /* Sizes, so that a model too large can be refused before any of it is read. */
+    size_t (*matrix_bytes)(lks_type type, uint32_t rows, uint32_t cols);
+    size_t (*scratch_bytes)(const lks_limits *limits);
+
+    bool (*reserve)(lks_device *device, const lks_limits *limits, lks_fault *fault); /* once */
+    /* Copies `count` floats from `initial` in host memory, if it is not NULL. */
+    float *(*floats)(lks_device *device, size_t count, const float *initial, lks_fault *fault);
+    lks_matrix *(*matrix)(lks_device *device, lks_type type, uint32_t rows, uint32_t cols, lks_fault *fault);
+    /* Takes rows in the file's layout from host memory. first_row is a multiple of LKS_MATRIX_ROW_STEP, and
+     * so is n_rows unless they are the last. */
+    bool (*write_rows)(lks_device *device, lks_matrix *matrix, uint32_t first_row, uint32_t n_rows,
+                       const void *rows, lks_fault *fault);
+
+    /* Called once. With own_memory the device allocates n_slots pages and ignores `arena`; without, slot s
+     * is at arena + s * page_bytes. */
+    bool (*attach_pages)(lks_device *device, void *arena, size_t page_bytes, uint32_t n_slots,
+                         lks_fault *fault);
+    /* Only with own_memory. Copies a whole page and returns when it is done. One other thread may store
+     * (to_host) while steps that do not write the slot run. */
+    bool (*copy_page)(lks_device *device, uint32_t slot, void *host_page, bool to_host, lks_fault *fault);
+
+    /* Runs the pass and waits for it. samples, in host memory, gets n_outputs entries. */
+    bool (*run)(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
+                lks_fault *fault);
+    bool (*read_floats)(lks_device *device, float *host, const float *source, size_t count, lks_fault *fault);
+
+    /* The operations, valid only inside a pass; `run` reports their faults. The device holds one operand,
+     * the input of the next matmul, in the form that its arithmetic needs. */
+    void (*embed)(lks_device *device, float *y, const lks_matrix *table);
+    /* Sets the rotation that `attention` applies. frequencies is [head_dim / 2]. */
+    void (*rope)(lks_device *device, const float *frequencies, float gain);
+    /* operand = rms_norm(x) * weight, for the chosen rows of x. Later matmuls have that many rows. */
+    void (*rms_norm)(lks_device *device, const float *x, const float *weight, uint32_t dim, float eps,
+                     lks_row_set rows);
+    /* operand = silu(gate) * up, from rows of [2][dim]. */
+    void (*swiglu)(lks_device *device, const float *gate_up, uint32_t dim);
+    /* Stores the rows' K and V in their pages; operand = causal attention, [n_heads][head_dim]. */
+    void (*attention)(lks_device *device, const lks_attention *attention);
+    void (*matmul)(lks_device *device, float *y, const lks_matmul *matmul);
+    /* Samples every output from logits [n_outputs][vocab], which it leaves as they are. */
+    void (*sample)(lks_device *device, const float *logits);
+} lks_backend;
+
+/* The back end that this program was linked with: each worker has exactly one. */
+const lks_backend *lks_backend_get(void);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

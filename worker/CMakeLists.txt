@@ -1,0 +1,2 @@
+add_subdirectory(format)
+add_subdirectory(model)
