@@ -1,0 +1,68 @@
+/* worker/model/model.h: a model of any family, from its files to its forward pass. Use it from one thread. */
+#ifndef LKS_WORKER_MODEL_MODEL_H
+#define LKS_WORKER_MODEL_MODEL_H
+
+#include "kernels/backend.h"
+#include "proto/error.h"
+#include "proto/vocabulary.h"
+
+typedef struct lks_model lks_model;
+
+typedef struct {
+    const char *path;  /* a GGUF file or shard, a folder with one GGUF, or a Hugging Face folder */
+    const char *quant; /* "q8_0" or "q4_0" quantizes matrices as they load; NULL or "" leaves them */
+} lks_model_options;
+
+/* Its strings live as long as the model. */
+typedef struct {
+    const char *name;        /* one line of valid UTF-8 */
+    const char *family;      /* "llama", "mistral", "qwen2" or "qwen3" */
+    const char *weight_type; /* the type that holds the most bytes once loaded, such as "Q4_K" */
+    uint32_t n_layers, hidden, vocab;
+    uint32_t context; /* the most positions that the model supports */
+    uint64_t parameters;
+    size_t page_bytes;        /* of one KV page, with every layer */
+    uint64_t weight_bytes;    /* in the back end's layout */
+    uint64_t bytes_per_token; /* of weights that one decoding step reads, in the file's layout */
+} lks_model_info;
+
+/* The largest step that will run. */
+typedef struct {
+    uint32_t max_rows, max_outputs, max_page_entries;
+} lks_model_capacity;
+
+/* Called from the loading thread after each chunk of weights. Returning false cancels the load. */
+typedef bool (*lks_model_progress)(void *context, uint64_t done_bytes, uint64_t total_bytes);
+
+typedef struct {
+    lks_model_capacity capacity;
+    uint32_t threads;            /* for quantizing; 0 is all */
+    lks_model_progress progress; /* may be NULL */
+    void *progress_context;
+} lks_model_load_options;
+
+/* Reads headers only, and checks the configuration and every tensor's shape, type and place in its file.
+ * The caller owns *out, which is NULL on failure. backend is borrowed. */
+bool lks_model_open(lks_model **out, const lks_backend *backend, const lks_model_options *options,
+                    lks_error *err);
+const lks_model_info *lks_model_describe(const lks_model *model);
+/* Reads the tokenizer, chat template and sampling defaults. A model without them is no error.
+ * The caller owns *out. Call it before lks_model_load, which closes the files. */
+bool lks_model_read_vocabulary(const lks_model *model, lks_vocabulary *out, lks_error *err);
+
+/* All the device memory that lks_model_load will take: weights, activations and the back end's scratch. */
+uint64_t lks_model_device_bytes(const lks_model *model, const lks_model_capacity *capacity);
+/* Once. Reserves the device's scratch memory and reads the weights; attaching pages is left to the caller.
+ * What it allocates belongs to the device, after a failure too. */
+bool lks_model_load(lks_model *model, lks_device *device, const lks_model_load_options *options,
+                    lks_error *err);
+
+/* The lks_pass of a loaded model: backend->run(device, step, lks_model_pass, model, samples, fault).
+ * It samples every output. Either n_rows or n_outputs may be 0. */
+void lks_model_pass(void *model, const lks_step *step);
+/* Device memory, [n_outputs][vocab] of the last step. */
+const float *lks_model_logits(const lks_model *model);
+
+void lks_model_close(lks_model *model); /* Accepts NULL. Does not touch the device. */
+
+#endif
