@@ -1,0 +1,117 @@
+/* proto/options.h: the command line of lockstep and lockstepd. One table parses the flags, prints --help and
+ * writes the flags that start a daemon. Strings are borrowed from the arguments. */
+#ifndef LKS_PROTO_OPTIONS_H
+#define LKS_PROTO_OPTIONS_H
+
+#include <stdint.h>
+#include <stdio.h>
+
+#include "proto/error.h"
+#include "proto/log.h"
+
+#define LKS_EXIT_USAGE 2
+#define LKS_MAX_WORKER_OPTIONS 16
+#define LKS_MAX_LIST 16
+
+typedef enum {
+    LKS_COMMAND_RUN,
+    LKS_COMMAND_SERVE,
+    LKS_COMMAND_LOGITS,
+    LKS_COMMAND_CHECK,
+    LKS_COMMAND_BENCH,
+    LKS_COMMAND_STATUS,
+    LKS_COMMAND_TOKENIZE,
+    LKS_COMMAND_PULL,
+    LKS_COMMAND_LS,
+    LKS_COMMAND_RM,
+    LKS_COMMAND_STOP,
+    LKS_COMMAND_DAEMON, /* lockstepd itself */
+    LKS_COMMAND_NONE,   /* lockstep, before it has met a command's name */
+} lks_command;
+
+typedef struct {
+    char backend[8]; /* "cpu" or "cuda" */
+    uint32_t index;
+} lks_worker_option;
+
+typedef struct {
+    lks_worker_option items[LKS_MAX_WORKER_OPTIONS];
+    uint32_t count;
+} lks_worker_list;
+
+typedef struct {
+    uint32_t items[LKS_MAX_LIST], count;
+} lks_count_list;
+
+/* Unless a comment says otherwise, 0 and NULL mean "not given: choose a default". */
+typedef struct {
+    lks_command command;
+    bool help, version; /* when either is set, the rest may be incomplete */
+    const char *model;  /* for lockstepd, always a local path */
+    const char *prompt;
+
+    /* The engine. */
+    lks_worker_list workers; /* none: the best device found */
+    const char *math;        /* "portable" or "tensor" */
+    const char *quant;       /* "q8_0" or "q4_0" */
+    uint32_t ctx;
+    uint32_t chunk; /* the most prompt rows of a request in one step; a step must have room for them */
+    uint32_t threads;
+    uint32_t parallel; /* requests that run at once */
+    bool graphs;       /* true by default */
+    uint64_t kv_size, kv_device_size;
+    lks_log_level log_level; /* info by default; warn for a private daemon */
+
+    /* The server. */
+    const char *socket; /* NULL: lks_default_socket */
+    int64_t port;       /* -1: no TCP; 0: any free port */
+    const char *host;   /* NULL: loopback */
+    const char *api_key;
+    const char *name; /* the model as the user named it, for /v1/models and status; NULL: `model` */
+    /* lockstepd --private belongs to the process that started it:
+     * - It stops cleanly when its standard input reaches its end, also while loading. That is a pipe or a
+     *   socket from the owner, so it covers SIGKILL. Workers must inherit neither it nor standard output.
+     * - It calls lks_private_report (proto/private.h) once: when it can serve, or with the error that keeps
+     * it from starting. It does not log that error, and exits with 1.
+     * - On exit it removes its socket and lock file, and then their folder, which is its own.
+     * - At the default log level it prints warnings, errors and the notice of a reduced context. */
+    bool is_private;
+
+    /* The client. */
+    const char *connect;
+    bool json;
+    uint32_t max_tokens;
+    double temperature, top_p, min_p; /* -1: the model's default */
+    int64_t top_k, seed;              /* -1: not given */
+    const char *system;
+    bool think; /* only if given */
+    const char *ids, *out;
+    bool full;
+    uint32_t tokens;
+    uint32_t prompt_tokens, decode_tokens, repeats;
+    lks_count_list depths, streams;
+
+    uint64_t given; /* see lks_options_given */
+} lks_options;
+
+void lks_options_init(lks_options *options, lks_command command);
+/* Initializes options and reads argv[1, argc). With LKS_COMMAND_NONE, the first word names the command.
+ * Failure is wrong usage: print err->text and exit with LKS_EXIT_USAGE. */
+bool lks_options_parse(lks_options *options, lks_command command, int argc, char *const *argv,
+                       lks_error *err);
+/* Sets one flag of options->command, named without its dashes. value is NULL for a flag that takes none. */
+bool lks_options_set(lks_options *options, const char *name, const char *value, lks_error *err);
+bool lks_options_given(const lks_options *options, const char *name);
+
+void lks_options_print_help(lks_command command, FILE *stream);
+/* "lockstep run", "lockstepd" */
+const char *lks_command_title(lks_command command);
+
+/* The NULL-terminated arguments that start `program`, a lockstepd, on options->model with the daemon's flags
+ * that were given. One allocation, which the caller frees; NULL if memory ran out. */
+char **lks_options_daemon_argv(const lks_options *options, const char *program);
+
+/* Reads "4096", "1.5G", "16GB" or "16 GiB". K, M, G and T are powers of 1024 in every spelling. */
+bool lks_parse_size(const char *text, uint64_t *bytes);
+
+#endif
