@@ -1,0 +1,219 @@
+"""Write a GGUF with a Qwen3 model's shape and random weights, for speed measurements.
+
+Run it from tests/ as `python -m support.random_gguf`. Blocks are written directly, so the three types are
+independent draws and not quantizations of one model. Every matrix has mean 0 and a standard deviation of
+about 0.02. The file depends only on the shape and type, and has no tokenizer. Prints its byte counts as JSON.
+"""
+
+import argparse
+import json
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from support import gguf_writer
+from support.gguf_writer import Tensor, byte_count
+
+Array = NDArray[Any]
+
+
+class Shape(NamedTuple):
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    tied: bool
+
+
+SHAPES = {
+    "8b": Shape(36, 4096, 12288, 32, 8, 128, 151936, tied=False),
+    "0.6b": Shape(28, 1024, 3072, 16, 8, 128, 151936, tied=True),
+    "tiny": Shape(8, 256, 512, 4, 2, 128, 2048, tied=False),
+}
+FILE_TYPES = {"Q8_0": 7, "Q4_K_M": 15, "BF16": 32}
+STD = 0.02
+CHUNK_WEIGHTS = 1 << 22
+
+
+def _quantiles(count: int) -> Array:
+    return np.array([NormalDist().inv_cdf((i + 0.5) / count) for i in range(count)], np.float32)
+
+
+def _byte_pairs(values: Array) -> Array:
+    wide = values.view(np.uint8).astype(np.uint16)
+    return (wide[:, None] | wide[None, :] << 8).ravel()
+
+
+# Bell-shaped values come from tables, in which a random uint16 picks two bytes of payload.
+_INT8 = np.clip(np.rint(_quantiles(256) * 50), -127, 127).astype(np.int8)
+_NIBBLES = np.clip(np.rint(_quantiles(16) * 3.7 + 7.5), 0, 15).astype(np.uint8)
+_BF16_TABLE = (((_quantiles(65536) * STD).view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
+_INT8_TABLE = _byte_pairs(_INT8)
+_NIBBLE_TABLE = _byte_pairs((_NIBBLES[:, None] | _NIBBLES[None, :] << 4).ravel())
+
+
+def _uniform_bytes(rng: Generator, count: int) -> Array:
+    return np.asarray(rng.bit_generator.random_raw((count + 7) // 8)).view(np.uint8)[:count]
+
+
+def _table_bytes(rng: Generator, table: Array, count: int) -> Array:
+    return table.take(_uniform_bytes(rng, count).view(np.uint16)).view(np.uint8)
+
+
+def _scales(rng: Generator, blocks: int, typical: float) -> Array:
+    return (typical * rng.uniform(0.8, 1.2, (blocks, 1))).astype(np.float16)
+
+
+def _norm_weights(rng: Generator, weights: int) -> Array:
+    return rng.uniform(0.9, 1.1, weights).astype(np.float32)
+
+
+def _bf16(rng: Generator, weights: int) -> Array:
+    return _table_bytes(rng, _BF16_TABLE, 2 * weights)
+
+
+def _q8_0(rng: Generator, weights: int) -> Array:
+    d = _scales(rng, weights // 32, STD / _INT8.std())
+    return np.hstack([d.view(np.uint8), _table_bytes(rng, _INT8_TABLE, weights).reshape(-1, 32)])
+
+
+def _q4_k(rng: Generator, weights: int) -> Array:
+    """A weight is d * scale * code - dmin * minimum: dmin = 7.5 d and a minimum near the scale centre it."""
+    blocks = weights // 256
+    d = _scales(rng, blocks, STD / (48 * _NIBBLES.std()))
+    scale = rng.integers(36, 62, (blocks, 8), np.uint8)
+    minimum = scale + rng.integers(0, 5, (blocks, 8), np.uint8) - 2
+    return np.hstack(
+        [
+            d.view(np.uint8),
+            (d.astype(np.float32) * 7.5).astype(np.float16).view(np.uint8),
+            scale[:, :4] | scale[:, 4:] >> 4 << 6,
+            minimum[:, :4] | minimum[:, 4:] >> 4 << 6,
+            scale[:, 4:] & 15 | (minimum[:, 4:] & 15) << 4,
+            _table_bytes(rng, _NIBBLE_TABLE, weights // 2).reshape(blocks, 128),
+        ]
+    )
+
+
+def _q6_k(rng: Generator, weights: int) -> Array:
+    """A weight is d * scale * (code - 32), with uniform codes and scales of either sign."""
+    blocks = weights // 256
+    codes = _uniform_bytes(rng, blocks * 192).reshape(blocks, 192)
+    sign = rng.integers(0, 2, (blocks, 16), np.int8) * 2 - 1
+    scale = rng.integers(64, 128, (blocks, 16), np.int8) * sign
+    return np.hstack([codes, scale.view(np.uint8), _scales(rng, blocks, STD / (97 * 18.5)).view(np.uint8)])
+
+
+_PAYLOADS: dict[str, Callable[[Generator, int], Array]] = {
+    "F32": _norm_weights,
+    "BF16": _bf16,
+    "Q8_0": _q8_0,
+    "Q4_K": _q4_k,
+    "Q6_K": _q6_k,
+}
+
+
+def _tensors(shape: Shape, file_type: str) -> dict[str, Tensor]:
+    layers, hidden, ffn, heads, kv_heads, head_dim, vocab, tied = shape
+    base, high = ("Q4_K", "Q6_K") if file_type == "Q4_K_M" else (file_type, file_type)
+    tensors = {
+        "token_embd": Tensor(high if tied else base, (vocab, hidden)),
+        "output_norm": Tensor("F32", (hidden,)),
+    }
+    if not tied:
+        tensors["output"] = Tensor(high, (vocab, hidden))
+    for i in range(layers):
+        # The usual Q4_K_M mix keeps attn_v and ffn_down at Q6_K in these layers.
+        mixed = high if i < layers // 8 or i >= 7 * layers // 8 or (i - layers // 8) % 3 == 2 else base
+        layer = {
+            "attn_norm": Tensor("F32", (hidden,)),
+            "attn_q": Tensor(base, (heads * head_dim, hidden)),
+            "attn_k": Tensor(base, (kv_heads * head_dim, hidden)),
+            "attn_v": Tensor(mixed, (kv_heads * head_dim, hidden)),
+            "attn_q_norm": Tensor("F32", (head_dim,)),
+            "attn_k_norm": Tensor("F32", (head_dim,)),
+            "attn_output": Tensor(base, (hidden, heads * head_dim)),
+            "ffn_norm": Tensor("F32", (hidden,)),
+            "ffn_gate": Tensor(base, (ffn, hidden)),
+            "ffn_up": Tensor(base, (ffn, hidden)),
+            "ffn_down": Tensor(mixed, (hidden, ffn)),
+        }
+        tensors |= {f"blk.{i}.{name}": tensor for name, tensor in layer.items()}
+    return {f"{name}.weight": tensor for name, tensor in tensors.items()}
+
+
+def _metadata(size: str, file_type: str) -> dict[str, Any]:
+    shape = SHAPES[size]
+    return {
+        "general.architecture": "qwen3",
+        "general.name": f"random-{size}",
+        "general.file_type": FILE_TYPES[file_type],
+        "general.quantization_version": 2,
+        "tokenizer.ggml.model": "none",
+        "qwen3.block_count": shape.layers,
+        "qwen3.context_length": 40960,
+        "qwen3.embedding_length": shape.hidden,
+        "qwen3.feed_forward_length": shape.ffn,
+        "qwen3.attention.head_count": shape.heads,
+        "qwen3.attention.head_count_kv": shape.kv_heads,
+        "qwen3.attention.key_length": shape.head_dim,
+        "qwen3.attention.value_length": shape.head_dim,
+        "qwen3.rope.freq_base": 1e6,
+        "qwen3.attention.layer_norm_rms_epsilon": 1e-6,
+        "qwen3.vocab_size": shape.vocab,
+    }
+
+
+def write(path: Path, size: str, file_type: str, threads: int | None = None) -> dict[str, Any]:
+    """Writes the file and returns its parameter and byte counts."""
+    tensors = _tensors(SHAPES[size], file_type)
+    head, offsets = gguf_writer.header(_metadata(size, file_type), tensors)
+    counts = [(tensor.type, math.prod(tensor.shape)) for tensor in tensors.values()]
+    with path.open("wb", buffering=0) as file, ThreadPoolExecutor(threads or os.cpu_count()) as pool:
+        file.write(head)
+        file.truncate(offsets[-1])
+
+        def write_chunk(chunk: tuple[int, int]) -> None:
+            index, first = chunk
+            kind, weights = counts[index]
+            data = _PAYLOADS[kind](np.random.default_rng(chunk), min(CHUNK_WEIGHTS, weights - first))
+            if os.pwrite(file.fileno(), data.data, offsets[index] + byte_count(kind, first)) != data.nbytes:
+                raise OSError(f"{path}: short write")
+
+        chunks = [(i, first) for i, (_, n) in enumerate(counts) for first in range(0, n, CHUNK_WEIGHTS)]
+        list(pool.map(write_chunk, chunks))
+    per_token = sum(byte_count(*count) for count in counts)
+    if not SHAPES[size].tied:  # A step reads one row of the embedding.
+        kind, weights = counts[0]
+        per_token -= byte_count(kind, weights - SHAPES[size].hidden)
+    return {
+        "model": f"{size}-{file_type}",
+        "params": sum(weights for _, weights in counts),
+        "tensor_bytes": offsets[-1] - offsets[0],
+        "weight_bytes_per_token": per_token,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("size", choices=SHAPES)
+    parser.add_argument("type", choices=FILE_TYPES)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("threads", type=int, nargs="?")
+    args = parser.parse_args()
+    print(json.dumps(write(args.out, args.size, args.type, args.threads)))
+
+
+if __name__ == "__main__":
+    main()
