@@ -1,0 +1,290 @@
+/* The CPU device's life, its memory, and the checks before a step. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "kernels/cpu/device.h"
+#include "kernels/cpu/host.h"
+
+#define KERNEL_VERSION 1
+#define DEFAULT_ROWS 256
+
+static void close_device(lks_device *device) {
+    if (!device)
+        return;
+    lks_pool_close(device->pool);
+    lks_memory_free(&device->memory);
+    free(device);
+}
+
+static bool open_device(lks_device **out, uint32_t index, uint32_t threads, lks_fault *fault) {
+    *out = NULL;
+    if (index != 0)
+        return lks_fault_set(fault, LKS_STATUS_NO_DEVICE, "there is no cpu:%u; all cores are one device",
+                             index);
+    lks_device *device = calloc(1, sizeof *device);
+    if (!device)
+        return lks_fault_set(fault, LKS_STATUS_NO_MEMORY, "cpu: no memory to open the device");
+    device->threads = threads ? threads : (uint32_t)lks_min_size(lks_host_cores(), LKS_POOL_MAX_THREADS);
+    device->fast_kernels = lks_cpu_choose_kernels(false);
+    device->plain_kernels = lks_cpu_choose_kernels(true);
+    if (!lks_pool_open(&device->pool, device->threads, fault)) {
+        close_device(device);
+        return false;
+    }
+    *out = device;
+    return true;
+}
+
+static void describe(lks_device *device, lks_device_info *info) {
+    static const uint32_t thresholds[] = {1, LKS_FEW_CHAIN_ROWS, LKS_SPLIT_ROWS, LKS_CHAIN_ROWS,
+                                          LKS_TILE_ROWS};
+    *info = (lks_device_info){.math = "portable",
+                              .kernel_version = KERNEL_VERSION,
+                              .has_plain = device->fast_kernels != device->plain_kernels,
+                              .threads = device->threads,
+                              .default_rows = DEFAULT_ROWS,
+                              .n_thresholds = sizeof thresholds / sizeof thresholds[0]};
+    memcpy(info->thresholds, thresholds, sizeof thresholds);
+    lks_host_cpu_name(info->name, sizeof info->name);
+    (void)snprintf(info->architecture, sizeof info->architecture, "%s", device->fast_kernels->name);
+    /* The rows that fill one block of queries. */
+    uint32_t block_rows =
+        device->reserved ? LKS_BLOCK_QUERIES * device->limits.n_kv_heads / device->limits.n_heads : 0;
+    if (block_rows > LKS_CHAIN_ROWS && block_rows != LKS_TILE_ROWS)
+        info->thresholds[info->n_thresholds++] = block_rows;
+}
+
+static size_t matrix_bytes(lks_type type, uint32_t rows, uint32_t cols) {
+    const lks_type_info *info = lks_type_find(type);
+    size_t bytes = 0;
+    if (info && __builtin_mul_overflow(lks_strip_bytes(info, cols), lks_count_strips(rows), &bytes))
+        return SIZE_MAX;
+    return bytes;
+}
+
+/* Counts scratch memory and, given `memory`, also takes it. */
+typedef struct {
+    lks_memory *memory;
+    lks_fault *fault;
+    size_t bytes;
+    bool failed;
+} scratch_plan;
+
+static void *plan_array(scratch_plan *plan, size_t count, size_t size) {
+    plan->bytes += count * size;
+    if (!plan->memory || plan->failed)
+        return NULL;
+    void *array = lks_memory_take(plan->memory, count * size, plan->fault);
+    plan->failed = !array;
+    return array;
+}
+
+static void plan_scratch(scratch_plan *plan, const lks_limits *limits, lks_device *device) {
+    size_t rows = limits->max_rows > limits->max_outputs ? limits->max_rows : limits->max_outputs;
+    size_t cols = limits->max_cols;
+    device->operand = plan_array(plan, rows * lks_operand_stride(cols), sizeof(float));
+    for (size_t wide = 0; wide < 2; wide++) {
+        size_t block_weights = wide ? LKS_WIDE_BLOCK : LKS_GROUP_WEIGHTS,
+               blocks = rows * (cols / block_weights);
+        lks_int8_tile *all = &device->int8[wide].all;
+        all->codes = plan_array(plan, blocks, block_weights);
+        all->scales = plan_array(plan, blocks, sizeof(float));
+        all->sums = plan_array(plan, blocks * lks_sums_per_block(block_weights), sizeof(int16_t));
+    }
+    device->angles = plan_array(plan, rows * limits->head_dim, sizeof(float));
+    device->places = plan_array(plan, rows, sizeof(lks_row_place));
+    device->ranges =
+        plan_array(plan, rows * (limits->n_heads / LKS_BLOCK_QUERIES + 1), sizeof(lks_query_range));
+    device->partials = plan_array(plan, LKS_SPLIT_PARTIALS, sizeof(lks_partial));
+    size_t candidates = lks_min_size(limits->max_outputs, LKS_SAMPLING_THREADS) * limits->vocab;
+    device->draws.values = plan_array(plan, candidates, sizeof(float));
+    device->draws.tokens = plan_array(plan, candidates, sizeof(uint32_t));
+    device->draws.masses = plan_array(plan, candidates, sizeof(uint64_t));
+}
+
+static size_t scratch_bytes(const lks_limits *limits) {
+    scratch_plan plan = {0};
+    lks_device unused;
+    plan_scratch(&plan, limits, &unused);
+    return plan.bytes;
+}
+
+static bool reserve(lks_device *device, const lks_limits *limits, lks_fault *fault) {
+    if (limits->head_dim == 0 || limits->head_dim % 2 != 0 || limits->head_dim > LKS_MAX_HEAD_DIM)
+        return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED,
+                             "cpu: a head is %u wide, need an even width up to %d", limits->head_dim,
+                             LKS_MAX_HEAD_DIM);
+    if (limits->n_heads == 0 || limits->n_kv_heads == 0 || limits->n_heads % limits->n_kv_heads != 0)
+        return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED, "cpu: %u heads cannot share %u KV heads evenly",
+                             limits->n_heads, limits->n_kv_heads);
+    if (limits->vocab == 0 || limits->vocab > LKS_MAX_VOCAB)
+        return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED, "cpu: the vocabulary has %u tokens, need 1 to %u",
+                             limits->vocab, LKS_MAX_VOCAB);
+    scratch_plan plan = {.memory = &device->memory, .fault = fault};
+    plan_scratch(&plan, limits, device);
+    device->limits = *limits;
+    device->reserved = !plan.failed;
+    return device->reserved;
+}
+
+static float *new_floats(lks_device *device, size_t count, const float *initial, lks_fault *fault) {
+    size_t bytes = count <= SIZE_MAX / sizeof(float) ? count * sizeof(float) : SIZE_MAX;
+    float *floats = lks_memory_take(&device->memory, bytes, fault);
+    if (floats && initial)
+        memcpy(floats, initial, bytes);
+    return floats;
+}
+
+static lks_matrix *new_matrix(lks_device *device, lks_type type, uint32_t rows, uint32_t cols,
+                              lks_fault *fault) {
+    const lks_type_info *info = lks_type_find(type);
+    size_t bytes = matrix_bytes(type, rows, cols);
+    if (!info || bytes == 0 || bytes > SIZE_MAX / 2 || cols % info->block_weights != 0) {
+        lks_fault_set(fault, LKS_STATUS_UNSUPPORTED, "cpu: cannot hold a %u x %u matrix of %s", rows, cols,
+                      info ? info->name : "an unknown type");
+        return NULL;
+    }
+    lks_matrix *matrix = lks_memory_take(&device->memory, sizeof *matrix, fault);
+    uint8_t *strips = matrix ? lks_memory_take_huge(&device->memory, bytes, fault) : NULL;
+    if (!strips)
+        return NULL;
+    *matrix = (lks_matrix){info, rows, cols, lks_strip_bytes(info, cols), strips};
+    return matrix;
+}
+
+typedef struct {
+    const lks_matrix *matrix;
+    const uint8_t *rows;
+    uint32_t first_row, n_rows;
+} repacking;
+
+static void repack_strips(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
+    (void)thread;
+    const repacking *job = context;
+    size_t row_bytes = lks_row_bytes(job->matrix->info->type, job->matrix->cols);
+    for (uint32_t strip = begin; strip < end; strip++) {
+        size_t row = (size_t)strip * LKS_STRIP_ROWS;
+        lks_matrix_write_strip(job->matrix, job->first_row / LKS_STRIP_ROWS + strip,
+                               job->rows + row * row_bytes,
+                               (uint32_t)lks_min_size(LKS_STRIP_ROWS, job->n_rows - row));
+    }
+}
+
+static bool write_rows(lks_device *device, lks_matrix *matrix, uint32_t first_row, uint32_t n_rows,
+                       const void *rows, lks_fault *fault) {
+    uint64_t end = (uint64_t)first_row + n_rows;
+    if (first_row % LKS_MATRIX_ROW_STEP != 0 || end > matrix->rows ||
+        (end % LKS_MATRIX_ROW_STEP != 0 && end != matrix->rows))
+        return lks_fault_set(fault, LKS_STATUS_FAULT,
+                             "cpu: cannot write %u rows at row %u of a matrix with %u", n_rows, first_row,
+                             matrix->rows);
+    repacking job = {matrix, rows, first_row, n_rows};
+    lks_pool_run(device->pool, &(lks_loop){repack_strips, &job, lks_count_strips(n_rows), matrix->strip_bytes,
+                                           device->threads});
+    return true;
+}
+
+static bool attach_pages(lks_device *device, void *arena, size_t page_bytes, uint32_t n_slots,
+                         lks_fault *fault) {
+    if (!arena && n_slots > 0)
+        return lks_fault_set(fault, LKS_STATUS_FAULT, "cpu: %u pages were given without an arena", n_slots);
+    device->arena = arena;
+    device->page_bytes = page_bytes;
+    device->n_slots = n_slots;
+    return true;
+}
+
+static bool copy_page(lks_device *device, uint32_t slot, void *host_page, bool to_host, lks_fault *fault) {
+    (void)device, (void)host_page, (void)to_host;
+    return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED, "cpu: page %u is in the arena and has no copy", slot);
+}
+
+static bool sampler_fits(const lks_sampler *sampler, const lks_step *step, uint32_t vocab) {
+    if ((uint64_t)sampler->first_adjustment + sampler->n_adjustments > step->n_adjustments)
+        return false;
+    for (uint32_t i = 0; i < sampler->n_adjustments; i++)
+        if (step->adjustments[sampler->first_adjustment + i].token >= vocab)
+            return false;
+    return (sampler->forced == LKS_NO_TOKEN || sampler->forced < vocab) &&
+           sampler->n_top <= LKS_MAX_TOP_LOGPROBS;
+}
+
+static bool check_step(const lks_device *device, const lks_step *step, lks_fault *fault) {
+    const lks_limits *limits = &device->limits;
+    if (!device->reserved || step->n_rows > limits->max_rows || step->n_outputs > limits->max_outputs)
+        return lks_fault_set(fault, LKS_STATUS_FAULT,
+                             "cpu: a step has %u rows and %u outputs, with room for %u and %u", step->n_rows,
+                             step->n_outputs, limits->max_rows, limits->max_outputs);
+    for (uint32_t i = 0; i < step->n_outputs; i++) {
+        if (step->output_rows[i] >= (step->n_rows ? step->n_rows : limits->max_rows))
+            return lks_fault_set(fault, LKS_STATUS_FAULT,
+                                 "cpu: output %u names row %u, which is not in the step", i,
+                                 step->output_rows[i]);
+        if (step->samplers && !sampler_fits(&step->samplers[i], step, limits->vocab))
+            return lks_fault_set(fault, LKS_STATUS_FAULT,
+                                 "cpu: sampler %u is out of range for %u tokens and %u adjustments", i,
+                                 limits->vocab, step->n_adjustments);
+    }
+    return true;
+}
+
+static bool place_rows(lks_device *device, const lks_step *step, lks_fault *fault) {
+    uint64_t n_rows = 0;
+    for (uint32_t s = 0; s < step->n_spans; s++)
+        n_rows += step->spans[s].n_rows;
+    if (step->n_rows > 0 && n_rows != step->n_rows)
+        return lks_fault_set(fault, LKS_STATUS_FAULT, "cpu: a step's spans do not add up to its %u rows",
+                             step->n_rows);
+    for (uint32_t s = 0, row = 0; row < step->n_rows; s++)
+        for (uint32_t i = 0; i < step->spans[s].n_rows; i++)
+            device->places[row++] = (lks_row_place){&step->spans[s], step->spans[s].position + i};
+    return true;
+}
+
+static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
+                lks_fault *fault) {
+    if (!check_step(device, step, fault) || !place_rows(device, step, fault))
+        return false;
+    device->step = step;
+    device->kernels = step->path.plain ? device->plain_kernels : device->fast_kernels;
+    device->samples = samples;
+    device->fault.status = LKS_STATUS_OK;
+    pass(model, step);
+    device->step = NULL;
+    return !lks_cpu_failed(device) || lks_fault_set(fault, device->fault.status, "%s", device->fault.text);
+}
+
+static bool read_floats(lks_device *device, float *host, const float *source, size_t count,
+                        lks_fault *fault) {
+    (void)device, (void)fault;
+    if (count > 0)
+        memcpy(host, source, count * sizeof *host);
+    return true;
+}
+
+const lks_backend *lks_backend_get(void) {
+    static const lks_backend backend = {
+        .name = "cpu",
+        .open = open_device,
+        .close = close_device,
+        .describe = describe,
+        .matrix_bytes = matrix_bytes,
+        .scratch_bytes = scratch_bytes,
+        .reserve = reserve,
+        .floats = new_floats,
+        .matrix = new_matrix,
+        .write_rows = write_rows,
+        .attach_pages = attach_pages,
+        .copy_page = copy_page,
+        .run = run,
+        .read_floats = read_floats,
+        .embed = lks_cpu_embed,
+        .rope = lks_cpu_rope,
+        .rms_norm = lks_cpu_rms_norm,
+        .swiglu = lks_cpu_swiglu,
+        .attention = lks_cpu_attention,
+        .matmul = lks_cpu_matmul,
+        .sample = lks_cpu_sample,
+    };
+    return &backend;
+}

@@ -1,0 +1,41 @@
+/* kernels/cpu/isa/isa.h: the kernels of the instruction set being compiled, LKS_ISA_NAME.
+ * Each set's functions get its name in theirs, so that all can be linked into one program. */
+#ifndef LKS_KERNELS_CPU_ISA_ISA_H
+#define LKS_KERNELS_CPU_ISA_ISA_H
+
+#include "kernels/cpu/kernels.h"
+
+#define LKS_ISA_PASTE(isa, name) lks_##isa##_##name
+#define LKS_ISA_EXPAND(isa, name) LKS_ISA_PASTE(isa, name)
+#define LKS_ISA(name) LKS_ISA_EXPAND(LKS_ISA_NAME, name)
+
+/* sums[row][lane] goes on as the chain of weights[k][lane] * x[row][k] over k < depth. */
+typedef struct {
+    const uint8_t *weights;
+    const float *x;
+    float *sums;
+    size_t weight_stride, x_stride, sums_stride; /* in elements */
+    size_t depth, n_rows;
+    size_t n_lanes; /* a multiple of 8, and of 16 for BF16 */
+} lks_chains;
+
+void LKS_ISA(run_chains)(lks_type type, const lks_chains *chains);
+
+/* The members of lks_cpu_kernels. */
+void LKS_ISA(rms_norm)(float *y, const float *x, const float *weight, size_t dim, float eps);
+void LKS_ISA(swiglu)(float *y, const float *gate, const float *up, size_t dim);
+void LKS_ISA(rope_angles)(float *angles, uint32_t position, const float *frequencies, size_t count,
+                          float gain);
+void LKS_ISA(rotate)(float *y, const float *x, const lks_rotation *rotation, float scale);
+void LKS_ISA(store_f16)(uint16_t *row, const float *x, size_t head_dim);
+void LKS_ISA(quantize)(const lks_int8_tile *tile, size_t row, const float *x, size_t cols,
+                       size_t block_weights);
+void LKS_ISA(multiply_floats)(const lks_matrix *matrix, const uint8_t *strip, const float *x, size_t x_stride,
+                              size_t n_rows, lks_strip_sums *totals);
+void LKS_ISA(multiply_blocks)(const lks_matrix *matrix, const uint8_t *strip, const lks_int8_tile *tile,
+                              lks_strip_sums *totals);
+void LKS_ISA(attend_part)(const lks_query_block *block, uint32_t part, lks_partial *partials);
+void LKS_ISA(fold)(lks_partial *total, const lks_partial *part, size_t head_dim);
+void LKS_ISA(sample)(const lks_draw *draw, lks_sample *sample);
+
+#endif

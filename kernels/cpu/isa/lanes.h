@@ -1,0 +1,85 @@
+/* kernels/cpu/isa/lanes.h: eight floats at a time, in AVX2 or in plain C, with the same bits. */
+#ifndef LKS_KERNELS_CPU_ISA_LANES_H
+#define LKS_KERNELS_CPU_ISA_LANES_H
+
+#include "kernels/cpu/isa/isa.h"
+
+#ifdef LKS_ISA_AVX2
+#include <immintrin.h>
+#endif
+
+#define LKS_LANES ((size_t)8)
+/* How far ahead weights are requested; the hardware alone does not keep one core's memory bus busy. */
+#define LKS_PREFETCH_BYTES 2048
+
+typedef float lks_lanes __attribute__((vector_size(32)));
+typedef uint32_t lks_word_lanes __attribute__((vector_size(32)));
+typedef lks_lanes lks_loose_lanes __attribute__((aligned(1), may_alias));
+
+LKS_INLINE lks_lanes lks_lanes_load(const void *from) {
+    return *(const lks_loose_lanes *)from;
+}
+
+LKS_INLINE void lks_lanes_store(float *to, lks_lanes lanes) {
+    *(lks_loose_lanes *)to = lanes;
+}
+
+LKS_INLINE lks_lanes lks_lanes_all(float value) {
+    return (lks_lanes){value, value, value, value, value, value, value, value};
+}
+
+LKS_INLINE float lks_lanes_halve(lks_lanes v) {
+    return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+}
+
+#ifdef LKS_ISA_AVX2
+LKS_INLINE lks_lanes lks_lanes_fma(lks_lanes a, lks_lanes b, lks_lanes c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+LKS_INLINE lks_lanes lks_lanes_max(lks_lanes a, lks_lanes b) {
+    return _mm256_max_ps(a, b);
+}
+
+LKS_INLINE lks_lanes lks_lanes_load_f16(const void *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+}
+#else
+LKS_INLINE lks_lanes lks_lanes_fma(lks_lanes a, lks_lanes b, lks_lanes c) {
+    lks_lanes sum = c;
+    for (size_t i = 0; i < LKS_LANES; i++)
+        sum[i] = fmaf(a[i], b[i], c[i]);
+    return sum;
+}
+
+LKS_INLINE lks_lanes lks_lanes_max(lks_lanes a, lks_lanes b) {
+    for (size_t i = 0; i < LKS_LANES; i++)
+        a[i] = a[i] > b[i] ? a[i] : b[i];
+    return a;
+}
+
+LKS_INLINE lks_lanes lks_lanes_load_f16(const void *from) {
+    uint16_t halves[LKS_LANES];
+    float wide[LKS_LANES];
+    memcpy(halves, from, sizeof halves);
+    _Pragma("GCC unroll 1") /* Left as a loop, it is vectorised. */
+        for (size_t i = 0; i < LKS_LANES; i++) wide[i] = lks_f16_to_f32(halves[i]);
+    return lks_lanes_load(wide);
+}
+#endif
+
+/* Of at least one value, none of them NaN. */
+LKS_INLINE float lks_largest(const float *values, size_t count) {
+    lks_lanes lanes = lks_lanes_all(values[0]);
+    size_t whole = count / LKS_LANES * LKS_LANES;
+    for (size_t i = 0; i < whole; i += LKS_LANES)
+        lanes = lks_lanes_max(lanes, lks_lanes_load(values + i));
+    float largest = values[0];
+    for (size_t i = 0; i < LKS_LANES; i++)
+        largest = lanes[i] > largest ? lanes[i] : largest;
+    for (size_t i = whole; i < count; i++)
+        largest = values[i] > largest ? values[i] : largest;
+    return largest;
+}
+
+#endif

@@ -1,0 +1,19 @@
+#include "kernels/cpu/isa/isa.h"
+
+#define QUOTE(name) #name
+#define TEXT_OF(macro) QUOTE(macro)
+
+const lks_cpu_kernels LKS_ISA(kernels) = {
+    .name = TEXT_OF(LKS_ISA_NAME),
+    .rms_norm = LKS_ISA(rms_norm),
+    .swiglu = LKS_ISA(swiglu),
+    .rope_angles = LKS_ISA(rope_angles),
+    .rotate = LKS_ISA(rotate),
+    .store_f16 = LKS_ISA(store_f16),
+    .quantize = LKS_ISA(quantize),
+    .multiply_floats = LKS_ISA(multiply_floats),
+    .multiply_blocks = LKS_ISA(multiply_blocks),
+    .attend_part = LKS_ISA(attend_part),
+    .fold = LKS_ISA(fold),
+    .sample = LKS_ISA(sample),
+};

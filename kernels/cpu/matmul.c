@@ -1,0 +1,115 @@
+/* Matrix products. Threads share out strips, so each output is summed by one thread from end to end. */
+#include "kernels/cpu/device.h"
+
+#define CACHED_STRIPS 4 /* meet one tile of the operand before the next tile is read */
+
+typedef struct {
+    const lks_device *device;
+    size_t block_weights;
+} rounding;
+
+typedef struct {
+    const lks_device *device;
+    const lks_matmul *matmul;
+    float *y;
+    size_t y_cols;
+} product;
+
+static lks_int8_tile int8_tile(const lks_device *device, size_t block_weights, size_t first_row) {
+    const lks_int8_tile *all = &device->int8[block_weights == LKS_WIDE_BLOCK].all;
+    size_t blocks = first_row * (device->operand_cols / block_weights);
+    return (lks_int8_tile){all->codes + blocks * block_weights, all->scales + blocks,
+                           all->sums + blocks * lks_sums_per_block(block_weights),
+                           lks_min_size(LKS_TILE_ROWS, device->operand_rows - first_row)};
+}
+
+static void round_tiles(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
+    (void)thread;
+    const rounding *job = context;
+    const lks_device *device = job->device;
+    for (size_t index = begin; index < end; index++) {
+        lks_int8_tile tile = int8_tile(device, job->block_weights, index * LKS_TILE_ROWS);
+        for (size_t row = 0; row < tile.n_rows; row++)
+            device->kernels->quantize(&tile, row, lks_operand_row(device, index * LKS_TILE_ROWS + row),
+                                      device->operand_cols, job->block_weights);
+    }
+}
+
+static void round_operand(lks_device *device, size_t block_weights) {
+    lks_int8_operand *operand = &device->int8[block_weights == LKS_WIDE_BLOCK];
+    if (operand->current)
+        return;
+    operand->current = true;
+    uint32_t n_tiles = (device->operand_rows + LKS_TILE_ROWS - 1) / LKS_TILE_ROWS;
+    lks_cpu_parallel(device, (lks_loop){round_tiles, &(rounding){device, block_weights}, n_tiles,
+                                        (size_t)LKS_TILE_ROWS * device->operand_cols, 0});
+}
+
+static void store_sums(const lks_matmul *matmul, float *restrict y, float *restrict sums, size_t col,
+                       size_t count) {
+    if (matmul->bias)
+        for (size_t i = 0; i < count; i++)
+            sums[i] += matmul->bias[col + i];
+    for (size_t i = 0; i < count; i++)
+        y[col + i] = matmul->accumulate ? y[col + i] + sums[i] : sums[i];
+}
+
+/* Strips are numbered through all the parts. */
+static void multiply_tile(const product *job, size_t strip, size_t first_row) {
+    const lks_device *device = job->device;
+    const lks_matrix *const *part = job->matmul->parts;
+    size_t col = 0;
+    for (; strip >= lks_count_strips((*part)->rows); part++) {
+        strip -= lks_count_strips((*part)->rows);
+        col += (*part)->rows;
+    }
+    const lks_matrix *matrix = *part;
+    const uint8_t *weights = matrix->strips + strip * matrix->strip_bytes;
+    size_t n_rows = lks_min_size(LKS_TILE_ROWS, device->operand_rows - first_row);
+    size_t n_cols = lks_min_size(LKS_STRIP_ROWS, matrix->rows - strip * LKS_STRIP_ROWS);
+    float *y = job->y + first_row * job->y_cols;
+    col += strip * LKS_STRIP_ROWS;
+
+    _Alignas(64) lks_strip_sums totals[LKS_TILE_ROWS];
+    memset(totals, 0, n_rows * sizeof totals[0]);
+    if (matrix->info->block_weights == 1) {
+        device->kernels->multiply_floats(matrix, weights, lks_operand_row(device, first_row),
+                                         lks_operand_stride(matrix->cols), n_rows, totals);
+    } else {
+        lks_int8_tile tile = int8_tile(device, matrix->info->block_weights, first_row);
+        device->kernels->multiply_blocks(matrix, weights, &tile, totals);
+    }
+    for (size_t row = 0; row < n_rows; row++)
+        store_sums(job->matmul, y + row * job->y_cols, totals[row], col, n_cols);
+}
+
+static void multiply_strips(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
+    (void)thread;
+    const product *job = context;
+    for (size_t first = begin; first < end; first += CACHED_STRIPS)
+        for (size_t row = 0; row < job->device->operand_rows; row += LKS_TILE_ROWS)
+            for (size_t strip = first; strip < lks_min_size(first + CACHED_STRIPS, end); strip++)
+                multiply_tile(job, strip, row);
+}
+
+void lks_cpu_matmul(lks_device *device, float *y, const lks_matmul *matmul) {
+    if (lks_cpu_failed(device) || device->operand_rows == 0)
+        return;
+    product job = {.device = device, .matmul = matmul};
+    job.y = y;
+    uint32_t n_strips = 0;
+    for (uint32_t i = 0; i < matmul->n_parts; i++) {
+        const lks_matrix *matrix = matmul->parts[i];
+        if (matrix->cols != device->operand_cols) {
+            lks_fault_set(&device->fault, LKS_STATUS_FAULT, "cpu: a matrix has %u columns and its operand %u",
+                          matrix->cols, device->operand_cols);
+            return;
+        }
+        if (matrix->info->block_weights > 1)
+            round_operand(device, matrix->info->block_weights);
+        job.y_cols += matrix->rows;
+        n_strips += lks_count_strips(matrix->rows);
+    }
+    size_t strip_cost = ((size_t)device->operand_rows + 3) * device->operand_cols;
+    lks_cpu_parallel(device, (lks_loop){multiply_strips, &job, n_strips, strip_cost, 0});
+}

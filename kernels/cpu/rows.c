@@ -1,0 +1,119 @@
+/* The operations that take each row by itself. */
+#include "kernels/cpu/device.h"
+
+typedef struct row_job row_job;
+struct row_job {
+    void (*do_row)(const row_job *job, size_t row);
+    const lks_device *device;
+    const float *x, *weight;
+    float *y;
+    const lks_matrix *table;
+    const uint32_t *chosen_rows; /* NULL for all */
+    float eps, gain;
+};
+
+void lks_cpu_parallel(const lks_device *device, lks_loop loop) {
+    uint32_t threads = device->step->path.threads ? device->step->path.threads : device->threads;
+    loop.threads = loop.threads && loop.threads < threads ? loop.threads : threads;
+    if (!lks_cpu_failed(device))
+        lks_pool_run(device->pool, &loop);
+}
+
+bool lks_cpu_begin_operand(lks_device *device, uint32_t rows, uint32_t cols) {
+    if (lks_cpu_failed(device))
+        return false;
+    if (cols > device->limits.max_cols)
+        return lks_fault_set(&device->fault, LKS_STATUS_FAULT,
+                             "cpu: an operand has %u columns, with room for %u", cols,
+                             device->limits.max_cols);
+    device->operand_rows = rows;
+    device->operand_cols = cols;
+    device->int8[0].current = device->int8[1].current = false;
+    return true;
+}
+
+static void do_rows(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
+    (void)thread;
+    const row_job *job = context;
+    for (size_t row = begin; row < end; row++)
+        job->do_row(job, row);
+}
+
+static void for_each_row(const row_job *job, uint32_t n_rows, size_t row_cost) {
+    lks_cpu_parallel(job->device, (lks_loop){do_rows, job, n_rows, row_cost, 0});
+}
+
+static void embed_row(const row_job *job, size_t row) {
+    lks_matrix_read_row(job->table, job->device->step->tokens[row], job->y + row * job->table->cols);
+}
+
+void lks_cpu_embed(lks_device *device, float *y, const lks_matrix *table) {
+    const lks_step *step = device->step;
+    for (uint32_t row = 0; row < step->n_rows && !lks_cpu_failed(device); row++)
+        if (step->tokens[row] >= table->rows)
+            lks_fault_set(&device->fault, LKS_STATUS_FAULT, "cpu: token %u is not among the %u embeddings",
+                          step->tokens[row], table->rows);
+    for_each_row(&(row_job){embed_row, device, .y = y, .table = table}, step->n_rows,
+                 (size_t)8 * table->cols);
+}
+
+static void rope_row(const row_job *job, size_t row) {
+    const lks_device *device = job->device;
+    size_t head_dim = device->limits.head_dim;
+    device->kernels->rope_angles(device->angles + row * head_dim, device->places[row].position, job->x,
+                                 head_dim / 2, job->gain);
+}
+
+void lks_cpu_rope(lks_device *device, const float *frequencies, float gain) {
+    for_each_row(&(row_job){rope_row, device, .x = frequencies, .gain = gain}, device->step->n_rows,
+                 (size_t)16 * device->limits.head_dim);
+}
+
+static void norm_row(const row_job *job, size_t row) {
+    size_t dim = job->device->operand_cols, source = job->chosen_rows ? job->chosen_rows[row] : row;
+    job->device->kernels->rms_norm(lks_operand_row(job->device, row), job->x + source * dim, job->weight, dim,
+                                   job->eps);
+}
+
+void lks_cpu_rms_norm(lks_device *device, const float *x, const float *weight, uint32_t dim, float eps,
+                      lks_row_set rows) {
+    const lks_step *step = device->step;
+    row_job job = {norm_row, device, x, weight, .eps = eps};
+    job.chosen_rows = rows == LKS_OUTPUT_ROWS ? step->output_rows : NULL;
+    if (lks_cpu_begin_operand(device, rows == LKS_OUTPUT_ROWS ? step->n_outputs : step->n_rows, dim))
+        for_each_row(&job, device->operand_rows, dim);
+}
+
+static void swiglu_row(const row_job *job, size_t row) {
+    size_t dim = job->device->operand_cols;
+    const float *gate = job->x + row * 2 * dim;
+    job->device->kernels->swiglu(lks_operand_row(job->device, row), gate, gate + dim, dim);
+}
+
+void lks_cpu_swiglu(lks_device *device, const float *gate_up, uint32_t dim) {
+    if (lks_cpu_begin_operand(device, device->step->n_rows, dim))
+        for_each_row(&(row_job){swiglu_row, device, .x = gate_up}, device->operand_rows, (size_t)2 * dim);
+}
+
+static void sample_rows(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
+    const row_job *job = context;
+    const lks_device *device = job->device;
+    lks_draw draw = device->draws;
+    draw.vocab = device->limits.vocab;
+    draw.values += thread * draw.vocab;
+    draw.tokens += thread * draw.vocab;
+    draw.masses += thread * draw.vocab;
+    for (size_t row = begin; row < end; row++) {
+        draw.logits = job->x + row * draw.vocab;
+        draw.sampler = &device->step->samplers[row];
+        if (draw.sampler->n_adjustments > 0)
+            draw.adjustments = device->step->adjustments + draw.sampler->first_adjustment;
+        device->kernels->sample(&draw, &device->samples[row]);
+    }
+}
+
+void lks_cpu_sample(lks_device *device, const float *logits) {
+    row_job job = {.device = device, .x = logits};
+    lks_cpu_parallel(device, (lks_loop){sample_rows, &job, device->step->n_outputs, device->limits.vocab,
+                                        LKS_SAMPLING_THREADS});
+}
