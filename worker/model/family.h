@@ -1,0 +1,28 @@
+/* worker/model/family.h: what a family of architectures provides. Its state is opaque to model.c. */
+#ifndef LKS_WORKER_MODEL_FAMILY_H
+#define LKS_WORKER_MODEL_FAMILY_H
+
+#include "worker/model/weights.h"
+
+typedef struct {
+    const char *architectures; /* for messages: "llama, qwen2" */
+    /* architecture is a GGUF's general.architecture, or the model_type of config.json. */
+    bool (*knows)(const char *architecture);
+    /* Reads the settings and asks for the weights. Fills in info's family, dimensions, context and
+     * page_bytes, and the heads in limits. Sets *state as soon as there is something to close. */
+    bool (*open)(void **state, const char *architecture, lks_weights *weights, lks_model_info *info,
+                 lks_limits *limits, lks_error *err);
+    /* What `prepare` allocates. */
+    uint64_t (*activation_bytes)(const void *state, uint32_t max_rows);
+    bool (*prepare)(void *state, const lks_backend *backend, lks_device *device, uint32_t max_rows,
+                    lks_fault *fault);
+    /* Runs the step's rows, at least one, through every layer. */
+    void (*advance)(const void *state);
+    /* Writes the logits of the step's output rows, at least one, from the rows that `advance` left. */
+    void (*project)(const void *state, float *logits);
+    void (*close)(void *state); /* Accepts NULL. */
+} lks_family;
+
+extern const lks_family lks_llama_family;
+
+#endif

@@ -1,0 +1,215 @@
+#include "worker/model/llama/config.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "kernels/backend.h"
+#include "worker/format/gguf_value.h"
+
+#define MAX_WIDTH (1u << 20)
+#define MAX_HEADS 1024
+
+typedef enum { LLAMA, MISTRAL, QWEN2, QWEN3, N_VARIANTS } variant;
+
+/* With the values that transformers gives to keys that config.json leaves out. */
+static const struct {
+    const char *name;
+    uint32_t context, head_dim;
+} variants[N_VARIANTS] = {
+    [LLAMA] = {"llama", 2048, 0},
+    [MISTRAL] = {"mistral", 131072, 0},
+    [QWEN2] = {"qwen2", 32768, 0},
+    [QWEN3] = {"qwen3", 32768, 128},
+};
+#define DEFAULT_WINDOW 4096
+#define DEFAULT_FIRST_WINDOW_LAYER 28
+
+typedef struct {
+    const char *layers, *hidden, *ffn, *heads, *kv_heads, *head_dim;
+} dimension_keys;
+
+static variant find_variant(const char *architecture) {
+    variant kind = LLAMA;
+    while (kind < N_VARIANTS && strcmp(architecture, variants[kind].name) != 0)
+        kind++;
+    return kind;
+}
+
+bool lks_llama_knows(const char *architecture) {
+    return find_variant(architecture) != N_VARIANTS;
+}
+
+/* A default head_dim of 0 divides the hidden size among the heads. */
+static void read_dimensions(const lks_settings *settings, const dimension_keys *keys, uint32_t head_dim,
+                            lks_llama_config *config) {
+    config->n_layers = lks_setting_count(settings, keys->layers, LKS_REQUIRED, 1, LKS_LLAMA_MAX_LAYERS);
+    config->hidden = lks_setting_count(settings, keys->hidden, LKS_REQUIRED, 1, MAX_WIDTH);
+    config->ffn = lks_setting_count(settings, keys->ffn, LKS_REQUIRED, 1, MAX_WIDTH);
+    config->n_heads = lks_setting_count(settings, keys->heads, LKS_REQUIRED, 1, MAX_HEADS);
+    config->n_kv_heads = lks_setting_count(settings, keys->kv_heads, config->n_heads, 1, MAX_HEADS);
+    config->head_dim = lks_setting_count(
+        settings, keys->head_dim, head_dim ? head_dim : config->hidden / config->n_heads, 1, MAX_WIDTH);
+    if (config->n_heads % config->n_kv_heads != 0)
+        lks_settings_refuse(settings, LKS_EFORMAT,
+                            "%u attention heads cannot share %u key-value heads evenly", config->n_heads,
+                            config->n_kv_heads);
+    if (config->head_dim == 0 || config->head_dim % 2 != 0 || config->head_dim > LKS_MAX_HEAD_DIM)
+        lks_settings_refuse(settings, LKS_EUNSUPPORTED,
+                            "heads are %u wide, but must be even and from 2 to %u", config->head_dim,
+                            LKS_MAX_HEAD_DIM);
+    else
+        config->score_scale = (float)(1 / sqrt(config->head_dim));
+}
+
+static void refuse_experts(const lks_settings *settings, const char *key) {
+    uint32_t experts = lks_setting_count(settings, key, 0, 0, UINT32_MAX);
+    if (experts > 0)
+        lks_settings_refuse(settings, LKS_EUNSUPPORTED, "a mixture of experts (%s is %u) is not supported",
+                            key, experts);
+}
+
+static void check_plain_decoder(const lks_settings *settings) {
+    const char *activation = lks_setting_text(settings, "hidden_act", "silu");
+    const char *head = json_string_value(json_array_get(lks_setting(settings, "architectures"), 0));
+    if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
+        lks_settings_refuse(settings, LKS_EUNSUPPORTED, "activation \"%.40s\" is not supported (silu is)",
+                            activation);
+    if (head && !lks_ends_with(head, "ForCausalLM"))
+        lks_settings_refuse(settings, LKS_EUNSUPPORTED, "architecture \"%.60s\" does not generate text",
+                            head);
+    if (!lks_setting_flag(settings, "is_causal", true))
+        lks_settings_refuse(settings, LKS_EUNSUPPORTED, "attention that is not causal is not supported");
+    refuse_experts(settings, "num_local_experts");
+    refuse_experts(settings, "num_experts");
+}
+
+static void read_config_windows(const lks_settings *settings, variant kind, lks_llama_config *config) {
+    /* null is no window, but a missing key is the default one. */
+    uint32_t fallback = json_object_get(settings->object, "sliding_window") ? 0 : DEFAULT_WINDOW;
+    uint32_t window = lks_setting_count(settings, "sliding_window", fallback, 0, UINT32_MAX), first = 0;
+    if (kind != MISTRAL) {
+        window = lks_setting_flag(settings, "use_sliding_window", false) ? window : 0;
+        first = lks_setting_count(settings, "max_window_layers", DEFAULT_FIRST_WINDOW_LAYER, 0, UINT32_MAX);
+    }
+    const json_t *types = lks_setting(settings, "layer_types");
+    if (types && json_array_size(types) != config->n_layers)
+        lks_settings_refuse(settings, LKS_EFORMAT, "layer_types has %zu entries for %u layers",
+                            json_array_size(types), config->n_layers);
+    for (uint32_t i = 0; i < config->n_layers; i++) {
+        const char *type = json_string_value(json_array_get(types, i));
+        bool slides = types ? type && strcmp(type, "sliding_attention") == 0 : i >= first;
+        if (types && !slides && (!type || strcmp(type, "full_attention") != 0))
+            lks_settings_refuse(settings, LKS_EUNSUPPORTED, "layer type \"%.40s\" is not supported",
+                                type ? type : "");
+        if (types && slides && window == 0)
+            lks_settings_refuse(settings, LKS_EFORMAT, "layer %u is sliding_attention, but no window is set",
+                                i);
+        config->windows[i] = slides ? window : 0;
+    }
+}
+
+static void read_config_json(const lks_settings *settings, variant kind, lks_llama_config *config) {
+    static const dimension_keys keys = {"num_hidden_layers",   "hidden_size",         "intermediate_size",
+                                        "num_attention_heads", "num_key_value_heads", "head_dim"};
+    check_plain_decoder(settings);
+    read_dimensions(settings, &keys, variants[kind].head_dim, config);
+    config->vocab = lks_setting_count(settings, "vocab_size", LKS_REQUIRED, 1, LKS_MAX_VOCAB);
+    config->context =
+        lks_setting_count(settings, "max_position_embeddings", variants[kind].context, 1, UINT32_MAX);
+    config->norm_eps = (float)lks_setting_positive(settings, "rms_norm_eps", 1e-6);
+    config->tied = lks_setting_flag(settings, "tie_word_embeddings", false);
+    config->output_bias =
+        (kind == LLAMA || kind == QWEN3) && lks_setting_flag(settings, "attention_bias", false);
+    config->qkv_bias = config->output_bias || kind == QWEN2;
+    config->mlp_bias = kind == LLAMA && lks_setting_flag(settings, "mlp_bias", false);
+    config->rope = lks_rope_from_config(settings, config->context);
+    if (kind != LLAMA)
+        read_config_windows(settings, kind, config);
+}
+
+static void read_gguf_windows(const lks_source *source, const lks_settings *settings,
+                              lks_llama_config *config) {
+    uint32_t window = lks_setting_count(settings, "attention.sliding_window", 0, 0, UINT32_MAX);
+    lks_buffer pattern = {0};
+    char key[64];
+    snprintf(key, sizeof key, "%s.attention.sliding_window_pattern", config->architecture);
+    if (settings->problem->code == LKS_OK && lks_gguf_doubles(source, key, &pattern, settings->problem)) {
+        size_t count = pattern.size / sizeof(double);
+        if (count != 0 && count != config->n_layers)
+            lks_settings_refuse(settings, LKS_EFORMAT, "%s has %zu entries for %u layers", key, count,
+                                config->n_layers);
+        for (uint32_t i = 0; i < config->n_layers; i++)
+            config->windows[i] = i < count && ((const double *)pattern.data)[i] == 0 ? 0 : window;
+    }
+    lks_buffer_free(&pattern);
+}
+
+static void require_head_dim(const lks_settings *settings, const char *key, uint32_t head_dim) {
+    uint32_t width = lks_setting_count(settings, key, head_dim, 0, UINT32_MAX);
+    if (width != head_dim)
+        lks_settings_refuse(settings, LKS_EUNSUPPORTED,
+                            "%s is %u, and only the heads' full width of %u is supported", key, width,
+                            head_dim);
+}
+
+/* GGUF has no keys for biases or tying, and often none for the vocabulary: the tensors tell. */
+static void infer_from_tensors(const lks_source *source, const lks_settings *settings,
+                               lks_llama_config *config) {
+    const lks_tensor *embedding = lks_source_find(source, "token_embd.weight");
+    uint64_t rows = embedding ? embedding->shape[0] : 1;
+    if (rows == 0 || rows > LKS_MAX_VOCAB)
+        lks_settings_refuse(settings, LKS_EUNSUPPORTED,
+                            "the vocabulary has %llu tokens, but must have 1 to %u", (unsigned long long)rows,
+                            LKS_MAX_VOCAB);
+    config->vocab = (uint32_t)rows;
+    config->tied = true;
+    config->qkv_bias = lks_source_find(source, "blk.0.attn_q.bias") != NULL;
+    config->output_bias = lks_source_find(source, "blk.0.attn_output.bias") != NULL;
+    config->mlp_bias = lks_source_find(source, "blk.0.ffn_down.bias") != NULL;
+}
+
+static void read_gguf(const lks_source *source, const lks_settings *settings, variant kind,
+                      lks_llama_config *config) {
+    static const dimension_keys keys = {
+        "block_count",          "embedding_length",        "feed_forward_length",
+        "attention.head_count", "attention.head_count_kv", "attention.key_length"};
+    if (kind == MISTRAL) /* No convention says how such a file would order its rows. */
+        lks_settings_refuse(settings, LKS_EUNSUPPORTED,
+                            "unknown architecture \"mistral\": in a GGUF, a Mistral model is \"llama\"");
+    refuse_experts(settings, "expert_count");
+    if (!lks_setting_flag(settings, "attention.causal", true))
+        lks_settings_refuse(settings, LKS_EUNSUPPORTED,
+                            "attention.causal is false: this model does not generate text");
+    read_dimensions(settings, &keys, 0, config);
+    require_head_dim(settings, "attention.value_length", config->head_dim);
+    require_head_dim(settings, "rope.dimension_count", config->head_dim);
+    config->context = lks_setting_count(settings, "context_length", LKS_REQUIRED, 1, UINT32_MAX);
+    config->norm_eps =
+        (float)lks_setting_positive(settings, "attention.layer_norm_rms_epsilon", LKS_REQUIRED);
+    config->paired_rows = kind == LLAMA;
+    config->rope = lks_rope_from_gguf(settings, config->context);
+    infer_from_tensors(source, settings, config);
+    read_gguf_windows(source, settings, config);
+}
+
+bool lks_llama_read_config(const lks_source *source, const char *architecture, lks_llama_config *config,
+                           lks_error *err) {
+    variant kind = find_variant(architecture);
+    if (kind == N_VARIANTS)
+        return lks_fail(err, LKS_EINTERNAL, "\"%s\" is not in the Llama family", architecture);
+    lks_error problem;
+    lks_settings settings = lks_source_settings(source, &problem);
+    config->architecture = variants[kind].name;
+    config->qk_norm = kind == QWEN3;
+    if (source->format == LKS_FORMAT_GGUF) {
+        settings.prefix = config->architecture;
+        read_gguf(source, &settings, kind, config);
+    } else {
+        read_config_json(&settings, kind, config);
+    }
+    config->context = lks_rope_context(&config->rope, config->context);
+    for (uint32_t i = 0; i < config->n_layers; i++) /* A window that hides nothing is none. */
+        config->windows[i] = config->windows[i] < config->context ? config->windows[i] : 0;
+    return lks_settings_check(&settings, err);
+}

@@ -1,0 +1,26 @@
+/* worker/model/llama/config.h: the settings of Llama, Mistral, Qwen2 and Qwen3, from either format. */
+#ifndef LKS_WORKER_MODEL_LLAMA_CONFIG_H
+#define LKS_WORKER_MODEL_LLAMA_CONFIG_H
+
+#include "worker/format/source.h"
+#include "worker/model/rope.h"
+
+#define LKS_LLAMA_MAX_LAYERS 1024
+
+typedef struct {
+    const char *architecture; /* static */
+    uint32_t n_layers, hidden, ffn, n_heads, n_kv_heads, head_dim, vocab, context;
+    float norm_eps, score_scale;
+    bool qkv_bias, output_bias, mlp_bias, qk_norm;
+    bool tied;        /* the embedding serves as the head if the files have none */
+    bool paired_rows; /* see lks_weight_name */
+    lks_rope rope;
+    uint32_t windows[LKS_LLAMA_MAX_LAYERS]; /* 0 is full attention */
+} lks_llama_config;
+
+bool lks_llama_knows(const char *architecture);
+/* config arrives zeroed, and architecture is one that lks_llama_knows. */
+bool lks_llama_read_config(const lks_source *source, const char *architecture, lks_llama_config *config,
+                           lks_error *err);
+
+#endif

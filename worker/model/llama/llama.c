@@ -1,0 +1,118 @@
+/* The forward pass of Llama, Mistral, Qwen2 and Qwen3, for every back end. */
+#include <stdlib.h>
+
+#include "worker/model/family.h"
+#include "worker/model/llama/tensors.h"
+
+typedef struct {
+    lks_llama_config config;
+    lks_llama_tensors tensors;
+    const lks_backend *backend;
+    lks_device *device;
+    const float *frequencies;
+    float *residual; /* [rows][hidden] */
+    float *wide;     /* a layer's Q, K and V, and then its gate and up */
+} llama;
+
+static size_t layer_page_bytes(const lks_llama_config *config) {
+    return lks_kv_layer_bytes(config->n_kv_heads, config->head_dim);
+}
+
+static bool llama_open(void **state, const char *architecture, lks_weights *weights, lks_model_info *info,
+                       lks_limits *limits, lks_error *err) {
+    llama *model = *state = calloc(1, sizeof *model);
+    if (!model)
+        return lks_fail(err, LKS_ENOMEM, "no memory to open %s", weights->source->path.text);
+    if (!lks_llama_read_config(weights->source, architecture, &model->config, err))
+        return false;
+    const lks_llama_config *config = &model->config;
+    lks_llama_request_tensors(config, weights, &model->tensors);
+    info->family = config->architecture;
+    info->n_layers = config->n_layers;
+    info->hidden = config->hidden;
+    info->vocab = config->vocab;
+    info->context = config->context;
+    info->page_bytes = config->n_layers * layer_page_bytes(config);
+    limits->n_heads = config->n_heads;
+    limits->n_kv_heads = config->n_kv_heads;
+    limits->head_dim = config->head_dim;
+    return true;
+}
+
+static size_t wide_cols(const lks_llama_config *config) {
+    uint32_t qkv = (config->n_heads + 2 * config->n_kv_heads) * config->head_dim, gate_up = 2 * config->ffn;
+    return qkv > gate_up ? qkv : gate_up;
+}
+
+static uint64_t llama_activation_bytes(const void *state, uint32_t max_rows) {
+    const lks_llama_config *config = &((const llama *)state)->config;
+    return (max_rows * (config->hidden + wide_cols(config)) + config->head_dim / 2) * sizeof(float);
+}
+
+static bool llama_prepare(void *state, const lks_backend *backend, lks_device *device, uint32_t max_rows,
+                          lks_fault *fault) {
+    llama *model = state;
+    const lks_llama_config *config = &model->config;
+    model->backend = backend;
+    model->device = device;
+    return (model->frequencies =
+                backend->floats(device, config->head_dim / 2, model->tensors.frequencies, fault)) &&
+           (model->residual = backend->floats(device, (size_t)max_rows * config->hidden, NULL, fault)) &&
+           (model->wide = backend->floats(device, max_rows * wide_cols(config), NULL, fault));
+}
+
+static void normalize(const llama *model, const float *weight, lks_row_set rows) {
+    model->backend->rms_norm(model->device, model->residual, weight, model->config.hidden,
+                             model->config.norm_eps, rows);
+}
+
+static void run_layer(const llama *model, uint32_t index) {
+    const lks_llama_config *config = &model->config;
+    const lks_llama_layer *layer = &model->tensors.layers[index];
+    const lks_backend *backend = model->backend;
+    lks_attention attention = {
+        .qkv = model->wide,
+        .q_norm = layer->q_norm,
+        .k_norm = layer->k_norm,
+        .norm_eps = config->norm_eps,
+        .score_scale = config->score_scale,
+        .window = config->windows[index],
+        .layer_offset = index * layer_page_bytes(config),
+    };
+    normalize(model, layer->attention_norm, LKS_ALL_ROWS);
+    backend->matmul(model->device, model->wide, &layer->qkv);
+    backend->attention(model->device, &attention);
+    backend->matmul(model->device, model->residual, &layer->output);
+
+    normalize(model, layer->mlp_norm, LKS_ALL_ROWS);
+    backend->matmul(model->device, model->wide, &layer->gate_up);
+    backend->swiglu(model->device, model->wide, config->ffn);
+    backend->matmul(model->device, model->residual, &layer->down);
+}
+
+static void llama_advance(const void *state) {
+    const llama *model = state;
+    model->backend->embed(model->device, model->residual, model->tensors.embedding);
+    model->backend->rope(model->device, model->frequencies, (float)model->config.rope.gain);
+    for (uint32_t i = 0; i < model->config.n_layers; i++)
+        run_layer(model, i);
+}
+
+static void llama_project(const void *state, float *logits) {
+    const llama *model = state;
+    const lks_llama_tensors *tensors = &model->tensors;
+    lks_matmul head = {.parts = {tensors->head ? tensors->head : tensors->embedding}, .n_parts = 1};
+    normalize(model, tensors->final_norm, LKS_OUTPUT_ROWS);
+    model->backend->matmul(model->device, logits, &head);
+}
+
+const lks_family lks_llama_family = {
+    .architectures = "llama, mistral, qwen2, qwen3",
+    .knows = lks_llama_knows,
+    .open = llama_open,
+    .activation_bytes = llama_activation_bytes,
+    .prepare = llama_prepare,
+    .advance = llama_advance,
+    .project = llama_project,
+    .close = free,
+};

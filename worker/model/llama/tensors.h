@@ -1,0 +1,25 @@
+/* worker/model/llama/tensors.h: the Llama family's weights, and their names in each format. */
+#ifndef LKS_WORKER_MODEL_LLAMA_TENSORS_H
+#define LKS_WORKER_MODEL_LLAMA_TENSORS_H
+
+#include "worker/model/llama/config.h"
+#include "worker/model/weights.h"
+
+typedef struct {
+    const float *attention_norm, *q_norm, *k_norm, *mlp_norm;
+    lks_matmul qkv, output, gate_up, down;
+} lks_llama_layer;
+
+typedef struct {
+    const lks_matrix *embedding;
+    const float *final_norm;
+    const lks_matrix *head;                  /* NULL if the embedding serves as the head */
+    float frequencies[LKS_MAX_HEAD_DIM / 2]; /* in host memory */
+    lks_llama_layer layers[LKS_LLAMA_MAX_LAYERS];
+} lks_llama_tensors;
+
+/* Asks for every weight. tensors arrives zeroed, and is complete once the weights are loaded. */
+void lks_llama_request_tensors(const lks_llama_config *config, lks_weights *weights,
+                               lks_llama_tensors *tensors);
+
+#endif

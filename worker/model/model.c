@@ -1,0 +1,183 @@
+#include "worker/model/model.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "worker/format/text.h"
+#include "worker/model/family.h"
+#include "worker/model/upload.h"
+
+static const lks_family *const families[] = {&lks_llama_family};
+
+struct lks_model {
+    const lks_backend *backend;
+    const lks_family *family;
+    void *state;
+    char *name;
+    lks_model_info info;
+    lks_limits limits;  /* without a capacity */
+    lks_source *source; /* with `weights`, only until it is loaded */
+    lks_weights weights;
+    lks_device *device;
+    float *logits;
+};
+
+static bool find_quant(const char *name, const lks_type_info **out, lks_error *err) {
+    static const lks_type offered[] = {LKS_TYPE_Q8_0, LKS_TYPE_Q4_0};
+    *out = NULL;
+    if (!name || !name[0])
+        return true;
+    for (size_t i = 0; i < LKS_COUNT(offered); i++)
+        if (strcasecmp(name, lks_type_find(offered[i])->name) == 0)
+            *out = lks_type_find(offered[i]);
+    return *out || lks_fail(err, LKS_EINVAL, "cannot quantize to \"%s\": the types are q8_0 and q4_0", name);
+}
+
+/* Refuses what no family can run. Returns the architecture's name, or NULL if none is given. */
+static const char *read_architecture(const lks_settings *settings, lks_format format) {
+    if (format == LKS_FORMAT_GGUF) {
+        const char *kind = lks_setting_text(settings, "general.type", "model");
+        if (strcmp(kind, "model") != 0)
+            lks_settings_refuse(settings, LKS_EUNSUPPORTED, "general.type is \"%.40s\", not \"model\"", kind);
+        return lks_setting_text(settings, "general.architecture", NULL);
+    }
+    lks_settings quantization = lks_setting_group(settings, "quantization_config");
+    if (json_object_size(quantization.object) > 0)
+        lks_settings_refuse(
+            settings, LKS_EUNSUPPORTED,
+            "quantization_config (%.40s) is not supported: use the unquantized model or a GGUF",
+            lks_setting_text(&quantization, "quant_method", "no quant_method"));
+    return lks_setting_text(settings, "model_type", NULL);
+}
+
+static bool open_family(lks_model *model, lks_error *err) {
+    lks_error problem;
+    lks_settings settings = lks_source_settings(model->source, &problem);
+    const char *architecture = read_architecture(&settings, model->source->format);
+    if (!lks_settings_check(&settings, err))
+        return false;
+    if (!architecture)
+        return lks_fail(err, LKS_EFORMAT, "%s names no architecture: %s is missing", settings.path,
+                        model->source->format == LKS_FORMAT_GGUF ? "general.architecture" : "model_type");
+    char known[200] = "";
+    for (size_t i = 0, at = 0; i < LKS_COUNT(families); i++, at = strlen(known)) {
+        if (families[i]->knows(architecture)) {
+            model->family = families[i];
+            return model->family->open(&model->state, architecture, &model->weights, &model->info,
+                                       &model->limits, err);
+        }
+        snprintf(known + at, sizeof known - at, "%s%s", i ? ", " : "", families[i]->architectures);
+    }
+    return lks_fail(err, LKS_EUNSUPPORTED, "%s: unknown architecture \"%.60s\" (supported: %s)",
+                    settings.path, architecture, known);
+}
+
+static bool open_model(lks_model *model, const lks_model_options *options, lks_error *err) {
+    const lks_type_info *quant;
+    if (!find_quant(options->quant, &quant, err) || !lks_source_open(&model->source, options->path, err) ||
+        !lks_weights_start(&model->weights, model->source, quant, err) || !open_family(model, err) ||
+        !lks_weights_finish(&model->weights, err))
+        return false;
+    lks_weights_measure(&model->weights, model->backend, &model->info);
+    model->limits.max_cols = lks_weights_max_cols(&model->weights);
+    model->limits.vocab = model->info.vocab;
+    model->info.name = model->name = strdup(model->source->name);
+    return model->name || lks_fail(err, LKS_ENOMEM, "no memory to open %s", options->path);
+}
+
+bool lks_model_open(lks_model **out, const lks_backend *backend, const lks_model_options *options,
+                    lks_error *err) {
+    *out = NULL;
+    lks_model *model = calloc(1, sizeof *model);
+    if (!model)
+        return lks_fail(err, LKS_ENOMEM, "no memory to open %s", options->path);
+    model->backend = backend;
+    if (!open_model(model, options, err)) {
+        lks_model_close(model);
+        return false;
+    }
+    *out = model;
+    return true;
+}
+
+const lks_model_info *lks_model_describe(const lks_model *model) {
+    return &model->info;
+}
+
+static bool has_files(const lks_model *model, lks_error *err) {
+    return model->source ||
+           lks_fail(err, LKS_EINTERNAL, "the files of %s were closed by loading it", model->name);
+}
+
+bool lks_model_read_vocabulary(const lks_model *model, lks_vocabulary *out, lks_error *err) {
+    *out = (lks_vocabulary){0};
+    return has_files(model, err) && lks_source_read_vocabulary(model->source, model->info.vocab, out, err);
+}
+
+static lks_limits limits_for(const lks_model *model, const lks_model_capacity *capacity) {
+    lks_limits limits = model->limits;
+    limits.max_rows = capacity->max_rows;
+    limits.max_outputs = capacity->max_outputs;
+    limits.max_page_entries = capacity->max_page_entries;
+    return limits;
+}
+
+static size_t logit_count(const lks_limits *limits) {
+    return (size_t)limits->max_outputs * limits->vocab;
+}
+
+uint64_t lks_model_device_bytes(const lks_model *model, const lks_model_capacity *capacity) {
+    lks_limits limits = limits_for(model, capacity);
+    return model->info.weight_bytes + model->backend->scratch_bytes(&limits) +
+           model->family->activation_bytes(model->state, limits.max_rows) +
+           logit_count(&limits) * sizeof(float);
+}
+
+static void close_files(lks_model *model) {
+    lks_weights_free(&model->weights);
+    lks_source_close(model->source);
+    model->source = NULL;
+}
+
+bool lks_model_load(lks_model *model, lks_device *device, const lks_model_load_options *options,
+                    lks_error *err) {
+    const lks_backend *backend = model->backend;
+    lks_limits limits = limits_for(model, &options->capacity);
+    lks_fault fault;
+    if (!has_files(model, err))
+        return false;
+    model->device = device;
+    bool ok = (backend->reserve(device, &limits, &fault) &&
+               model->family->prepare(model->state, backend, device, limits.max_rows, &fault) &&
+               (model->logits = backend->floats(device, logit_count(&limits), NULL, &fault))) ||
+              lks_upload_fault(model->source, "the model", &fault, err);
+    ok = ok && lks_upload_weights(&model->weights, backend, device, options, err);
+    close_files(model);
+    return ok;
+}
+
+void lks_model_pass(void *model, const lks_step *step) {
+    const lks_model *self = model;
+    if (step->n_rows > 0)
+        self->family->advance(self->state);
+    if (step->n_outputs > 0) {
+        self->family->project(self->state, self->logits);
+        self->backend->sample(self->device, self->logits);
+    }
+}
+
+const float *lks_model_logits(const lks_model *model) {
+    return model->logits;
+}
+
+void lks_model_close(lks_model *model) {
+    if (!model)
+        return;
+    if (model->family)
+        model->family->close(model->state);
+    close_files(model);
+    free(model->name);
+    free(model);
+}
