@@ -1,2 +1,14 @@
 add_subdirectory(format)
 add_subdirectory(model)
+
+# The whole program but for its back end.
+add_library(lks_worker OBJECT batch.c main.c mirror.c runner.c session.c)
+target_link_libraries(lks_worker PUBLIC lks_model lks_proto PkgConfig::XXHASH Threads::Threads)
+
+add_executable(lockstep-worker-cpu)
+target_link_libraries(lockstep-worker-cpu PRIVATE lks_worker lks_backend_cpu)
+
+if(TARGET lks_backend_cuda)
+  add_executable(lockstep-worker-cuda)
+  target_link_libraries(lockstep-worker-cuda PRIVATE lks_worker lks_backend_cuda)
+endif()

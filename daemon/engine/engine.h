@@ -167,7 +167,7 @@ bool lks_engine_submit(lks_engine *engine, const lks_request_params *params, lks
 /* Ends the request and its handle: no callback follows, not even `done`. Inside `done` it does nothing. */
 void lks_request_cancel(lks_request *request);
 /* For a slow reader. A paused request joins no further step, but the rows of up to two steps that are under
- * way still arrive, and so may `done`. With LKS_LOGITS_FULL the rows are at most 64 MiB a step. */
+ * way still arrive, and so may `done`. Full logits among them are held back beyond some tens of MiB. */
 void lks_request_pause(lks_request *request);
 void lks_request_resume(lks_request *request);
 

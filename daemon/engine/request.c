@@ -1,0 +1,265 @@
+/* A request's life: its checks, its jobs, and what becomes of each output. */
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "daemon/engine/internal.h"
+
+#define LEAST_TEMPERATURE 1e-6f
+#define SEED_MASK (((uint64_t)1 << 53) - 1) /* a drawn seed survives any JSON reader */
+#define NANOSECONDS 1e9
+
+/* ---- Checks ---- */
+
+static bool check_range(const char *name, float value, float least, float most, const char *wanted,
+                        lks_error *err) {
+    return (isfinite(value) && value >= least && value <= most) ||
+           lks_fail(err, LKS_EINVAL, "%s is %g, and must be %s", name, value, wanted);
+}
+
+static bool check_sampling(const lks_sampling *sampling, lks_error *err) {
+    return check_range("temperature", sampling->temperature, 0, INFINITY, "0 or more", err) &&
+           check_range("top_p", sampling->top_p, 0, 1, "from 0 to 1", err) &&
+           check_range("min_p", sampling->min_p, 0, 1, "from 0 to 1", err) &&
+           check_range("repetition_penalty", sampling->repetition_penalty, FLT_MIN, INFINITY, "above 0",
+                       err) &&
+           check_range("frequency_penalty", sampling->frequency_penalty, -INFINITY, INFINITY, "finite",
+                       err) &&
+           check_range("presence_penalty", sampling->presence_penalty, -INFINITY, INFINITY, "finite", err);
+}
+
+static bool check_token(const char *list, uint32_t token, uint32_t vocab, lks_error *err) {
+    return token < vocab || lks_fail(err, LKS_EINVAL, "%s has token id %u, and the vocabulary has %u tokens",
+                                     list, token, vocab);
+}
+
+static bool check_prompt(const lks_engine_model *model, const lks_request_params *params, lks_error *err) {
+    if (params->n_prompt == 0)
+        return lks_fail(err, LKS_EINVAL, "the prompt has no tokens");
+    if (params->n_prompt + (params->max_tokens > 0) > model->context)
+        return lks_fail(err, LKS_ECONTEXT, "the prompt has %zu tokens and the context holds %u%s",
+                        params->n_prompt, model->context,
+                        params->n_prompt == model->context ? ", which leaves no room for a reply" : "");
+    for (size_t i = 0; i < params->n_prompt; i++)
+        if (!check_token("the prompt", params->prompt[i], model->vocab, err))
+            return false;
+    return true;
+}
+
+bool lks_engine_check(const lks_engine *engine, const lks_request_params *params, lks_error *err) {
+    if (engine->is_stopping || !engine->sched)
+        return lks_fail(err, LKS_EUNAVAILABLE,
+                        engine->is_stopping ? "the daemon is stopping" : "the model is still loading");
+    if (!check_prompt(&engine->model, params, err) || !check_sampling(&params->sampling, err))
+        return false;
+    for (size_t i = 0; i < params->n_logit_bias; i++) {
+        if (!check_token("logit_bias", params->logit_bias[i].token, engine->model.vocab, err))
+            return false;
+        if (isnan(params->logit_bias[i].bias))
+            return lks_fail(err, LKS_EINVAL, "the bias of token %u is not a number",
+                            params->logit_bias[i].token);
+    }
+    if (params->n_top > LKS_TOP_LOGPROBS)
+        return lks_fail(err, LKS_EINVAL, "%u top logprobs were asked for, and the limit is %d", params->n_top,
+                        LKS_TOP_LOGPROBS);
+    return params->n_top == 0 || params->logprobs || lks_fail(err, LKS_EINVAL, "top logprobs need logprobs");
+}
+
+/* ---- Admission ---- */
+
+static uint32_t smaller(uint32_t a, uint32_t b) {
+    return a < b ? a : b;
+}
+
+static void free_request(lks_request *request) {
+    lks_buffer_free(&request->tokens);
+    lks_buffer_free(&request->stop_tokens);
+    lks_history_free(&request->history);
+    free(request);
+}
+
+static void take_settings(lks_request *request, const lks_request_params *params) {
+    const lks_engine *engine = request->engine;
+    uint32_t n_prompt = (uint32_t)params->n_prompt, vocab = engine->model.vocab;
+    request->max_tokens = smaller(params->max_tokens, engine->model.context - n_prompt);
+    request->prompt_rows = params->prompt_rows;
+    request->next_output = params->prompt_rows ? 0 : n_prompt - 1;
+    request->settings = (lks_job){
+        .sampling = params->sampling,
+        .logprobs = params->logprobs,
+        .n_top = smaller(params->n_top, vocab),
+        .logits = params->logits,
+    };
+    lks_sampling *sampling = &request->settings.sampling;
+    if (sampling->temperature < LEAST_TEMPERATURE)
+        sampling->temperature = 0;
+    if (sampling->top_k >= vocab)
+        sampling->top_k = 0;
+    request->seq = (lks_seq){
+        .owner = request,
+        .n_prompt = n_prompt,
+        .n_known = n_prompt,
+        .end = n_prompt + (request->max_tokens ? request->max_tokens - 1 : 0),
+        .chunk = params->path.chunk,
+        .path = params->path.kernels,
+        .reload = params->path.reload,
+    };
+    request->seq.path.no_graphs |= !engine->supervisor.options->graphs;
+}
+
+static bool draw_seed(uint64_t *seed, lks_error *err) {
+    int status = uv_random(NULL, NULL, seed, sizeof *seed, 0, NULL);
+    *seed &= SEED_MASK;
+    return status == 0 || lks_fail(err, LKS_EIO, "cannot draw a seed: %s", uv_strerror(status));
+}
+
+static bool copy_lists(lks_request *request, const lks_request_params *params, lks_error *err) {
+    bool ok = lks_buffer_append(&request->tokens, params->prompt, params->n_prompt * sizeof(uint32_t)) &&
+              lks_buffer_append(&request->stop_tokens, params->stop_tokens,
+                                params->n_stop_tokens * sizeof(uint32_t));
+    for (size_t i = 0; ok && i < params->n_logit_bias; i++) {
+        lks_logit_bias entry = params->logit_bias[i];
+        ok = lks_history_add(&request->history, (lks_token_use){.token = entry.token, .bias = entry.bias});
+    }
+    for (size_t i = 0; ok && params->sampling.repetition_penalty != 1.0f && i < params->n_prompt; i++)
+        ok = lks_history_add(&request->history, (lks_token_use){.token = params->prompt[i], .in_prompt = 1});
+    return ok || lks_fail(err, LKS_ENOMEM, "no host memory for a prompt of %zu tokens", params->n_prompt);
+}
+
+bool lks_engine_submit(lks_engine *engine, const lks_request_params *params, lks_request_events events,
+                       lks_request **out, lks_error *err) {
+    *out = NULL;
+    if (!lks_engine_check(engine, params, err))
+        return false;
+    lks_request *request = calloc(1, sizeof *request);
+    if (!request)
+        return lks_fail(err, LKS_ENOMEM, "no host memory for another request");
+    request->engine = engine;
+    request->events = events;
+    request->submitted_at = uv_hrtime();
+    take_settings(request, params);
+    if (!(params->has_seed || draw_seed(&request->settings.sampling.seed, err)) ||
+        !copy_lists(request, params, err) || !lks_sched_add(engine->sched, &request->seq, err)) {
+        free_request(request);
+        return false;
+    }
+    lks_engine_wake(engine);
+    *out = request;
+    return true;
+}
+
+/* ---- Ending ---- */
+
+static void withdraw(lks_request *request) {
+    request->has_ended = true;
+    lks_sched_remove(request->engine->sched, &request->seq);
+    lks_engine_wake(request->engine);
+}
+
+static void finish(lks_request *request, lks_finish reason, const lks_error *error) {
+    uint64_t now = uv_hrtime(), prefilled_at = request->prefilled_at ? request->prefilled_at : now;
+    lks_outcome outcome = {
+        .reason = reason,
+        .error = error ? *error : (lks_error){0},
+        .seed = request->settings.sampling.seed,
+        .prompt_tokens = request->seq.n_prompt,
+        .generated_tokens = request->seq.n_known - request->seq.n_prompt,
+        .prefill_seconds = (double)(prefilled_at - request->submitted_at) / NANOSECONDS,
+        .decode_seconds = (double)(now - prefilled_at) / NANOSECONDS,
+    };
+    withdraw(request);
+    request->events.done(request->events.context, &outcome);
+    free_request(request);
+}
+
+void lks_request_fail(lks_request *request, const lks_error *error) {
+    finish(request, LKS_FINISH_ERROR, error);
+}
+
+void lks_request_cancel(lks_request *request) {
+    if (request->has_ended)
+        return;
+    withdraw(request);
+    if (!request->is_calling)
+        free_request(request);
+}
+
+void lks_request_pause(lks_request *request) {
+    request->seq.is_paused = true;
+    lks_engine_wake(request->engine);
+}
+
+void lks_request_resume(lks_request *request) {
+    request->seq.is_paused = false;
+    lks_engine_wake(request->engine);
+}
+
+/* ---- Jobs and outputs ---- */
+
+lks_job lks_request_make_job(const lks_request *request, const lks_sched_job *planned,
+                             lks_step_message *step) {
+    static const uint32_t placeholder = 0;
+    const uint32_t *tokens = LKS_ITEMS(request->tokens, uint32_t);
+    uint32_t end = planned->position + planned->n_rows;
+    lks_job job = request->settings;
+    job.position = planned->position;
+    job.n_rows = planned->n_rows;
+    job.feedback = planned->feedback;
+    job.n_outputs = end > request->next_output ? smaller(end - request->next_output, job.n_rows) : 0;
+    job.next_token = end < request->seq.n_known ? tokens[end] : LKS_TOKEN_NONE;
+    lks_buffer_append(&step->tokens, job.feedback == LKS_NO_FEEDBACK ? tokens + job.position : &placeholder,
+                      job.n_rows * sizeof *tokens);
+    if (job.next_token == LKS_TOKEN_NONE) {
+        job.n_uses = LKS_N_ITEMS(request->history.uses, lks_token_use);
+        lks_buffer_append(&step->uses, request->history.uses.data, request->history.uses.size);
+    }
+    return job;
+}
+
+static bool is_stop_token(const lks_request *request, uint32_t token) {
+    for (uint32_t i = 0; i < LKS_N_ITEMS(request->stop_tokens, uint32_t); i++)
+        if (LKS_ITEMS(request->stop_tokens, uint32_t)[i] == token)
+            return true;
+    return false;
+}
+
+static bool accept_token(lks_request *request, uint32_t token, lks_error *err) {
+    const lks_sampling *sampling = &request->settings.sampling;
+    bool is_penalized = sampling->repetition_penalty != 1.0f || sampling->frequency_penalty != 0.0f ||
+                        sampling->presence_penalty != 0.0f;
+    if (!lks_buffer_append(&request->tokens, &token, sizeof token) ||
+        (is_penalized && !lks_history_add(&request->history, (lks_token_use){.token = token, .in_reply = 1})))
+        return lks_fail(err, LKS_ENOMEM, "no host memory for a longer reply");
+    request->seq.n_known++;
+    request->engine->generated_tokens++;
+    return true;
+}
+
+void lks_request_take_row(lks_request *request, lks_row row) {
+    uint32_t n_prompt = request->seq.n_prompt;
+    bool is_wanted = true;
+    lks_error err;
+    row.position = ++request->next_output;
+    row.in_prompt = row.position < n_prompt || request->max_tokens == 0;
+    if (row.position == n_prompt) {
+        request->prefilled_at = uv_hrtime();
+        request->engine->prompt_tokens += n_prompt;
+    }
+    if (row.position == n_prompt && row.in_prompt) {
+        row.token = LKS_TOKEN_NONE;
+        is_wanted = request->prompt_rows && request->settings.logits != LKS_LOGITS_NONE;
+    } else if (!row.in_prompt && !accept_token(request, row.token, &err)) {
+        lks_request_fail(request, &err);
+        return;
+    }
+    row.is_stop = !row.in_prompt && is_stop_token(request, row.token);
+    if (is_wanted) {
+        request->is_calling = true;
+        request->events.row(request->events.context, &row);
+        request->is_calling = false;
+    }
+    if (request->has_ended)
+        free_request(request);
+    else if (row.is_stop || row.position == request->seq.end)
+        finish(request, row.is_stop ? LKS_FINISH_STOP : LKS_FINISH_LENGTH, NULL);
+}

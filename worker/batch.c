@@ -1,0 +1,132 @@
+#include "worker/batch.h"
+
+/* A job's place in its step's lists. */
+typedef struct {
+    uint32_t job, row, slot, use;
+} cursor;
+
+static bool all_below(const uint32_t *values, uint32_t count, uint32_t limit) {
+    uint32_t largest = 0;
+    for (uint32_t i = 0; i < count; i++)
+        largest = values[i] > largest ? values[i] : largest;
+    return largest < limit;
+}
+
+static bool job_fits(const lks_session *session, const lks_step_message *step, const lks_job *job,
+                     cursor at) {
+    uint64_t end = (uint64_t)job->position + job->n_rows;
+    return job->n_rows > 0 && end <= session->sizes.context && job->n_outputs <= job->n_rows &&
+           job->n_rows <= LKS_N_ITEMS(step->tokens, uint32_t) - at.row &&
+           lks_pages_for((uint32_t)end) <= LKS_N_ITEMS(step->slots, uint32_t) - at.slot &&
+           job->n_uses <= LKS_N_ITEMS(step->uses, lks_token_use) - at.use && job->n_uses <= session->vocab &&
+           job->n_top <= session->vocab &&
+           (job->next_token < session->vocab || job->next_token == LKS_TOKEN_NONE);
+}
+
+/* Must not depend on whether the daemon or the worker counted a token. */
+static void adjust(lks_batch *batch, const lks_sampling *sampling, lks_token_use use) {
+    float penalty =
+        use.in_reply ? (float)use.in_reply * sampling->frequency_penalty + sampling->presence_penalty : 0.0f;
+    lks_adjustment adjustment = {
+        .token = use.token,
+        .repeat = use.in_prompt || use.in_reply ? sampling->repetition_penalty : 1.0f,
+        .add = use.bias - penalty,
+    };
+    if (adjustment.repeat != 1.0f || adjustment.add != 0.0f)
+        lks_buffer_append(&batch->adjustments, &adjustment, sizeof adjustment);
+}
+
+static bool add_adjustments(lks_batch *batch, const lks_session *session, const lks_step_message *step,
+                            const lks_job *job, cursor at) {
+    uint32_t fed =
+        job->feedback == LKS_NO_FEEDBACK ? LKS_NO_TOKEN : LKS_ITEMS(step->tokens, uint32_t)[at.row];
+    for (uint32_t i = 0; i < job->n_uses; i++) {
+        lks_token_use use = LKS_ITEMS(step->uses, lks_token_use)[at.use + i];
+        if (use.token >= session->vocab)
+            return false;
+        if (use.token == fed) {
+            use.in_reply++;
+            fed = LKS_NO_TOKEN;
+        }
+        adjust(batch, &job->sampling, use);
+    }
+    if (fed != LKS_NO_TOKEN)
+        adjust(batch, &job->sampling, (lks_token_use){.token = fed, .in_reply = 1});
+    return true;
+}
+
+static bool add_outputs(lks_batch *batch, const lks_session *session, const lks_step_message *step,
+                        const lks_job *job, cursor at) {
+    const uint32_t *tokens = LKS_ITEMS(step->tokens, uint32_t);
+    for (uint32_t i = job->n_rows - job->n_outputs; i < job->n_rows; i++) {
+        uint32_t row = at.row + i;
+        lks_sampler sampler = {
+            .top_p = 1.0f,
+            .forced = i + 1 < job->n_rows ? tokens[row + 1] : job->next_token,
+            .first_adjustment = LKS_N_ITEMS(batch->adjustments, lks_adjustment),
+            .n_top = job->logprobs ? job->n_top : 0,
+            .want_logprobs = job->logprobs,
+        };
+        if (sampler.forced == LKS_NO_TOKEN) {
+            if (!add_adjustments(batch, session, step, job, at))
+                return false;
+            sampler.n_adjustments =
+                LKS_N_ITEMS(batch->adjustments, lks_adjustment) - sampler.first_adjustment;
+            sampler.noise_key =
+                lks_noise_key(job->sampling.seed, job->sampling.choice, job->position + i + 1);
+            sampler.temperature = job->sampling.temperature;
+            sampler.top_k = job->sampling.top_k;
+            sampler.top_p = job->sampling.top_p;
+            sampler.min_p = job->sampling.min_p;
+        }
+        lks_buffer_append(&batch->output_rows, &row, sizeof row);
+        lks_buffer_append(&batch->output_jobs, &at.job, sizeof at.job);
+        lks_buffer_append(&batch->samplers, &sampler, sizeof sampler);
+    }
+    return true;
+}
+
+static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_message *step,
+                     const uint32_t *sampled, uint32_t n_sampled) {
+    cursor at = {0};
+    for (; at.job < LKS_N_ITEMS(step->jobs, lks_job); at.job++) {
+        const lks_job *job = &LKS_ITEMS(step->jobs, lks_job)[at.job];
+        if (!job_fits(session, step, job, at))
+            return false;
+        uint32_t *tokens = LKS_ITEMS(step->tokens, uint32_t) + at.row;
+        if (job->feedback != LKS_NO_FEEDBACK)
+            tokens[0] = job->feedback < n_sampled && job->n_rows == 1 ? sampled[job->feedback] : LKS_NO_TOKEN;
+        if (!all_below(tokens, job->n_rows, session->vocab) || !add_outputs(batch, session, step, job, at))
+            return false;
+        lks_span span = {job->n_rows, job->position, LKS_ITEMS(step->slots, uint32_t) + at.slot};
+        lks_buffer_append(&batch->spans, &span, sizeof span);
+        at.row += job->n_rows;
+        at.slot += lks_pages_for(job->position + job->n_rows);
+        at.use += job->n_uses;
+    }
+    return at.job > 0 && at.row == LKS_N_ITEMS(step->tokens, uint32_t) &&
+           at.row <= session->capacity.max_rows && at.slot <= session->capacity.max_page_entries &&
+           all_below(LKS_ITEMS(step->slots, uint32_t), at.slot, lks_session_slots(session));
+}
+
+bool lks_batch_build(lks_batch *batch, const lks_session *session, lks_step_message *step,
+                     const uint32_t *sampled, uint32_t n_sampled, lks_error *err) {
+    lks_buffer *lists[] = {&batch->spans, &batch->output_rows, &batch->output_jobs, &batch->samplers,
+                           &batch->adjustments};
+    for (size_t i = 0; i < LKS_COUNT(lists); i++)
+        lks_buffer_truncate(lists[i], 0);
+    if (!add_jobs(batch, session, step, sampled, n_sampled))
+        return lks_fail(err, LKS_EFORMAT, "damaged step: a row, token or page is out of range");
+    for (size_t i = 0; i < LKS_COUNT(lists); i++)
+        if (lists[i]->failed)
+            return lks_fail(err, LKS_ENOMEM, "no host memory for a step");
+    return true;
+}
+
+void lks_batch_free(lks_batch *batch) {
+    lks_buffer_free(&batch->spans);
+    lks_buffer_free(&batch->output_rows);
+    lks_buffer_free(&batch->output_jobs);
+    lks_buffer_free(&batch->samplers);
+    lks_buffer_free(&batch->adjustments);
+}

@@ -1,0 +1,24 @@
+/* worker/batch.h: checks a step's jobs and turns them into the arrays that a back end takes. Its buffers
+ * are kept from step to step, so a step allocates nothing once they have grown. */
+#ifndef LKS_WORKER_BATCH_H
+#define LKS_WORKER_BATCH_H
+
+#include "worker/session.h"
+
+/* Starts zeroed. */
+typedef struct {
+    lks_buffer spans; /* lks_span, one a job */
+    /* One an output. A sampler's adjustments are a range of `adjustments`. */
+    lks_buffer output_rows; /* uint32_t */
+    lks_buffer output_jobs; /* uint32_t */
+    lks_buffer samplers;    /* lks_sampler */
+    lks_buffer adjustments; /* lks_adjustment */
+} lks_batch;
+
+/* sampled[j] is the last output of job j of the previous step, or LKS_NO_TOKEN. Writes the tokens that are
+ * fed back into the step, whose lists the batch then points into. */
+bool lks_batch_build(lks_batch *batch, const lks_session *session, lks_step_message *step,
+                     const uint32_t *sampled, uint32_t n_sampled, lks_error *err);
+void lks_batch_free(lks_batch *batch);
+
+#endif

@@ -1,0 +1,122 @@
+/* A worker: one process for one device. Only lockstepd starts it. */
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "proto/log.h"
+#include "worker/runner.h"
+
+#define PROGRAM "lockstep-worker"
+#define EXIT_USAGE 2
+/* Longer than a round trip to the daemon. Waking a sleeping thread would leave a GPU idle. */
+#define SPIN_NANOSECONDS 300000
+
+typedef struct {
+    lks_link *jobs, *copies;
+    lks_session session;
+    lks_mirror *mirror;
+    lks_runner *runner;
+    bool was_told_to_quit;
+} worker;
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+/* False after QUIT too. A CPU worker never spins: it shares its cores with the daemon. */
+static bool next_message(worker *self, lks_error *err) {
+    lks_message_kind kind = LKS_MESSAGE_KINDS;
+    lks_link_state state = LKS_LINK_EMPTY;
+    if (self->mirror)
+        for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; state == LKS_LINK_EMPTY && nanoseconds() < end;)
+            state = lks_link_receive(self->jobs, false, &kind, err);
+    if (state == LKS_LINK_EMPTY)
+        state = lks_link_receive(self->jobs, true, &kind, err);
+    self->was_told_to_quit = state == LKS_LINK_MESSAGE && kind == LKS_MESSAGE_QUIT;
+    return state == LKS_LINK_MESSAGE && !self->was_told_to_quit;
+}
+
+static bool describe(worker *self, lks_error *err) {
+    lks_open_message request;
+    if (!next_message(self, err) || !lks_link_read(self->jobs, LKS_MESSAGE_OPEN, &request, err))
+        return false;
+    lks_log_setup(PROGRAM, (lks_log_level)request.log_level);
+    lks_device_message device = {0};
+    lks_model_message model = {0};
+    bool ok = lks_session_open_device(&self->session, &request, &device, err) &&
+              lks_link_send(self->jobs, LKS_MESSAGE_DEVICE, &device, err) &&
+              lks_session_open_model(&self->session, &request, &model, err) &&
+              lks_link_send(self->jobs, LKS_MESSAGE_MODEL, &model, err);
+    lks_message_release(LKS_MESSAGE_DEVICE, &device);
+    lks_message_release(LKS_MESSAGE_MODEL, &model);
+    return ok;
+}
+
+static bool load(worker *self, lks_error *err) {
+    lks_load_message sizes;
+    return next_message(self, err) && lks_link_read(self->jobs, LKS_MESSAGE_LOAD, &sizes, err) &&
+           lks_session_load(&self->session, &sizes, err) &&
+           (!self->session.info.own_memory ||
+            lks_mirror_open(&self->mirror, &self->session, self->copies, err)) &&
+           lks_runner_open(&self->runner, &self->session, self->mirror, self->jobs, err) &&
+           lks_link_send(self->jobs, LKS_MESSAGE_READY, NULL, err);
+}
+
+static bool serve(worker *self) {
+    lks_error err = {0};
+    if (describe(self, &err) && load(self, &err))
+        while (next_message(self, &err) && lks_runner_step(self->runner, &err)) {
+        }
+    if (self->was_told_to_quit)
+        return true;
+    /* The daemon reports the error. Leaving before it says so could lose the message. */
+    if (lks_link_send(self->jobs, LKS_MESSAGE_FAILURE, &err, NULL))
+        while (next_message(self, NULL)) {
+        }
+    return false;
+}
+
+/* Without its daemon a worker has nothing to save, and its main thread may be deep in a step. */
+static void leave_at_once(void) {
+    _exit(EXIT_FAILURE);
+}
+
+/* The worker removes the folder itself, before it lets the daemon's death kill it, so that none is left
+ * whenever either is killed. */
+static bool connect_to_daemon(worker *self, const char *folder, long daemon_pid) {
+    lks_error err;
+    bool connected = lks_link_dial(&self->copies, folder, LKS_COPIES_SOCKET, &err) &&
+                     lks_link_dial(&self->jobs, folder, LKS_JOBS_SOCKET, &err);
+    lks_link_remove_folder(folder);
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != daemon_pid)
+        return false;
+    if (connected)
+        lks_link_on_lost(self->jobs, leave_at_once);
+    else
+        lks_log(LKS_LOG_ERROR, "%s", err.text);
+    return connected;
+}
+
+int main(int argc, char **argv) {
+    signal(SIGINT, SIG_IGN); /* the daemon decides when work ends */
+    signal(SIGPIPE, SIG_IGN);
+    lks_log_setup(PROGRAM, LKS_LOG_INFO);
+    long daemon_pid = argc == 3 ? strtol(argv[2], NULL, 10) : 0;
+    if (daemon_pid <= 0) {
+        lks_log(LKS_LOG_ERROR, "lockstepd starts this program; try `lockstep --help`");
+        return EXIT_USAGE;
+    }
+    worker self = {0};
+    bool ok = connect_to_daemon(&self, argv[1], daemon_pid) && serve(&self);
+    lks_runner_close(self.runner);
+    lks_mirror_close(self.mirror);
+    lks_link_close(self.jobs);
+    lks_link_close(self.copies);
+    lks_session_close(&self.session);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,153 @@
+#include "worker/runner.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "worker/batch.h"
+
+/* A result is sent once it holds this many bytes of logits, so a wide step streams in bounded memory. */
+#define RESULT_LOGIT_BYTES (4u << 20)
+
+struct lks_runner {
+    const lks_session *session;
+    lks_mirror *mirror;
+    lks_link *link;
+    lks_step_message step;
+    lks_result_message result;
+    lks_batch batch;
+    lks_sample *samples; /* [max_outputs] */
+    float *logits;       /* [vocab] */
+    uint32_t *sampled;   /* [max_rows]: each job's last output, for the next step to feed back */
+    uint32_t n_sampled;
+};
+
+bool lks_runner_open(lks_runner **out, const lks_session *session, lks_mirror *mirror, lks_link *link,
+                     lks_error *err) {
+    lks_runner *runner = *out = calloc(1, sizeof *runner);
+    if (runner) {
+        runner->session = session;
+        runner->mirror = mirror;
+        runner->link = link;
+        runner->samples = calloc(session->capacity.max_outputs, sizeof *runner->samples);
+        runner->logits = calloc(session->vocab, sizeof *runner->logits);
+        runner->sampled = calloc(session->capacity.max_rows, sizeof *runner->sampled);
+        if (runner->samples && runner->logits && runner->sampled)
+            return true;
+    }
+    lks_runner_close(runner);
+    *out = NULL;
+    return lks_fail(err, LKS_ENOMEM, "no host memory for steps of %u rows", session->capacity.max_rows);
+}
+
+static bool send_result(lks_runner *runner, bool is_last, lks_error *err) {
+    lks_result_message *result = &runner->result;
+    result->step = runner->step.id;
+    result->is_last = is_last;
+    bool ok = lks_link_send(runner->link, LKS_MESSAGE_RESULT, result, err);
+    lks_buffer_truncate(&result->outputs, 0);
+    lks_buffer_truncate(&result->top_tokens, 0);
+    lks_buffer_truncate(&result->top_logprobs, 0);
+    lks_buffer_truncate(&result->logits, 0);
+    return ok;
+}
+
+/* index counts within the last run. */
+static bool add_output(lks_runner *runner, const lks_job *job, uint32_t index, lks_error *err) {
+    const lks_session *session = runner->session;
+    const lks_sample *sample = &runner->samples[index];
+    lks_result_message *result = &runner->result;
+    if (result->logits.size >= RESULT_LOGIT_BYTES && !send_result(runner, false, err))
+        return false;
+    lks_output output = {.token = sample->token, .logprob = job->logprobs ? sample->logprob : 0.0f};
+    if (job->logits != LKS_LOGITS_NONE) {
+        lks_fault fault = {0};
+        size_t vocab = session->vocab;
+        if (!session->backend->read_floats(session->device, runner->logits,
+                                           lks_model_logits(session->model) + index * vocab, vocab, &fault))
+            return lks_session_fail(&fault, err);
+        output.digest = XXH3_64bits(runner->logits, vocab * sizeof(float));
+        if (job->logits == LKS_LOGITS_FULL)
+            lks_buffer_append(&result->logits, runner->logits, vocab * sizeof(float));
+    }
+    lks_buffer_append(&result->outputs, &output, sizeof output);
+    lks_buffer_append(&result->top_tokens, sample->top_tokens, job->n_top * sizeof(uint32_t));
+    lks_buffer_append(&result->top_logprobs, sample->top_logprobs, job->n_top * sizeof(float));
+    return true;
+}
+
+/* Gives the pass outputs [first, first + count), and only their adjustments. */
+static void select_outputs(lks_batch *batch, uint32_t first, uint32_t count, lks_step *pass) {
+    pass->n_outputs = count;
+    pass->n_adjustments = 0;
+    if (count == 0)
+        return;
+    lks_sampler *samplers = LKS_ITEMS(batch->samplers, lks_sampler) + first;
+    uint32_t base = samplers[0].first_adjustment;
+    for (uint32_t i = 0; i < count; i++) {
+        samplers[i].first_adjustment -= base;
+        pass->n_adjustments += samplers[i].n_adjustments;
+    }
+    pass->samplers = samplers;
+    pass->output_rows = LKS_ITEMS(batch->output_rows, uint32_t) + first;
+    pass->adjustments = pass->n_adjustments ? LKS_ITEMS(batch->adjustments, lks_adjustment) + base : NULL;
+}
+
+/* The first run computes every row. Outputs past the device's capacity come from runs without rows. */
+static bool run_batch(lks_runner *runner, lks_error *err) {
+    const lks_session *session = runner->session;
+    const lks_step_message *step = &runner->step;
+    lks_batch *batch = &runner->batch;
+    uint32_t threads = step->path.threads < session->info.threads ? step->path.threads : 0;
+    lks_step pass = {
+        .tokens = LKS_ITEMS(step->tokens, uint32_t),
+        .n_rows = LKS_N_ITEMS(step->tokens, uint32_t),
+        .spans = LKS_ITEMS(batch->spans, lks_span),
+        .n_spans = LKS_N_ITEMS(batch->spans, lks_span),
+        .path = {.threads = threads, .no_graphs = step->path.no_graphs, .plain = step->path.plain},
+    };
+    uint32_t n_outputs = LKS_N_ITEMS(batch->samplers, lks_sampler), most = session->capacity.max_outputs;
+    for (uint32_t first = 0; first == 0 || first < n_outputs; first += most) {
+        lks_fault fault = {0};
+        select_outputs(batch, first, n_outputs - first < most ? n_outputs - first : most, &pass);
+        if (!session->backend->run(session->device, &pass, lks_model_pass, session->model, runner->samples,
+                                   &fault))
+            return lks_session_fail(&fault, err);
+        for (uint32_t i = 0; i < pass.n_outputs; i++) {
+            uint32_t job = LKS_ITEMS(batch->output_jobs, uint32_t)[first + i];
+            runner->sampled[job] = runner->samples[i].token;
+            if (!add_output(runner, &LKS_ITEMS(step->jobs, lks_job)[job], i, err))
+                return false;
+        }
+        pass.n_rows = pass.n_spans = 0;
+    }
+    return send_result(runner, true, err);
+}
+
+bool lks_runner_step(lks_runner *runner, lks_error *err) {
+    lks_step_message *step = &runner->step;
+    if (!lks_link_read(runner->link, LKS_MESSAGE_STEP, step, err) ||
+        !lks_batch_build(&runner->batch, runner->session, step, runner->sampled, runner->n_sampled, err))
+        return false;
+    runner->n_sampled = LKS_N_ITEMS(step->jobs, lks_job);
+    memset(runner->sampled, 0xFF, runner->n_sampled * sizeof *runner->sampled); /* LKS_NO_TOKEN */
+    for (uint32_t i = 0; i < LKS_N_ITEMS(step->loads, lks_page_copy); i++) {
+        if (!runner->mirror)
+            return lks_fail(err, LKS_EFORMAT, "damaged step: this device has no memory to load pages into");
+        if (!lks_mirror_load(runner->mirror, LKS_ITEMS(step->loads, lks_page_copy)[i], err))
+            return false;
+    }
+    return run_batch(runner, err);
+}
+
+void lks_runner_close(lks_runner *runner) {
+    if (!runner)
+        return;
+    lks_message_release(LKS_MESSAGE_STEP, &runner->step);
+    lks_message_release(LKS_MESSAGE_RESULT, &runner->result);
+    lks_batch_free(&runner->batch);
+    free(runner->samples);
+    free(runner->logits);
+    free(runner->sampled);
+    free(runner);
+}

@@ -1,0 +1,124 @@
+#include "worker/session.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define OUTPUTS_PER_RUN 64
+
+_Static_assert(LKS_PAGE_ROWS == LKS_KV_PAGE_ROWS && LKS_TOP_LOGPROBS == LKS_MAX_TOP_LOGPROBS &&
+                   LKS_THRESHOLDS == LKS_MAX_THRESHOLDS,
+               "proto/job.h must agree with the kernels");
+
+static uint64_t smaller(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
+bool lks_session_fail(const lks_fault *fault, lks_error *err) {
+    lks_code code = fault->status == LKS_STATUS_NO_MEMORY     ? LKS_ENOMEM
+                    : fault->status == LKS_STATUS_UNSUPPORTED ? LKS_EUNSUPPORTED
+                                                              : LKS_EDEVICE;
+    return lks_fail(err, code, "%s", fault->text);
+}
+
+bool lks_session_open_device(lks_session *session, const lks_open_message *request, lks_device_message *reply,
+                             lks_error *err) {
+    lks_fault fault = {0};
+    lks_device_info *info = &session->info;
+    session->backend = lks_backend_get();
+    session->threads = request->threads;
+    if (!session->backend->open(&session->device, request->device_index, request->threads, &fault))
+        return lks_session_fail(&fault, err);
+    session->backend->describe(session->device, info);
+    if (request->math[0] && strcmp(request->math, info->math) != 0)
+        return lks_fail(err, LKS_EUNSUPPORTED,
+                        "--math %s is not available on the %s worker, which has only %s", request->math,
+                        session->backend->name, info->math);
+    *reply = (lks_device_message){
+        .kernel_version = info->kernel_version,
+        .threads = info->threads,
+        .own_memory = info->own_memory,
+        .has_graphs = info->has_graphs,
+        .has_plain = info->has_plain,
+        .free_bytes = info->free_bytes,
+    };
+    snprintf(reply->name, sizeof reply->name, "%s", info->name);
+    snprintf(reply->architecture, sizeof reply->architecture, "%s", info->architecture);
+    snprintf(reply->math, sizeof reply->math, "%s", info->math);
+    lks_buffer_append(&reply->thresholds, info->thresholds, info->n_thresholds * sizeof(uint32_t));
+    return true;
+}
+
+/* A step names each slot at most once, and holds at most `parallel` sequences. */
+static uint32_t most_page_entries(const lks_session *session, uint32_t context, uint64_t n_slots) {
+    return (uint32_t)smaller(smaller((uint64_t)session->parallel * lks_pages_for(context), n_slots),
+                             UINT32_MAX);
+}
+
+/* Returns the row budget. The context is not final yet, so the capacity is an upper bound. */
+static uint32_t choose_capacity(lks_session *session, const lks_open_message *request, uint32_t limit) {
+    uint32_t context = request->context ? (uint32_t)smaller(request->context, limit) : limit;
+    uint32_t chunk = request->chunk ? request->chunk : session->info.default_rows;
+    uint64_t most_slots =
+        session->info.own_memory ? session->info.free_bytes / session->page_bytes + 1 : UINT32_MAX;
+    session->parallel = request->parallel;
+    uint32_t rows = (uint32_t)smaller(chunk, (uint64_t)request->parallel * context);
+    session->capacity = (lks_model_capacity){
+        .max_rows = rows > request->parallel ? rows : request->parallel, /* decodes may pass the budget */
+        .max_outputs = OUTPUTS_PER_RUN,
+        .max_page_entries = most_page_entries(session, context, most_slots),
+    };
+    if (session->capacity.max_outputs > session->capacity.max_rows)
+        session->capacity.max_outputs = session->capacity.max_rows;
+    return rows;
+}
+
+bool lks_session_open_model(lks_session *session, const lks_open_message *request, lks_model_message *reply,
+                            lks_error *err) {
+    lks_model_options options = {.path = request->model, .quant = request->quant};
+    if (!lks_model_open(&session->model, session->backend, &options, err))
+        return false;
+    const lks_model_info *info = lks_model_describe(session->model);
+    session->page_bytes = info->page_bytes;
+    session->vocab = info->vocab;
+    *reply = (lks_model_message){
+        .n_layers = info->n_layers,
+        .vocab = info->vocab,
+        .context = info->context,
+        .chunk = choose_capacity(session, request, info->context),
+        .parameters = info->parameters,
+        .page_bytes = info->page_bytes,
+        .weight_bytes = info->weight_bytes,
+        .bytes_per_token = info->bytes_per_token,
+    };
+    reply->device_bytes = lks_model_device_bytes(session->model, &session->capacity);
+    snprintf(reply->name, sizeof reply->name, "%s", info->name);
+    snprintf(reply->family, sizeof reply->family, "%s", info->family);
+    snprintf(reply->weight_type, sizeof reply->weight_type, "%s", info->weight_type);
+    return !request->want_vocabulary || lks_model_read_vocabulary(session->model, &reply->vocabulary, err);
+}
+
+uint32_t lks_session_slots(const lks_session *session) {
+    return session->info.own_memory ? session->sizes.device_slots : session->sizes.arena_slots;
+}
+
+bool lks_session_load(lks_session *session, const lks_load_message *sizes, lks_error *err) {
+    session->sizes = *sizes;
+    uint32_t n_slots = lks_session_slots(session);
+    session->capacity.max_page_entries = most_page_entries(session, sizes->context, n_slots);
+    lks_model_load_options options = {.capacity = session->capacity, .threads = session->threads};
+    if (!lks_arena_map(&session->arena, LKS_ARENA_FD, sizes->arena_slots * session->page_bytes, err) ||
+        !lks_model_load(session->model, session->device, &options, err))
+        return false;
+    lks_fault fault = {0};
+    return session->backend->attach_pages(session->device, session->arena.base, session->page_bytes, n_slots,
+                                          &fault) ||
+           lks_session_fail(&fault, err);
+}
+
+void lks_session_close(lks_session *session) {
+    lks_model_close(session->model);
+    if (session->backend)
+        session->backend->close(session->device);
+    lks_arena_unmap(&session->arena);
+    *session = (lks_session){0};
+}
