@@ -38,7 +38,8 @@ const lks_flag lks_flags[] = {
          "requests that decode at once (default 1)"),
     FLAG("repeats", "N", COUNT, LKS_ON(BENCH), repeats, 1, 1000, "runs to take the median of (default 3)"),
 
-    FLAG("json", NULL, SWITCH, LKS_ON(CHECK) | LKS_ON(BENCH) | LKS_ON(STATUS), json, 0, 0, "print JSON"),
+    FLAG("json", NULL, SWITCH, LKS_ON(CHECK) | LKS_ON(BENCH) | LKS_ON(STATUS) | LKS_ON(LS), json, 0, 0,
+         "print JSON"),
     FLAG("connect", "ADDRESS", NAME, MODEL_CLIENTS | CONTROL, connect, 0, 0,
          "use a running daemon: a socket's path, http://HOST:PORT, or default"),
     FLAG("socket", "PATH", NAME, DAEMONS | CONTROL, socket, 0, 0,

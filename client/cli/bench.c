@@ -1,0 +1,212 @@
+#include <inttypes.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "client/cli/commands.h"
+#include "client/cli/timing.h"
+
+#define GPU_PROMPT_TOKENS 2048
+#define CPU_PROMPT_TOKENS 512
+#define WARM_UP_TOKENS 8
+#define VERIFY_ROWS 16
+#define VERIFY_RUNS_PER_REPEAT 7
+
+typedef struct {
+    const lks_options *options;
+    lks_timer timer;
+    const lks_facts *facts;
+    json_t *results;
+    double *samples;
+    double step_seconds; /* of one stream at depth 0, once measured */
+} bench;
+
+static int compare_doubles(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* Sorts the samples. */
+static double median(double *samples, size_t count) {
+    qsort(samples, count, sizeof *samples, compare_doubles);
+    return (samples[(count - 1) / 2] + samples[count / 2]) / 2;
+}
+
+/* Turns the sampled seconds into rates, in result and on a line of the table that the caller ends. */
+static bool add_rates(bench *b, json_t *result, const char *title, double tokens, lks_error *err) {
+    uint32_t count = b->options->repeats;
+    double rate = tokens / median(b->samples, count);
+    double least = tokens / b->samples[count - 1], most = tokens / b->samples[0];
+    if (!b->options->json)
+        printf("%-34s %10.1f tokens/s  (%.1f to %.1f)", title, rate, least, most);
+    json_t *rates = json_pack("{sfsfsf}", "tokens_per_second", rate, "slowest", least, "fastest", most);
+    return json_object_update_new(result, rates) == 0 || lks_out_of_memory(err);
+}
+
+static bool end_line(const bench *b, lks_error *err) {
+    if (!b->options->json)
+        putchar('\n');
+    return lks_flush_output(err);
+}
+
+static bool measure_prefill(bench *b, uint32_t tokens, lks_error *err) {
+    for (uint32_t run = 0; run <= b->options->repeats; run++) /* The first is a warm-up. */
+        if (!lks_time_prefill(&b->timer, tokens, &b->samples[run ? run - 1 : 0], err))
+            return false;
+    char title[64];
+    snprintf(title, sizeof title, "prefill, %" PRIu32 " tokens", tokens);
+    json_t *result = json_pack("{sI}", "tokens", (json_int_t)tokens);
+    return lks_json_set(b->results, "prefill", result, err) && add_rates(b, result, title, tokens, err) &&
+           end_line(b, err);
+}
+
+static bool measure_decode(bench *b, uint32_t streams, uint32_t depth, lks_error *err) {
+    uint32_t tokens = b->options->decode_tokens;
+    if (!lks_time_decode(&b->timer, streams, 0, tokens < WARM_UP_TOKENS ? tokens : WARM_UP_TOKENS, b->samples,
+                         err))
+        return false;
+    for (uint32_t run = 0; run < b->options->repeats; run++)
+        if (!lks_time_decode(&b->timer, streams, depth, tokens, &b->samples[run], err))
+            return false;
+    double step = median(b->samples, b->options->repeats);
+    if (streams == 1 && depth == 0)
+        b->step_seconds = step;
+    double weights = (double)b->facts->weight_bytes_per_token / step / 1e9;
+    double cache = (double)b->facts->kv_bytes_per_token * streams * (depth + tokens / 2.0) / step / 1e9;
+    json_t *result = json_pack("{sIsIsIsfsfsf}", "streams", (json_int_t)streams, "depth", (json_int_t)depth,
+                               "tokens", (json_int_t)tokens, "step_ms", step * 1e3, "weight_gb_per_second",
+                               weights, "kv_gb_per_second", cache);
+    if (json_array_append_new(json_object_get(b->results, "decode"), result) != 0)
+        return lks_out_of_memory(err);
+    char title[64];
+    snprintf(title, sizeof title, "decode, %" PRIu32 " stream%s at depth %" PRIu32, streams,
+             streams == 1 ? "" : "s", depth);
+    if (!add_rates(b, result, title, streams, err))
+        return false;
+    if (!b->options->json)
+        printf("  %.2f ms a step, %.1f GB/s of weights + %.1f of KV", step * 1e3, weights, cache);
+    return end_line(b, err);
+}
+
+/* Requests of 16 rows and of 1 have the same overhead, so their difference is what 15 more rows cost. That
+ * holds only if each was one step. */
+static bool measure_verify(bench *b, lks_error *err) {
+    uint32_t count = b->options->repeats * VERIFY_RUNS_PER_REPEAT;
+    if (!lks_session_refresh(b->timer.session, err))
+        return false;
+    uint64_t steps_before = b->facts->steps;
+    for (uint32_t run = 0; run <= count; run++) { /* The first is a warm-up. */
+        double wide = 0, narrow = 0;
+        if (!lks_time_scoring(&b->timer, VERIFY_ROWS, &wide, err) ||
+            !lks_time_scoring(&b->timer, 1, &narrow, err))
+            return false;
+        b->samples[run ? run - 1 : 0] = wide - narrow;
+    }
+    if (!lks_session_refresh(b->timer.session, err))
+        return false;
+    if (b->facts->steps - steps_before != 2 * ((uint64_t)count + 1)) {
+        lks_log(LKS_LOG_INFO, "no figure for %d rows: they did not run as one step", VERIFY_ROWS);
+        return true;
+    }
+    double step = b->step_seconds + median(b->samples, count), cost = step / b->step_seconds;
+    if (!b->options->json)
+        printf("a step of %d rows, all scored      %10.2f decode steps", VERIFY_ROWS, cost);
+    json_t *result = json_pack("{sisfsf}", "rows", VERIFY_ROWS, "step_ms", step * 1e3, "decode_steps", cost);
+    return lks_json_set(b->results, "verify", result, err) && end_line(b, err);
+}
+
+static bool report_memory(bench *b, lks_error *err) {
+    if (!lks_session_refresh(b->timer.session, err))
+        return false;
+    const lks_facts *facts = b->facts;
+    if (!b->options->json) {
+        printf("weights: %s, of which a token reads %s; KV: %s a token\n",
+               lks_size_label(facts->weight_bytes).text, lks_size_label(facts->weight_bytes_per_token).text,
+               lks_size_label(facts->kv_bytes_per_token).text);
+        printf("memory: %s resident on the host, %s at most", lks_size_label(facts->resident_bytes).text,
+               lks_size_label(facts->peak_resident_bytes).text);
+        if (facts->own_memory)
+            printf("; %s of KV pages on the device", lks_size_label(facts->device_kv_bytes).text);
+    }
+    json_t *memory =
+        json_pack("{sIsIsIsIsIsI}", "weight_bytes", (json_int_t)facts->weight_bytes, "weight_bytes_per_token",
+                  (json_int_t)facts->weight_bytes_per_token, "kv_bytes_per_token",
+                  (json_int_t)facts->kv_bytes_per_token, "resident_bytes", (json_int_t)facts->resident_bytes,
+                  "peak_resident_bytes", (json_int_t)facts->peak_resident_bytes, "device_kv_bytes",
+                  (json_int_t)facts->device_kv_bytes);
+    return lks_json_set(b->results, "memory", memory, err) && end_line(b, err);
+}
+
+static uint32_t largest(const lks_count_list *list) {
+    uint32_t most = 0;
+    for (uint32_t i = 0; i < list->count; i++)
+        most = list->items[i] > most ? list->items[i] : most;
+    return most;
+}
+
+/* Everything is refused before anything is measured. */
+static bool check_fit(const lks_options *options, const lks_facts *facts, uint32_t prompt_tokens,
+                      lks_error *err) {
+    uint32_t depth = largest(&options->depths), streams = largest(&options->streams);
+    uint64_t needed = (uint64_t)(depth ? depth : 1) + options->decode_tokens + LKS_SETTLING_TOKENS;
+    if (prompt_tokens >= facts->context)
+        return lks_fail(err, LKS_ECONTEXT,
+                        "--prompt-tokens %" PRIu32 " leaves no room in a context of %" PRIu32, prompt_tokens,
+                        facts->context);
+    if (options->decode_tokens > 0 && needed > facts->context)
+        return lks_fail(err, LKS_ECONTEXT,
+                        "--depth %" PRIu32 " and --decode-tokens %" PRIu32 " need a context of %" PRIu64
+                        ", not %" PRIu32,
+                        depth, options->decode_tokens, needed, facts->context);
+    if (options->decode_tokens > 0 && streams > facts->parallel)
+        return lks_fail(err, LKS_EINVAL,
+                        "--streams %" PRIu32 " is more than the daemon's --parallel %" PRIu32, streams,
+                        facts->parallel);
+    return true;
+}
+
+static uint32_t choose_prompt_tokens(const lks_options *options, const lks_facts *facts) {
+    if (lks_options_given(options, "prompt-tokens"))
+        return options->prompt_tokens;
+    uint32_t usual = facts->has_gpu ? GPU_PROMPT_TOKENS : CPU_PROMPT_TOKENS;
+    return usual < facts->context ? usual : facts->context - 1;
+}
+
+static bool measure(bench *b, lks_error *err) {
+    const lks_options *options = b->options;
+    uint32_t prompt_tokens = choose_prompt_tokens(options, b->facts);
+    if (!check_fit(options, b->facts, prompt_tokens, err))
+        return false;
+    if (!options->json)
+        printf("%s on %s, median of %" PRIu32, b->facts->name.text, b->facts->devices.text, options->repeats);
+    if (!end_line(b, err) || (prompt_tokens > 0 && !measure_prefill(b, prompt_tokens, err)))
+        return false;
+    for (uint32_t s = 0; options->decode_tokens > 0 && s < options->streams.count; s++)
+        for (uint32_t d = 0; d < options->depths.count; d++)
+            if (!measure_decode(b, options->streams.items[s], options->depths.items[d], err))
+                return false;
+    if (b->step_seconds > 0 && b->facts->context > VERIFY_ROWS && !measure_verify(b, err))
+        return false;
+    return report_memory(b, err);
+}
+
+bool lks_command_bench(const lks_options *options, lks_error *err) {
+    lks_options flags = *options;
+    if (!options->parallel && largest(&options->streams) > 1)
+        lks_override_count(&flags, "parallel", largest(&options->streams));
+    lks_session session;
+    /* The ids differ from run to run, so that a daemon has never seen them. */
+    bench b = {.options = options, .timer = {&session, (uint64_t)time(NULL)}, .facts = &session.facts};
+    bool ok = lks_session_open(&session, &flags, err);
+    if (ok) {
+        b.samples = calloc((size_t)options->repeats * VERIFY_RUNS_PER_REPEAT, sizeof *b.samples);
+        b.results = json_pack("{sssOsIsns[]sn}", "model", session.facts.name.text, "workers",
+                              json_object_get(session.status, "workers"), "repeats",
+                              (json_int_t)options->repeats, "prefill", "decode", "verify");
+        ok = b.samples && b.results ? measure(&b, err) : lks_out_of_memory(err);
+    }
+    if (ok && options->json)
+        lks_print_json(b.results);
+    json_decref(b.results);
+    free(b.samples);
+    lks_session_close(&session);
+    return ok;
+}

@@ -1,0 +1,121 @@
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "client/cli/check/prover.h"
+#include "client/cli/commands.h"
+
+#define DEFAULT_TOKENS 2100
+#define DEFAULT_PARALLEL 129 /* room for batches on both sides of a threshold at 128 rows */
+#define LEAST_CHUNK 1024     /* room for the prompts of such a batch in one step */
+
+typedef enum { EQUAL, DIFFERENT, SKIPPED, N_RESULTS } result;
+
+static const char *const result_names[N_RESULTS] = {"equal", "different", "skipped"};
+
+typedef struct {
+    json_t *paths; /* NULL when lines are printed instead */
+    unsigned counts[N_RESULTS];
+} report;
+
+static void print_verdict(const lks_path *path, const lks_verdict *verdict, result outcome) {
+    const lks_comparison *c = &verdict->comparison;
+    printf("%-9s  %-38s  ", outcome == DIFFERENT ? "DIFFERENT" : result_names[outcome], path->name);
+    if (outcome == DIFFERENT)
+        printf("first at position %" PRIu32 " of sequence '%s'%s\n", c->position, c->culprit->name,
+               c->in_sampling ? ", in the sampled token" : "");
+    else if (outcome == SKIPPED)
+        puts(verdict->skipped.text);
+    else
+        printf("%" PRIu64 " rows in %" PRIu64 " steps\n", c->rows, c->steps);
+}
+
+static bool record(report *r, const lks_path *path, const lks_verdict *verdict, lks_error *err) {
+    const lks_comparison *c = &verdict->comparison;
+    result outcome = c->culprit ? DIFFERENT : *verdict->skipped.text ? SKIPPED : EQUAL;
+    r->counts[outcome]++;
+    if (!r->paths) {
+        print_verdict(path, verdict, outcome);
+        return lks_flush_output(err);
+    }
+    json_t *entry = json_pack("{sssssIsI}", "name", path->name, "result", result_names[outcome], "rows",
+                              (json_int_t)c->rows, "steps", (json_int_t)c->steps);
+    if (json_array_append_new(r->paths, entry) != 0)
+        return lks_out_of_memory(err);
+    if (outcome == DIFFERENT)
+        return lks_json_set(entry, "first_difference",
+                            json_pack("{sssIss}", "sequence", c->culprit->name, "position",
+                                      (json_int_t)c->position, "in", c->in_sampling ? "token" : "logits"),
+                            err);
+    return outcome == EQUAL || lks_json_set(entry, "reason", json_string(verdict->skipped.text), err);
+}
+
+static bool conclude(const report *r, const lks_session *session, uint32_t tokens, lks_error *err) {
+    if (r->paths) {
+        json_t *all = json_pack(
+            "{sbsssOsIsO}", "exact", r->counts[DIFFERENT] == 0, "model", session->facts.name.text, "workers",
+            json_object_get(session->status, "workers"), "tokens", (json_int_t)tokens, "paths", r->paths);
+        if (!all)
+            return lks_out_of_memory(err);
+        lks_print_json(all);
+        json_decref(all);
+    } else {
+        printf("%u paths equal, %u different, %u skipped\n", r->counts[EQUAL], r->counts[DIFFERENT],
+               r->counts[SKIPPED]);
+    }
+    return lks_flush_output(err) &&
+           (r->counts[DIFFERENT] == 0 ||
+            lks_fail(err, LKS_EINTERNAL, "%u of %u paths differ from token-by-token decoding",
+                     r->counts[DIFFERENT], r->counts[DIFFERENT] + r->counts[EQUAL]));
+}
+
+static bool try_paths(lks_prover *prover, const lks_options *options, lks_error *err) {
+    lks_paths *paths = malloc(sizeof *paths);
+    report r = {.paths = options->json ? json_array() : NULL};
+    bool ok = (paths && (r.paths || !options->json)) || lks_out_of_memory(err);
+    if (ok)
+        lks_paths_list(paths, &prover->session->facts, options->chunk);
+    for (size_t i = 0; ok && i < paths->count; i++) {
+        lks_verdict verdict;
+        ok = lks_prover_try(prover, &paths->items[i], &verdict, err) &&
+             record(&r, &paths->items[i], &verdict, err);
+    }
+    ok = ok && conclude(&r, prover->session, prover->long_one.n_rows, err);
+    json_decref(r.paths);
+    free(paths);
+    return ok;
+}
+
+/* The context must also hold the token that the last row samples. */
+static bool fit_context(const lks_facts *facts, uint32_t *tokens, lks_error *err) {
+    if (facts->context <= LKS_CHECK_LEAST_TOKENS)
+        return lks_fail(err, LKS_ECONTEXT, "the check needs a context of %d tokens, and has %" PRIu32,
+                        LKS_CHECK_LEAST_TOKENS + 1, facts->context);
+    if (*tokens >= facts->context) {
+        lks_log(LKS_LOG_WARN,
+                "the context is %" PRIu32 " tokens, so the sequence has %" PRIu32 " and not %" PRIu32,
+                facts->context, facts->context - 1, *tokens);
+        *tokens = facts->context - 1;
+    }
+    return true;
+}
+
+bool lks_command_check(const lks_options *options, lks_error *err) {
+    uint32_t tokens = options->tokens ? options->tokens : DEFAULT_TOKENS;
+    lks_options flags = *options;
+    lks_override_count(&flags, "chunk", tokens > LEAST_CHUNK ? tokens : LEAST_CHUNK);
+    if (!options->parallel)
+        lks_override_count(&flags, "parallel", DEFAULT_PARALLEL);
+
+    lks_session session;
+    lks_prover prover = {0};
+    bool ok = lks_session_open(&session, &flags, err) && fit_context(&session.facts, &tokens, err);
+    if (ok)
+        lks_log(LKS_LOG_INFO, "checking %s on %s; first, %" PRIu32 " tokens one by one",
+                session.facts.name.text, session.facts.devices.text, tokens);
+    uint64_t seed = options->seed < 0 ? 0 : (uint64_t)options->seed;
+    ok = ok && lks_prover_open(&prover, &session, tokens, seed, options->full, err) &&
+         try_paths(&prover, options, err);
+    lks_prover_close(&prover);
+    lks_session_close(&session);
+    return ok;
+}

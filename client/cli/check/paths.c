@@ -1,0 +1,109 @@
+#include "client/cli/check/paths.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define PAGE_ROWS 64
+#define ATTENTION_PART_KEYS 256
+#define AROUND(n) (n) - 1, (n), (n) + 1
+
+/* The devices' own thresholds are added to these two lists. */
+static const uint32_t widths[] = {
+    1, 2, 3, 4, 5, AROUND(16), AROUND(PAGE_ROWS), AROUND(128), AROUND(ATTENTION_PART_KEYS), 512,
+};
+static const uint32_t batch_sizes[] = {2, 3};
+
+static const lks_path named_paths[] = {
+    {"whole prompt", {.chunk = LKS_WHOLE}, LKS_ON_BOTH, 0},
+    {"greedy decoding", {.decodes = true, .last_row_only = true}, LKS_ON_GREEDY, 0},
+    {"greedy tokens as a prompt", {0}, LKS_ON_GREEDY, 0},
+    {"sampled decoding with penalties", {.decodes = true, .last_row_only = true}, LKS_ON_SAMPLED, 0},
+    {"sampled tokens as a prompt", {0}, LKS_ON_SAMPLED, 0},
+    {"decoding after a long prefill", {.decodes = true, .last_row_only = true}, LKS_ON_LONG, 0},
+    {"1 thread", {.threads = 1, .decodes = true}, LKS_ON_SHORT, 0},
+    {"2 threads", {.threads = 2, .decodes = true}, LKS_ON_SHORT, 0},
+    {"all threads", {.threads = LKS_WHOLE, .decodes = true}, LKS_ON_SHORT, 0},
+    {"graphs on", {.chunk = 7, .graphs = LKS_GRAPHS_ON, .decodes = true}, LKS_ON_BOTH, 0},
+    {"graphs off", {.chunk = 7, .graphs = LKS_GRAPHS_OFF, .decodes = true}, LKS_ON_BOTH, 0},
+    {"plain code", {.plain = true, .decodes = true}, LKS_ON_SHORT, 0},
+    {"reload through the arena", {.chunk = 100, .reload = true, .decodes = true}, LKS_ON_BOTH, 0},
+    {"chunk 37 among 31 other requests", {.chunk = 37, .decodes = true}, LKS_ON_SHORT, LKS_CROWD},
+    {"long decoding among 31 other requests", {.decodes = true}, LKS_ON_LONG, LKS_CROWD},
+};
+
+typedef struct {
+    uint32_t items[LKS_COUNT(widths) + 2 * LKS_MAX_FACT_THRESHOLDS + 1];
+    size_t count;
+} number_set;
+
+_Static_assert(2 * sizeof(number_set) / sizeof(uint32_t) + LKS_COUNT(named_paths) <= LKS_MAX_PATHS,
+               "every path fits the list");
+
+/* Keeps the set sorted. */
+static void add_number(number_set *set, uint32_t number) {
+    size_t at = 0;
+    while (at < set->count && set->items[at] < number)
+        at++;
+    if (number == 0 || (at < set->count && set->items[at] == number))
+        return;
+    memmove(&set->items[at + 1], &set->items[at], (set->count++ - at) * sizeof number);
+    set->items[at] = number;
+}
+
+static number_set with_thresholds(const uint32_t *numbers, size_t count, const lks_facts *facts) {
+    number_set set = {0};
+    for (size_t i = 0; i < count; i++)
+        add_number(&set, numbers[i]);
+    for (size_t i = 0; i < facts->n_thresholds; i++) {
+        add_number(&set, facts->thresholds[i]);
+        add_number(&set, facts->thresholds[i] + 1);
+    }
+    return set;
+}
+
+void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_width) {
+    paths->count = 0;
+    number_set set = with_thresholds(widths, LKS_COUNT(widths), facts);
+    add_number(&set, extra_width);
+    for (size_t i = 0; i < set.count; i++) {
+        lks_path *path = &paths->items[paths->count++];
+        /* A GPU's time goes by steps and a CPU's by rows, so only a GPU gets the long sequence cheaply. */
+        bool is_cheap = facts->has_gpu && set.items[i] >= 15;
+        bool is_wide = set.items[i] > ATTENTION_PART_KEYS + 1;
+        *path = (lks_path){.way.chunk = set.items[i],
+                           .subject = is_cheap || is_wide ? LKS_ON_BOTH : LKS_ON_SHORT};
+        snprintf(path->name, sizeof path->name, "chunk %u", set.items[i]);
+    }
+    for (size_t i = 0; i < LKS_COUNT(named_paths); i++)
+        paths->items[paths->count++] = named_paths[i];
+    set = with_thresholds(batch_sizes, LKS_COUNT(batch_sizes), facts);
+    for (size_t i = set.items[0] == 1; i < set.count; i++) {
+        lks_path *path = &paths->items[paths->count++];
+        *path = (lks_path){.subject = LKS_ON_NEIGHBOURS, .requests = set.items[i]};
+        snprintf(path->name, sizeof path->name, "decoding in a batch of %u", set.items[i]);
+    }
+}
+
+#define because(...) (snprintf(why->text, sizeof why->text, __VA_ARGS__), false)
+
+bool lks_path_applies(const lks_path *path, const lks_facts *facts, uint32_t n_rows, lks_label *why) {
+    const lks_way *way = &path->way;
+    uint32_t width = way->chunk == LKS_WHOLE ? n_rows : way->chunk;
+    if (way->threads && !facts->threads)
+        return because("the device has no threads to choose");
+    if (way->threads != LKS_WHOLE && way->threads > facts->threads)
+        return because("the worker has %u", facts->threads);
+    if (way->graphs && !facts->has_graphs)
+        return because("the device has no graphs");
+    if (way->plain && !facts->has_plain)
+        return because("the device has only one kind of code");
+    if (way->reload && !facts->own_memory)
+        return because("the device computes in the arena");
+    if (!way->decodes && width > n_rows)
+        return because("the sequence has %u tokens", n_rows);
+    if (!way->decodes && width > facts->chunk)
+        return because("the daemon's --chunk is %u", facts->chunk);
+    if (path->requests > facts->parallel)
+        return because("the daemon's --parallel is %u", facts->parallel);
+    return true;
+}

@@ -1,0 +1,38 @@
+/* client/cli/check/paths.h: the paths that `lockstep check` tries. */
+#ifndef LKS_CLIENT_CLI_CHECK_PATHS_H
+#define LKS_CLIENT_CLI_CHECK_PATHS_H
+
+#include "client/cli/check/trial.h"
+
+#define LKS_MAX_PATHS 400
+#define LKS_CROWD 32
+#define LKS_WHOLE UINT32_MAX /* a chunk as wide as the long sequence, or all threads */
+
+/* The sequences that a path runs. With --full, a path that has a short one also has the long one. */
+typedef enum {
+    LKS_ON_SHORT,      /* the greedy one and the sampled one take turns, so that stale pages never fit */
+    LKS_ON_BOTH,       /* a short one, then the long one */
+    LKS_ON_LONG,       /* only the long one */
+    LKS_ON_GREEDY,     /* the short one that was decoded greedily */
+    LKS_ON_SAMPLED,    /* the short one that was sampled */
+    LKS_ON_NEIGHBOURS, /* none but the neighbours */
+} lks_subject;
+
+typedef struct {
+    char name[64];
+    lks_way way;
+    lks_subject subject;
+    uint32_t requests; /* at once, neighbours making up the number; 0 is alone */
+} lks_path;
+
+typedef struct {
+    lks_path items[LKS_MAX_PATHS];
+    size_t count;
+} lks_paths;
+
+/* extra_width is one more chunk width to try, or 0. */
+void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_width);
+/* False, with the reason in `why`, if the path cannot run on this daemon with sequences of up to n_rows. */
+bool lks_path_applies(const lks_path *path, const lks_facts *facts, uint32_t n_rows, lks_label *why);
+
+#endif

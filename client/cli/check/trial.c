@@ -1,0 +1,126 @@
+#include "client/cli/check/trial.h"
+
+#include "client/cli/seeded_ids.h"
+
+static uint32_t prompt_length(const lks_trial *trial) {
+    return trial->way.decodes ? trial->reference->n_prompt : trial->reference->n_rows;
+}
+
+static uint32_t first_row(const lks_trial *trial) {
+    return trial->way.last_row_only ? prompt_length(trial) - 1 : 0;
+}
+
+static uint32_t generated_length(const lks_trial *trial) {
+    return trial->way.decodes ? trial->reference->n_rows - trial->reference->n_prompt + 1 : 0;
+}
+
+static bool describe_way(json_t *sequence, const lks_way *way, lks_error *err) {
+    json_t *path = json_pack("{sbsb}", "plain", way->plain, "reload", way->reload);
+    return lks_json_set(sequence, "path", path, err) &&
+           (!way->chunk || lks_json_set(path, "chunk", json_integer(way->chunk), err)) &&
+           (!way->threads || lks_json_set(path, "threads", json_integer(way->threads), err)) &&
+           (!way->graphs || lks_json_set(path, "graphs", json_boolean(way->graphs == LKS_GRAPHS_ON), err));
+}
+
+/* Every stage of the sampler is in use. */
+static bool describe_sampling(json_t *sequence, uint64_t seed, lks_error *err) {
+    json_t *fields = json_pack("{sf si sf sf sf sf sf sI}", "temperature", 1.25, "top_k", 200, "top_p", 0.98,
+                               "min_p", 0.0001, "repetition_penalty", 1.125, "frequency_penalty", 0.25,
+                               "presence_penalty", 0.5, "seed", (json_int_t)(seed >> 1));
+    return json_object_update_new(sequence, fields) == 0 || lks_out_of_memory(err);
+}
+
+static bool describe_trial(json_t *sequences, const lks_trial *trial, lks_error *err) {
+    const lks_reference *reference = trial->reference;
+    json_t *sequence = json_pack("{s[]sIsb}", "ids", "max_tokens", (json_int_t)generated_length(trial),
+                                 "prompt_rows", !trial->way.last_row_only);
+    bool ok = json_array_append_new(sequences, sequence) == 0;
+    json_t *ids = ok ? json_object_get(sequence, "ids") : NULL;
+    for (uint32_t i = 0; ok && i < prompt_length(trial); i++)
+        ok = json_array_append(ids, json_array_get(reference->ids, i)) == 0;
+    if (!ok)
+        return lks_out_of_memory(err);
+    return describe_way(sequence, &trial->way, err) &&
+           (!reference->sampled || !trial->way.decodes || describe_sampling(sequence, reference->seed, err));
+}
+
+/* A reply that lacks rows must not pass for one whose rows are equal. */
+static bool check_shape(const lks_trial *trial, const json_t *result, lks_error *err) {
+    size_t rows = json_array_size(json_object_get(result, "digests"));
+    size_t tokens = json_array_size(json_object_get(result, "tokens"));
+    uint32_t wanted = trial->reference->n_rows - first_row(trial);
+    return (rows == wanted && tokens == generated_length(trial)) ||
+           lks_fail(err, LKS_EINTERNAL, "the daemon returned %zu rows and %zu tokens, not %u and %u", rows,
+                    tokens, wanted, generated_length(trial));
+}
+
+static bool fetch(const lks_trial *trials, size_t count, lks_session *session, json_t **results,
+                  lks_error *err) {
+    json_t *body = json_pack("{sss[]}", "format", "digests", "sequences"), *reply = NULL;
+    bool ok = true;
+    for (size_t i = 0; ok && i < count; i++)
+        ok = describe_trial(json_object_get(body, "sequences"), &trials[i], err);
+    ok = ok && lks_call(session->channel, LKS_LOGITS_ROUTE, body, &reply, err);
+    *results = json_incref(json_object_get(reply, "sequences"));
+    for (size_t i = 0; ok && i < count; i++)
+        ok = check_shape(&trials[i], json_array_get(*results, i), err);
+    json_decref(body);
+    json_decref(reply);
+    return ok;
+}
+
+bool lks_reference_run(lks_reference *reference, lks_session *session, lks_error *err) {
+    if (reference->digests)
+        return true;
+    uint64_t state = reference->seed;
+    if (!(reference->ids = lks_seeded_ids(&state, reference->n_prompt, session->facts.vocabulary)))
+        return lks_out_of_memory(err);
+    json_t *results = NULL;
+    bool ok = fetch(&(lks_trial){reference, {.chunk = 1, .decodes = true}}, 1, session, &results, err);
+    json_t *result = json_array_get(results, 0);
+    if (ok && json_array_extend(reference->ids, json_object_get(result, "tokens")) != 0)
+        ok = lks_out_of_memory(err);
+    if (ok)
+        reference->digests = json_incref(json_object_get(result, "digests"));
+    json_decref(results);
+    return ok;
+}
+
+void lks_reference_free(lks_reference *reference) {
+    json_decref(reference->ids);
+    json_decref(reference->digests);
+}
+
+static void compare(const lks_trial *trial, const json_t *result, lks_comparison *comparison) {
+    const lks_reference *reference = trial->reference;
+    const json_t *digests = json_object_get(result, "digests"), *tokens = json_object_get(result, "tokens");
+    comparison->rows += json_array_size(digests);
+    for (uint32_t row = first_row(trial); !comparison->culprit && row < reference->n_rows; row++) {
+        bool same_logits = json_equal(json_array_get(digests, row - first_row(trial)),
+                                      json_array_get(reference->digests, row));
+        bool samples = trial->way.decodes && row + 1 >= reference->n_prompt;
+        if (same_logits && (!samples || json_equal(json_array_get(tokens, row + 1 - reference->n_prompt),
+                                                   json_array_get(reference->ids, row + 1))))
+            continue;
+        comparison->culprit = reference;
+        comparison->position = row;
+        comparison->in_sampling = same_logits;
+    }
+}
+
+bool lks_trials_run(const lks_trial *trials, size_t count, lks_session *session, lks_comparison *comparison,
+                    lks_error *err) {
+    for (size_t i = 0; i < count; i++)
+        if (!lks_reference_run(trials[i].reference, session, err))
+            return false;
+    if (!lks_session_refresh(session, err))
+        return false;
+    uint64_t steps_before = session->facts.steps;
+    json_t *results = NULL;
+    bool ok = fetch(trials, count, session, &results, err) && lks_session_refresh(session, err);
+    for (size_t i = 0; ok && i < count; i++)
+        compare(&trials[i], json_array_get(results, i), comparison);
+    comparison->steps += session->facts.steps - steps_before;
+    json_decref(results);
+    return ok;
+}

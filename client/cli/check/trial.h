@@ -1,0 +1,49 @@
+/* client/cli/check/trial.h: runs sequences along a path, and compares them with their token-by-token runs. */
+#ifndef LKS_CLIENT_CLI_CHECK_TRIAL_H
+#define LKS_CLIENT_CLI_CHECK_TRIAL_H
+
+#include "client/cli/session.h"
+
+/* A prompt of seeded ids and what the model made of it, one row in every step. */
+typedef struct {
+    char name[24];
+    uint32_t n_prompt;
+    uint32_t n_rows; /* at least n_prompt: the others come from tokens that were fed back */
+    bool sampled;    /* with a seed and penalties, and not greedily */
+    uint64_t seed;
+    json_t *ids;     /* the prompt and then every generated token: n_rows + 1 */
+    json_t *digests; /* NULL until it has run */
+} lks_reference;
+
+typedef enum { LKS_GRAPHS_AS_SET, LKS_GRAPHS_ON, LKS_GRAPHS_OFF } lks_graphs;
+
+/* How a sequence is computed. Zero is the daemon's own way. */
+typedef struct {
+    uint32_t chunk, threads;
+    lks_graphs graphs;
+    bool plain, reload;
+    bool decodes;       /* generate the reference's tokens again; otherwise they are part of the prompt */
+    bool last_row_only; /* ask for no row of the prompt but its last, as a real request does */
+} lks_way;
+
+typedef struct {
+    lks_reference *reference;
+    lks_way way;
+} lks_trial;
+
+typedef struct {
+    uint64_t rows, steps;
+    const lks_reference *culprit; /* the first that differed, or NULL */
+    uint32_t position;
+    bool in_sampling; /* the logits there were equal, and the token was not */
+} lks_comparison;
+
+/* Does nothing if it has run. */
+bool lks_reference_run(lks_reference *reference, lks_session *session, lks_error *err);
+void lks_reference_free(lks_reference *reference);
+
+/* Starts the trials at one instant, and adds to *comparison. Refreshes the session's facts. */
+bool lks_trials_run(const lks_trial *trials, size_t count, lks_session *session, lks_comparison *comparison,
+                    lks_error *err);
+
+#endif

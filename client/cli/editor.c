@@ -1,0 +1,147 @@
+#include "client/cli/editor.h"
+
+#include <errno.h>
+#include <histedit.h>
+#include <langinfo.h>
+#include <locale.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <wchar.h>
+
+#include "client/lib/json.h"
+#include "proto/buffer.h"
+
+#define HISTORY_LINES 1000
+#define REPLACEMENT_CHARACTER L'\xFFFD'
+
+struct lks_editor {
+    EditLine *line;
+    History *history;
+    lks_cancel cancel;
+    bool marks_pastes;
+    lks_buffer message;
+};
+
+static char *prompt(EditLine *line) {
+    (void)line;
+    static char text[] = "> ";
+    return text;
+}
+
+/* In place of libedit's reader, which misses a signal that comes just before it blocks. */
+static int read_character(EditLine *line, wchar_t *character) {
+    lks_editor *editor = NULL;
+    el_get(line, EL_CLIENTDATA, &editor);
+    mbstate_t state = {0};
+    *character = L'\0';
+    while (lks_cancel_wait(editor->cancel, STDIN_FILENO, NULL)) {
+        char byte = 0;
+        ssize_t count = read(STDIN_FILENO, &byte, 1);
+        if (count < 0 && (errno == EINTR || errno == EAGAIN))
+            continue;
+        if (count <= 0)
+            return 0;
+        size_t result = mbrtowc(character, &byte, 1, &state);
+        if (result == (size_t)-1)
+            *character = REPLACEMENT_CHARACTER;
+        if (result != (size_t)-2)
+            return 1;
+    }
+    errno = EINTR;
+    return -1;
+}
+
+/* Takes everything up to the terminal's end-of-paste mark as text, line ends included. */
+static unsigned char insert_paste(EditLine *line, int key) {
+    (void)key;
+    static const wchar_t end_mark[] = L"\033[201~";
+    size_t mark_length = wcslen(end_mark);
+    wchar_t character[2] = {0}, previous = 0;
+    for (size_t matched = 0; matched < mark_length && read_character(line, character) == 1;) {
+        wchar_t typed = character[0];
+        matched = typed == end_mark[matched] ? matched + 1 : typed == end_mark[0];
+        if (typed == L'\r')
+            character[0] = L'\n';
+        if (typed != L'\n' || previous != L'\r')
+            el_winsertstr(line, character);
+        previous = typed;
+        if (matched == mark_length)
+            el_deletestr(line, (int)mark_length);
+    }
+    return CC_REFRESH;
+}
+
+/* libedit drops what the locale cannot spell, and containers often have no locale. */
+static void use_utf8(void) {
+    if (!setlocale(LC_CTYPE, "") || strcmp(nl_langinfo(CODESET), "UTF-8") != 0)
+        setlocale(LC_CTYPE, "C.UTF-8");
+}
+
+static void configure(lks_editor *editor) {
+    HistEvent event;
+    history(editor->history, &event, H_SETSIZE, HISTORY_LINES);
+    history(editor->history, &event, H_SETUNIQUE, 1);
+    EditLine *line = editor->line;
+    el_set(line, EL_CLIENTDATA, editor);
+    el_set(line, EL_EDITOR, "emacs");
+    el_set(line, EL_SIGNAL, 1);
+    el_set(line, EL_PROMPT, prompt);
+    el_set(line, EL_HIST, history, editor->history);
+    el_set(line, EL_GETCFN, read_character);
+    el_wset(line, EL_ADDFN, L"paste", L"Insert pasted text", insert_paste);
+    el_set(line, EL_BIND, "\033[200~", "paste", NULL);
+    el_set(line, EL_BIND, "\033[3~", "ed-delete-next-char", NULL);
+    el_set(line, EL_BIND, "^W", "ed-delete-prev-word", NULL);
+    const char *terminal = getenv("TERM");
+    editor->marks_pastes =
+        isatty(STDOUT_FILENO) && isatty(STDERR_FILENO) && terminal && strcmp(terminal, "dumb") != 0;
+}
+
+bool lks_editor_open(lks_editor **out, lks_cancel cancel, lks_error *err) {
+    use_utf8();
+    lks_editor *editor = *out = calloc(1, sizeof *editor);
+    if (!editor || !(editor->history = history_init()) ||
+        !(editor->line = el_init("lockstep", stdin, stderr, stderr))) {
+        lks_editor_close(editor);
+        *out = NULL;
+        return lks_out_of_memory(err);
+    }
+    editor->cancel = cancel;
+    configure(editor);
+    return true;
+}
+
+const char *lks_editor_read(lks_editor *editor) {
+    if (editor->marks_pastes)
+        fputs("\033[?2004h", stderr);
+    int size = 0;
+    const char *typed = el_gets(editor->line, &size);
+    if (editor->marks_pastes)
+        fputs("\033[?2004l", stderr);
+    if (!lks_cancel_check(editor->cancel, NULL))
+        return "";
+    lks_buffer *message = &editor->message;
+    lks_buffer_truncate(message, 0);
+    if (!typed || !*typed || !lks_buffer_puts(message, typed)) {
+        fputc('\n', stderr);
+        return NULL;
+    }
+    if (message->data[message->size - 1] == '\n')
+        lks_buffer_truncate(message, message->size - 1);
+    HistEvent event;
+    if (message->size > 0)
+        history(editor->history, &event, H_ENTER, message->data);
+    return message->data;
+}
+
+void lks_editor_close(lks_editor *editor) {
+    if (!editor)
+        return;
+    if (editor->line)
+        el_end(editor->line);
+    if (editor->history)
+        history_end(editor->history);
+    lks_buffer_free(&editor->message);
+    free(editor);
+}

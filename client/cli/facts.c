@@ -1,0 +1,63 @@
+#include "client/cli/facts.h"
+
+#include <string.h>
+
+static bool is_true(const json_t *object, const char *key) {
+    return json_is_true(json_object_get(object, key));
+}
+
+lks_label lks_worker_label(const json_t *worker) {
+    lks_label label = lks_text_label(worker, "device");
+    size_t used = strlen(label.text);
+    if (*lks_json_text(worker, "device_name"))
+        snprintf(label.text + used, sizeof label.text - used, " (%.96s, %.24s, %.16s)",
+                 lks_text_label(worker, "device_name").text, lks_text_label(worker, "architecture").text,
+                 lks_text_label(worker, "math").text);
+    return label;
+}
+
+static void add_worker(lks_facts *facts, const json_t *worker) {
+    size_t used = strlen(facts->devices.text);
+    snprintf(facts->devices.text + used, sizeof facts->devices.text - used, "%s%.200s", used ? ", " : "",
+             lks_worker_label(worker).text);
+    if (lks_json_count(worker, "threads") > facts->threads)
+        facts->threads = (uint32_t)lks_json_count(worker, "threads");
+    facts->has_gpu |= strncmp(lks_json_text(worker, "device"), "cpu", 3) != 0;
+    facts->has_graphs |= is_true(worker, "has_graphs");
+    facts->has_plain |= is_true(worker, "has_plain");
+    facts->own_memory |= is_true(worker, "own_memory");
+    facts->resident_bytes += lks_json_count(worker, "resident_bytes");
+    facts->peak_resident_bytes += lks_json_count(worker, "peak_resident_bytes");
+    const json_t *thresholds = json_object_get(worker, "thresholds");
+    for (size_t i = 0; i < json_array_size(thresholds) && facts->n_thresholds < LKS_MAX_FACT_THRESHOLDS; i++)
+        facts->thresholds[facts->n_thresholds++] =
+            (uint32_t)json_integer_value(json_array_get(thresholds, i));
+}
+
+void lks_facts_read(lks_facts *facts, const json_t *status) {
+    const json_t *model = json_object_get(status, "model"), *workers = json_object_get(status, "workers");
+    *facts = (lks_facts){
+        .pid = lks_json_count(status, "pid"),
+        .has_model = json_is_object(model),
+        .has_tokenizer = is_true(model, "has_tokenizer"),
+        .has_chat_template = is_true(model, "has_chat_template"),
+        .name = lks_text_label(model, "name"),
+        .vocabulary = (uint32_t)lks_json_count(model, "vocabulary"),
+        .context = (uint32_t)lks_json_count(model, "context"),
+        .weight_bytes = lks_json_count(model, "weight_bytes"),
+        .weight_bytes_per_token = lks_json_count(model, "bytes_per_token"),
+        .kv_bytes_per_token = lks_json_count(model, "kv_bytes_per_token"),
+        .chunk = (uint32_t)lks_json_count(status, "chunk"),
+        .parallel = (uint32_t)lks_json_count(status, "parallel"),
+        .requests = lks_json_count(status, "running") + lks_json_count(status, "waiting"),
+        .steps = lks_json_count(status, "steps"),
+        .largest_batch = lks_json_count(status, "largest_batch"),
+        .preemptions = lks_json_count(status, "preemptions"),
+        .pages_reloaded = lks_json_count(status, "pages_reloaded"),
+        .device_kv_bytes = lks_json_count(json_object_get(status, "device"), "bytes"),
+        .resident_bytes = lks_json_count(status, "resident_bytes"),
+        .peak_resident_bytes = lks_json_count(status, "peak_resident_bytes"),
+    };
+    for (size_t i = 0; i < json_array_size(workers); i++)
+        add_worker(facts, json_array_get(workers, i));
+}

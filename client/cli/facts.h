@@ -1,0 +1,32 @@
+/* client/cli/facts.h: what the commands use of /lockstep/status. A missing field reads as zero. */
+#ifndef LKS_CLIENT_CLI_FACTS_H
+#define LKS_CLIENT_CLI_FACTS_H
+
+#include "client/cli/io.h"
+
+#define LKS_MAX_FACT_THRESHOLDS 64
+
+typedef struct {
+    uint64_t pid;
+    bool has_model, has_tokenizer, has_chat_template;
+    lks_label name;
+    uint32_t vocabulary, context;
+    uint64_t weight_bytes, weight_bytes_per_token, kv_bytes_per_token;
+    uint32_t chunk, parallel;
+    uint64_t requests; /* running or waiting */
+    uint64_t steps, largest_batch, preemptions, pages_reloaded;
+
+    /* Of all the workers together. */
+    lks_label devices; /* "cpu (AMD EPYC, avx2, portable)" */
+    uint32_t threads;
+    bool has_gpu, has_graphs, has_plain, own_memory;
+    uint32_t thresholds[LKS_MAX_FACT_THRESHOLDS], n_thresholds;
+    uint64_t device_kv_bytes;
+    uint64_t resident_bytes, peak_resident_bytes; /* the daemon's too */
+} lks_facts;
+
+void lks_facts_read(lks_facts *facts, const json_t *status);
+/* "cpu (AMD EPYC, avx2, portable)" for one of the status's workers. */
+lks_label lks_worker_label(const json_t *worker);
+
+#endif

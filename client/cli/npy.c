@@ -1,0 +1,77 @@
+#include "client/cli/npy.h"
+
+#include <errno.h>
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define HEADER_BYTES 128
+#define PREAMBLE_BYTES 10
+
+static bool cannot_write(const lks_npy *npy, int cause, lks_error *err) {
+    return lks_fail(err, LKS_EIO, "cannot write %s: %s", npy->name, strerror(cause));
+}
+
+bool lks_npy_prepare(lks_npy *npy, const char *path, lks_error *err) {
+    *npy = (lks_npy){.name = path};
+    struct stat info;
+    bool exists = stat(path, &info) == 0;
+    if (exists ? S_ISDIR(info.st_mode) : path[strlen(path) - 1] == '/')
+        return cannot_write(npy, EISDIR, err);
+    if (exists && access(path, W_OK) != 0)
+        return cannot_write(npy, errno, err);
+    npy->in_place = exists && !S_ISREG(info.st_mode);
+    if (npy->in_place)
+        return true;
+    /* Through a symbolic link, it is the file that is replaced and not the link. */
+    if (!realpath(path, npy->target) &&
+        (size_t)snprintf(npy->target, sizeof npy->target, "%s", path) >= sizeof npy->target)
+        return cannot_write(npy, ENAMETOOLONG, err);
+    char folder[sizeof npy->target];
+    memcpy(folder, npy->target, sizeof folder);
+    return access(dirname(folder), W_OK | X_OK) == 0 || cannot_write(npy, errno, err);
+}
+
+static FILE *create(lks_npy *npy) {
+    if (npy->in_place)
+        return fopen(npy->name, "wbe");
+    snprintf(npy->temporary, sizeof npy->temporary, "%s.%d.part", npy->target, (int)getpid());
+    FILE *file = fopen(npy->temporary, "wbxe");
+    if (!file)
+        npy->temporary[0] = '\0';
+    return file;
+}
+
+static bool write_header(FILE *file, size_t rows, size_t columns) {
+    char shape[HEADER_BYTES];
+    snprintf(shape, sizeof shape, "{'descr': '<f4', 'fortran_order': False, 'shape': (%zu, %zu), }", rows,
+             columns);
+    int length = HEADER_BYTES - PREAMBLE_BYTES;
+    return fprintf(file, "\x93NUMPY%c%c%c%c%-*s\n", 1, 0, length, 0, length - 1, shape) == HEADER_BYTES;
+}
+
+bool lks_npy_write_row(void *context, const lks_logits_row *row, lks_error *err) {
+    lks_npy *npy = context;
+    if (!npy->file && !((npy->file = create(npy)) && write_header(npy->file, row->n_rows, row->vocabulary)))
+        return cannot_write(npy, errno, err);
+    return fwrite(row->logits, sizeof(float), row->vocabulary, npy->file) == row->vocabulary ||
+           cannot_write(npy, errno, err);
+}
+
+bool lks_npy_commit(lks_npy *npy, lks_error *err) {
+    FILE *file = npy->file;
+    npy->file = NULL;
+    if (fclose(file) != 0 || (!npy->in_place && rename(npy->temporary, npy->target) != 0))
+        return cannot_write(npy, errno, err);
+    npy->temporary[0] = '\0';
+    return true;
+}
+
+void lks_npy_close(lks_npy *npy) {
+    if (npy->file)
+        fclose(npy->file);
+    if (npy->temporary[0])
+        unlink(npy->temporary);
+}

@@ -1,0 +1,79 @@
+#include "client/cli/session.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "client/cli/signals.h"
+#include "client/hub/hub.h"
+
+bool lks_resolve_model(lks_options *options, char **path, lks_error *err) {
+    *path = NULL;
+    options->command = LKS_COMMAND_DAEMON;
+    if (!options->name && !lks_options_set(options, "name", options->model, err))
+        return false;
+    if (!lks_hub_resolve(options->model, stderr, path, err))
+        return false;
+    options->model = *path;
+    return true;
+}
+
+void lks_override_count(lks_options *options, const char *name, uint32_t value) {
+    char text[16];
+    snprintf(text, sizeof text, "%" PRIu32, value);
+    lks_options_set(options, name, text, NULL);
+}
+
+static bool start_private(lks_session *session, const lks_options *options, lks_error *err) {
+    lks_options flags = *options;
+    char program[LKS_PATH_BYTES], *path = NULL;
+    /* Signals are caught only after the download, which they may simply end. */
+    bool ok = lks_sibling_program(program, sizeof program, "lockstepd", err) &&
+              lks_resolve_model(&flags, &path, err) && lks_signals_catch(&session->channel.cancel, err) &&
+              lks_private_daemon_start(&session->daemon, program, &flags, session->channel.cancel,
+                                       &session->endpoint, err);
+    free(path);
+    return ok;
+}
+
+static bool await_model(lks_session *session, lks_error *err) {
+    if (!session->facts.has_model)
+        lks_log(LKS_LOG_INFO, "waiting for the daemon to load its model");
+    while (!session->facts.has_model) {
+        nanosleep(&(struct timespec){.tv_nsec = 50000000}, NULL);
+        if (!lks_session_refresh(session, err))
+            return false;
+    }
+    return true;
+}
+
+bool lks_session_open(lks_session *session, const lks_options *options, lks_error *err) {
+    *session = (lks_session){.channel = {&session->endpoint, LKS_NO_CANCEL}};
+    if (options->model)
+        return start_private(session, options, err) && lks_session_refresh(session, err);
+    bool needs_model = options->command != LKS_COMMAND_STATUS && options->command != LKS_COMMAND_STOP;
+    const char *address = options->connect ? options->connect : options->socket;
+    return lks_endpoint_parse(&session->endpoint, address, options->api_key, err) &&
+           lks_signals_catch(&session->channel.cancel, err) && lks_session_refresh(session, err) &&
+           (!needs_model || await_model(session, err));
+}
+
+bool lks_session_refresh(lks_session *session, lks_error *err) {
+    json_t *status = NULL;
+    if (!lks_call(session->channel, LKS_STATUS_ROUTE, NULL, &status, err))
+        return false;
+    json_decref(session->status);
+    session->status = status;
+    lks_facts_read(&session->facts, status);
+    if (!*lks_json_text(status, "state"))
+        return lks_fail(err, LKS_EFORMAT, "%s is not a Lockstep daemon",
+                        lks_endpoint_name(&session->endpoint));
+    return true;
+}
+
+void lks_session_close(lks_session *session) {
+    lks_private_daemon_stop(session->daemon);
+    json_decref(session->status);
+    *session = (lks_session){0};
+}

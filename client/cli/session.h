@@ -1,0 +1,29 @@
+/* client/cli/session.h: the daemon that a command works with, private or already running. */
+#ifndef LKS_CLIENT_CLI_SESSION_H
+#define LKS_CLIENT_CLI_SESSION_H
+
+#include "client/cli/facts.h"
+#include "client/lib/calls.h"
+#include "client/lib/private_daemon.h"
+
+typedef struct {
+    lks_endpoint endpoint;
+    lks_channel channel; /* cancelled by a signal */
+    lks_private_daemon *daemon;
+    json_t *status;
+    lks_facts facts; /* of status */
+} lks_session;
+
+/* Returns when the model can serve; a command without a model does not wait for that. Close the session
+ * whether or not this succeeds, and do not move it. */
+bool lks_session_open(lks_session *session, const lks_options *options, lks_error *err);
+bool lks_session_refresh(lks_session *session, lks_error *err);
+void lks_session_close(lks_session *session);
+
+/* Changes options into those of a daemon for their model, which is downloaded if need be. The caller frees
+ * *path once it has done with the options. */
+bool lks_resolve_model(lks_options *options, char **path, lks_error *err);
+/* Gives a count such as "parallel" a value, for a private daemon. */
+void lks_override_count(lks_options *options, const char *name, uint32_t value);
+
+#endif

@@ -1,0 +1,72 @@
+#include <inttypes.h>
+#include <string.h>
+
+#include "client/cli/commands.h"
+#include "client/cli/session.h"
+
+static void print_daemon(const json_t *status) {
+    printf("daemon    %s, pid %" PRIu64 ", version %s, %s resident\n", lks_text_label(status, "state").text,
+           lks_json_count(status, "pid"), lks_text_label(status, "version").text,
+           lks_size_label(lks_json_count(status, "resident_bytes")).text);
+    printf("socket    %s\n", lks_text_label(status, "socket").text);
+    lks_label host = lks_text_label(status, "host");
+    bool is_ipv6 = strchr(host.text, ':');
+    if (*host.text)
+        printf("tcp       http://%s%s%s:%" PRIu64 "\n", is_ipv6 ? "[" : "", host.text, is_ipv6 ? "]" : "",
+               lks_json_count(status, "port"));
+}
+
+static void print_model(const json_t *model) {
+    printf("model     %s (%s, %s, %s), context %" PRIu64 "\n", lks_text_label(model, "name").text,
+           lks_text_label(model, "architecture").text, lks_text_label(model, "weight_type").text,
+           lks_size_label(lks_json_count(model, "weight_bytes")).text, lks_json_count(model, "context"));
+}
+
+static void print_worker(const json_t *worker) {
+    printf("worker    %s: %s, pid %" PRIu64, lks_worker_label(worker).text,
+           lks_text_label(worker, "state").text, lks_json_count(worker, "pid"));
+    const json_t *layers = json_object_get(worker, "layers"), *roles = json_object_get(worker, "roles");
+    if (json_array_size(layers) == 2)
+        printf(", layers %lld-%lld", json_integer_value(json_array_get(layers, 0)),
+               json_integer_value(json_array_get(layers, 1)));
+    for (size_t i = 0; i < json_array_size(roles); i++) {
+        const json_t *role = json_array_get(roles, i);
+        fputs(i == 0 ? ", " : "+", stdout);
+        lks_print_inert(json_string_value(role), json_string_length(role), stdout);
+    }
+    printf(", %" PRIu64 " restarts, %s resident\n", lks_json_count(worker, "restarts"),
+           lks_size_label(lks_json_count(worker, "resident_bytes")).text);
+}
+
+static void print_pool(const json_t *pool, const char *place) {
+    if (lks_json_count(pool, "pages") > 0)
+        printf("kv cache  %" PRIu64 " of %" PRIu64 " pages in use, of %s on the %s\n",
+               lks_json_count(pool, "pages_used"), lks_json_count(pool, "pages"),
+               lks_size_label(lks_json_count(pool, "bytes")).text, place);
+}
+
+static void print_status(const json_t *status) {
+    const json_t *model = json_object_get(status, "model"), *workers = json_object_get(status, "workers");
+    print_daemon(status);
+    if (json_is_object(model))
+        print_model(model);
+    for (size_t i = 0; i < json_array_size(workers); i++)
+        print_worker(json_array_get(workers, i));
+    print_pool(json_object_get(status, "arena"), "host");
+    print_pool(json_object_get(status, "device"), "device");
+    printf("requests  %" PRIu64 " running, %" PRIu64 " waiting; %" PRIu64 " tokens read and %" PRIu64
+           " generated\n",
+           lks_json_count(status, "running"), lks_json_count(status, "waiting"),
+           lks_json_count(status, "prompt_tokens"), lks_json_count(status, "generated_tokens"));
+}
+
+bool lks_command_status(const lks_options *options, lks_error *err) {
+    lks_session session;
+    bool ok = lks_session_open(&session, options, err);
+    if (ok && options->json)
+        lks_print_json(session.status);
+    else if (ok)
+        print_status(session.status);
+    lks_session_close(&session);
+    return ok;
+}
