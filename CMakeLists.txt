@@ -37,6 +37,8 @@ pkg_check_modules(UV REQUIRED IMPORTED_TARGET GLOBAL libuv)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET GLOBAL libxxhash)
 
+include(kernels/cuda/toolkit.cmake)
+
 foreach(folder proto kernels worker daemon client)
   add_subdirectory(${folder})
 endforeach()

@@ -1,0 +1,157 @@
+/* kernels/cuda/device.cuh: the state of one GPU, and how kernels are launched on it. */
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "kernels/backend.h"
+
+namespace lks {
+
+constexpr uint32_t narrow_max_rows = 32; /* more rows take the wide matmul */
+constexpr uint32_t graph_max_rows = 64;  /* larger steps gain nothing from a graph */
+constexpr uint32_t split_max_rows = 48;  /* longer spans fill the GPU without spreading their keys */
+constexpr uint32_t wide_tile_rows = 128;
+constexpr uint32_t graph_slots = 64;
+constexpr size_t upload_bytes = size_t{32} << 20;
+
+template <class T> __host__ __device__ constexpr T ceil_div(T value, T unit) {
+    return (value + unit - 1) / unit;
+}
+
+template <class T> __host__ __device__ constexpr T round_up(T value, T unit) {
+    return ceil_div(value, unit) * unit;
+}
+
+struct row_plan {
+    uint32_t token, position;
+    uint32_t slot;          /* of the page that holds this position */
+    uint32_t first_partial; /* where a split row's parts go */
+};
+
+/* Up to 64 (row, query head) pairs of one span, against some parts of its keys. It runs once per KV head. */
+struct attention_item {
+    uint32_t first_row, position; /* of the span */
+    uint32_t first_pair, n_pairs;
+    uint32_t first_key, end_key;
+    uint32_t pages; /* index of the span's page table */
+    uint32_t split; /* write the part's state for merging, instead of the result */
+};
+
+struct split_row {
+    uint32_t row, first_partial, n_parts;
+};
+
+/* The arrays whose length a graph cannot know. */
+struct plan_header {
+    const attention_item *items;
+    const uint32_t *pages;
+    const lks_adjustment *adjustments;
+    uint32_t n_items, n_split_rows;
+};
+
+/* A step in device memory. These addresses depend only on its row and output counts. */
+struct step_plan {
+    const plan_header *header;
+    const row_plan *rows;
+    const split_row *split_rows;
+    const uint32_t *output_rows;
+    const lks_sampler *samplers;
+    uint32_t n_rows, n_outputs;
+    uint32_t n_items; /* for the grids of steps that are not recorded */
+};
+
+struct graph_entry {
+    lks_pass pass;
+    void *model;
+    uint32_t n_rows, n_outputs;
+    bool plain;
+    uint64_t last_use;
+    cudaGraphExec_t graph; /* NULL until the shape has been seen twice */
+};
+
+struct copy_lane {
+    cudaStream_t stream;
+    cudaEvent_t done;
+    void *pinned;
+};
+
+struct allocation {
+    allocation *next;
+    void *memory;
+};
+
+} // namespace lks
+
+struct lks_matrix {
+    lks_matrix *next;
+    lks_type type;
+    uint32_t rows, cols;
+    uint8_t *tiles;
+    float *row_scales;
+};
+
+struct lks_device {
+    int index;
+    cudaDeviceProp properties;
+    int code_arch; /* of the kernels in use, which may be older than the card */
+    bool has_wgmma;
+    cudaStream_t stream;
+    cudaError_t error; /* the first one since the last report */
+    lks::allocation *allocations;
+    lks_matrix *matrices;
+    uint8_t *upload;
+
+    lks_limits limits;
+    __half *operand, *queries;
+    float *operand_scales, *partial_values, *sample_scratch;
+    float2 *rotations, *partial_weights;
+    lks_sample *samples; /* pinned host memory that the sampler writes */
+
+    uint8_t *pages;
+    size_t page_bytes;
+    uint32_t n_slots;
+    lks::copy_lane lanes[2]; /* to the device, to the host */
+
+    uint8_t *plan_host, *plan_device;
+    size_t plan_capacity;
+    lks::step_plan plan;
+    uint32_t operand_rows;
+    bool plain;
+    lks::graph_entry graphs[lks::graph_slots];
+    uint64_t clock;
+};
+
+namespace lks {
+
+/* Remembers a failure for `report`. */
+inline bool note(lks_device *device, cudaError_t error) {
+    if (device->error == cudaSuccess)
+        device->error = error;
+    return error == cudaSuccess;
+}
+
+bool check(cudaError_t error, const char *doing, lks_fault *fault);
+/* Turns the noted failure, if any, into a fault. */
+bool report(lks_device *device, const char *doing, lks_fault *fault);
+/* Zeroed memory that lives until the device is closed. */
+void *allocate(lks_device *device, size_t bytes, lks_fault *fault);
+
+/* From sm_90 on, a kernel starts while its predecessor still runs. Until it has called
+ * await_earlier_kernels, it may read only weights and the step's plan, and write nothing. */
+template <class... Parameters, class... Arguments>
+void launch(lks_device *device, void (*kernel)(Parameters...), dim3 grid, uint32_t threads,
+            size_t shared_bytes, const Arguments &...arguments) {
+    cudaLaunchAttribute early = {};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    bool overlap = device->code_arch >= 900 && !device->plain;
+    cudaLaunchConfig_t config = {grid,           dim3(threads), shared_bytes,
+                                 device->stream, &early,        overlap ? 1u : 0u};
+    if (shared_bytes > 0)
+        note(device,
+             cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)shared_bytes));
+    note(device, cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+} // namespace lks

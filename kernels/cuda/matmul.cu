@@ -1,0 +1,39 @@
+/* kernels/cuda/matmul.cu: fixes a matmul's segments, and picks its kernel. */
+#include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/ops.cuh"
+
+namespace lks {
+namespace {
+
+/* Enough to give a decode step about a thousand warps. Changing this changes bits. */
+uint32_t segments_for(uint32_t weight_rows) {
+    return weight_rows <= 8192 ? 8 : weight_rows <= 32768 ? 4 : 2;
+}
+
+} // namespace
+
+void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
+    matmul_job job = {};
+    for (uint32_t i = 0; i < matmul->n_parts; i++) {
+        const lks_matrix *part = matmul->parts[i];
+        job.padded_rows += round_up(part->rows, matrix_row_unit);
+        job.parts[i] = {part->tiles, part->row_scales, part->type, part->rows, job.y_cols, job.padded_rows};
+        job.y_cols += part->rows;
+        job.widest_tile = max(job.widest_tile, layout_of(part->type).bytes());
+    }
+    job.x = current_operand(device);
+    job.y = y;
+    job.bias = matmul->bias;
+    job.accumulate = matmul->accumulate;
+    job.k_tiles = ceil_div(matmul->parts[0]->cols, tile_cols);
+    job.n_segments = segments_for(job.y_cols);
+    job.segment_tiles = ceil_div(job.k_tiles, job.n_segments);
+    if (job.x.is_narrow())
+        matmul_narrow(device, job);
+    else if (device->has_wgmma && !device->plain)
+        matmul_hopper(device, job);
+    else
+        matmul_wide(device, job);
+}
+
+} // namespace lks

@@ -1,0 +1,93 @@
+/* kernels/cuda/matmul.cuh: what the three matmul kernels share, and so the order of every sum.
+ * K is cut into segments of whole tiles, by the weights' shape alone. A segment's sum starts at zero and
+ * takes one 16-column mma after another; the segments are then added, from zero, in order. */
+#pragma once
+
+#include "kernels/cuda/operand.cuh"
+#include "kernels/cuda/tile.cuh"
+
+namespace lks {
+
+struct matmul_part {
+    const uint8_t *tiles;
+    const float *row_scales;
+    lks_type type;
+    uint32_t rows;
+    uint32_t first_col;  /* in y */
+    uint32_t padded_end; /* of its rows, when all parts are padded and laid end to end */
+};
+
+struct matmul_job {
+    matmul_part parts[LKS_MAX_MATMUL_PARTS];
+    operand x;
+    float *y;
+    const float *bias;
+    uint32_t y_cols, padded_rows;
+    uint32_t k_tiles, n_segments, segment_tiles;
+    int widest_tile; /* in bytes */
+    bool accumulate;
+
+    /* Turns a padded row number into a part and a row of it. */
+    __device__ __forceinline__ matmul_part locate(uint32_t &row) const {
+        static_assert(LKS_MAX_MATMUL_PARTS == 3, "one case for each part");
+        if (row < parts[0].padded_end)
+            return parts[0];
+        bool second = row < parts[1].padded_end;
+        row -= second ? parts[0].padded_end : parts[1].padded_end;
+        return second ? parts[1] : parts[2];
+    }
+};
+
+/* Turns the sums of one weight row into a column of y. */
+struct output_column {
+    float *y; /* NULL in the padding */
+    float scale, bias;
+
+    __device__ __forceinline__ output_column(const matmul_job &job, const matmul_part &part, uint32_t row) {
+        bool real = row < part.rows;
+        y = real ? job.y + part.first_col + row : nullptr;
+        scale = part.row_scales[row];
+        bias = real && job.bias ? job.bias[part.first_col + row] : 0.0f;
+    }
+
+    struct inputs {
+        float x_scale, before;
+    };
+
+    /* Apart from `store`, so that many loads can be in flight at once. */
+    __device__ __forceinline__ inputs load(const matmul_job &job, uint32_t x_row) const {
+        if (!y || x_row >= job.x.rows)
+            return {0.0f, 0.0f};
+        return {job.x.scales[x_row], job.accumulate ? y[(size_t)x_row * job.y_cols] : 0.0f};
+    }
+
+    __device__ __forceinline__ void store(const matmul_job &job, uint32_t x_row, float sum, inputs in) const {
+        if (y && x_row < job.x.rows)
+            y[(size_t)x_row * job.y_cols] = sum * scale * in.x_scale + bias + in.before;
+    }
+};
+
+/* Writes a warp's mma sums for 16 weight rows and 8 * Blocks rows of x. */
+template <int Blocks>
+__device__ __forceinline__ void store_sums(const matmul_job &job, const matmul_part &part, uint32_t first_row,
+                                           uint32_t first_x_row, const float (&sums)[Blocks][4]) {
+    uint32_t lane = threadIdx.x % 32;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        output_column column(job, part, first_row + lane / 4 + 8 * half);
+        output_column::inputs in[2 * Blocks];
+        auto x_row = [&](int i) { return first_x_row + i / 2 * 8 + lane % 4 * 2 + i % 2; };
+#pragma unroll
+        for (int i = 0; i < 2 * Blocks; i++)
+            in[i] = column.load(job, x_row(i));
+#pragma unroll
+        for (int i = 0; i < 2 * Blocks; i++)
+            column.store(job, x_row(i), sums[i / 2][2 * half + i % 2], in[i]);
+    }
+}
+
+void matmul_narrow(lks_device *device, const matmul_job &job);
+void matmul_wide(lks_device *device, const matmul_job &job);
+void matmul_hopper(lks_device *device, const matmul_job &job);
+
+} // namespace lks

@@ -1,0 +1,31 @@
+/* kernels/cuda/ops.cuh: the entries of lks_backend, each defined in the file of its subject. */
+#pragma once
+
+#include "kernels/cuda/device.cuh"
+
+namespace lks {
+
+size_t matrix_bytes(lks_type type, uint32_t rows, uint32_t cols);
+lks_matrix *create_matrix(lks_device *device, lks_type type, uint32_t rows, uint32_t cols, lks_fault *fault);
+bool write_rows(lks_device *device, lks_matrix *matrix, uint32_t first_row, uint32_t n_rows, const void *rows,
+                lks_fault *fault);
+
+bool attach_pages(lks_device *device, void *arena, size_t page_bytes, uint32_t n_slots, lks_fault *fault);
+bool copy_page(lks_device *device, uint32_t slot, void *host_page, bool to_host, lks_fault *fault);
+void close_pages(lks_device *device);
+
+bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault);
+bool run(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
+         lks_fault *fault);
+void forget_graphs(lks_device *device);
+
+void embed(lks_device *device, float *y, const lks_matrix *table);
+void rope(lks_device *device, const float *frequencies, float gain);
+void rms_norm(lks_device *device, const float *x, const float *weight, uint32_t dim, float eps,
+              lks_row_set rows);
+void swiglu(lks_device *device, const float *gate_up, uint32_t dim);
+void attention(lks_device *device, const lks_attention *attention);
+void matmul(lks_device *device, float *y, const lks_matmul *matmul);
+void sample(lks_device *device, const float *logits);
+
+} // namespace lks

@@ -1,0 +1,125 @@
+/* kernels/cuda/plan.cu: lays a step out in one block of memory and copies it to the device. */
+#include "kernels/cuda/attention.cuh"
+#include "kernels/cuda/ops.cuh"
+
+namespace lks {
+namespace {
+
+/* An array within the plan, seen from both sides. */
+template <class T> struct section {
+    size_t offset;
+
+    section(size_t &end, size_t count) : offset(end) {
+        end += round_up(count * sizeof(T), size_t{16});
+    }
+    T *host(lks_device *device) const {
+        return reinterpret_cast<T *>(device->plan_host + offset);
+    }
+    const T *on(lks_device *device) const {
+        return reinterpret_cast<T *>(device->plan_device + offset);
+    }
+};
+
+uint32_t keys_of(const lks_span &span) {
+    return span.position + span.n_rows;
+}
+
+/* Deals the spans' attention out as items. With NULL arrays it only counts. */
+struct item_writer {
+    uint32_t group; /* query heads for each KV head */
+    attention_item *items = nullptr;
+    split_row *split_rows = nullptr;
+    uint32_t n_items = 0, n_split_rows = 0, n_partials = 0, n_rows = 0, n_pages = 0;
+
+    void add(const lks_span &span) {
+        uint32_t parts = ceil_div(keys_of(span), key_part);
+        bool split =
+            parts > 1 && span.n_rows <= split_max_rows && n_partials + span.n_rows * parts <= partial_slots;
+        for (uint32_t pair = 0; pair < span.n_rows * group; pair += item_pairs) {
+            uint32_t n_pairs = min(item_pairs, span.n_rows * group - pair);
+            uint32_t end = span.position + (pair + n_pairs - 1) / group + 1;
+            for (uint32_t part = 0; part < (split ? parts : 1); part++, n_items++) {
+                uint32_t end_key = split ? min(end, (part + 1) * key_part) : end;
+                if (items)
+                    items[n_items] = {n_rows,          span.position, pair,    n_pairs,
+                                      part * key_part, end_key,       n_pages, split};
+            }
+        }
+        for (uint32_t row = 0; split && row < span.n_rows; row++, n_split_rows++, n_partials += parts)
+            if (split_rows)
+                split_rows[n_split_rows] = {n_rows + row, n_partials, parts};
+        n_rows += span.n_rows;
+        n_pages += ceil_div(keys_of(span), key_tile);
+    }
+};
+
+bool make_room(lks_device *device, size_t bytes, lks_fault *fault) {
+    if (bytes <= device->plan_capacity)
+        return true;
+    forget_graphs(device); /* they hold the old addresses */
+    cudaFreeHost(device->plan_host);
+    cudaFree(device->plan_device);
+    device->plan_host = device->plan_device = nullptr;
+    device->plan_capacity = 0;
+    bytes = max(2 * bytes, size_t{1} << 20);
+    if (!check(cudaMallocHost(&device->plan_host, bytes), "pinning a step's plan", fault) ||
+        !check(cudaMalloc(&device->plan_device, bytes), "allocating a step's plan", fault))
+        return false;
+    device->plan_capacity = bytes;
+    return true;
+}
+
+template <class T> void copy_array(T *to, const T *from, size_t count) {
+    if (count > 0)
+        memcpy(to, from, count * sizeof(T));
+}
+
+} // namespace
+
+bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
+    item_writer counted = {device->limits.n_heads / device->limits.n_kv_heads}, writer = counted;
+    for (uint32_t s = 0; s < step->n_spans; s++)
+        counted.add(step->spans[s]);
+
+    size_t bytes = 0;
+    section<plan_header> header(bytes, 1);
+    section<row_plan> rows(bytes, step->n_rows);
+    section<split_row> split_rows(bytes, step->n_rows);
+    section<uint32_t> output_rows(bytes, step->n_outputs);
+    section<lks_sampler> samplers(bytes, step->n_outputs);
+    section<attention_item> items(bytes, counted.n_items);
+    section<uint32_t> pages(bytes, counted.n_pages);
+    section<lks_adjustment> adjustments(bytes, step->n_adjustments);
+    if (!make_room(device, bytes, fault))
+        return false;
+
+    row_plan *row_plans = rows.host(device);
+    for (uint32_t row = 0; row < step->n_rows; row++)
+        row_plans[row] = {step->tokens[row], 0, 0, 0};
+    writer.items = items.host(device);
+    writer.split_rows = split_rows.host(device);
+    for (uint32_t s = 0; s < step->n_spans; s++) {
+        const lks_span &span = step->spans[s];
+        for (uint32_t i = 0; i < span.n_rows; i++) {
+            row_plans[writer.n_rows + i].position = span.position + i;
+            row_plans[writer.n_rows + i].slot = span.pages[(span.position + i) / LKS_KV_PAGE_ROWS];
+        }
+        copy_array(pages.host(device) + writer.n_pages, span.pages, ceil_div(keys_of(span), key_tile));
+        writer.add(span);
+    }
+    for (uint32_t i = 0; i < writer.n_split_rows; i++)
+        row_plans[writer.split_rows[i].row].first_partial = writer.split_rows[i].first_partial;
+    copy_array(output_rows.host(device), step->output_rows, step->n_outputs);
+    copy_array(samplers.host(device), step->samplers, step->n_outputs);
+    copy_array(adjustments.host(device), step->adjustments, step->n_adjustments);
+    *header.host(device) = {items.on(device), pages.on(device), adjustments.on(device), writer.n_items,
+                            writer.n_split_rows};
+
+    device->plan = {header.on(device),   rows.on(device), split_rows.on(device), output_rows.on(device),
+                    samplers.on(device), step->n_rows,    step->n_outputs,       writer.n_items};
+    return check(cudaMemcpyAsync(device->plan_device, device->plan_host, bytes, cudaMemcpyHostToDevice,
+                                 device->stream),
+                 "copying a step's plan", fault);
+}
+
+} // namespace lks

@@ -1,0 +1,32 @@
+# Finds nvcc and chooses the architectures. Included from the top, where a language must be enabled.
+if(LOCKSTEP_CUDA STREQUAL "AUTO" OR LOCKSTEP_CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    find_program(LOCKSTEP_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda /opt/cuda
+                 PATH_SUFFIXES bin)
+    if(LOCKSTEP_NVCC)
+      set(CMAKE_CUDA_COMPILER ${LOCKSTEP_NVCC})
+    elseif(LOCKSTEP_CUDA STREQUAL "AUTO")
+      message(STATUS "No nvcc: building without the CUDA worker")
+      return()
+    else()
+      message(FATAL_ERROR "LOCKSTEP_CUDA is ON, but nvcc was not found")
+    endif()
+  endif()
+
+  if(NOT CMAKE_CUDA_ARCHITECTURES)
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                    OUTPUT_VARIABLE cards ERROR_QUIET)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" cards "${cards}")
+    list(TRANSFORM cards REPLACE "\\." "")
+    list(FILTER cards EXCLUDE REGEX "^[1-7][0-9]$")
+    list(REMOVE_DUPLICATES cards)
+    if(NOT cards)
+      set(cards 90)
+    endif()
+    # wgmma exists only in the architecture-specific target.
+    list(TRANSFORM cards REPLACE "^90$" "90a")
+    set(CMAKE_CUDA_ARCHITECTURES ${cards} CACHE STRING "CUDA architectures")
+  endif()
+  enable_language(CUDA)
+  set(LOCKSTEP_HAS_CUDA ON)
+endif()

@@ -1,0 +1,6 @@
+foreach(backend cpu cuda)
+  if(TARGET lks_backend_${backend})
+    add_executable(op_times_${backend} op_times.c)
+    target_link_libraries(op_times_${backend} PRIVATE lks_backend_${backend})
+  endif()
+endforeach()
