@@ -1,0 +1,28 @@
+/* Tests whichever back end it is linked with. An argument picks tests by a pattern such as "*top_p*". */
+#include <stdio.h>
+
+#include "tests/kernels/rig.h"
+
+#define EXIT_SKIPPED 77
+
+int main(int argc, char **argv) {
+    const lks_backend *backend = lks_backend_get();
+    lks_device *device = NULL;
+    lks_fault fault;
+    if (!backend->open(&device, 0, 0, &fault)) {
+        bool missing = fault.status == LKS_STATUS_NO_DEVICE;
+        printf("%s: %s\n", missing ? "skipped" : "failed", fault.text);
+        return missing ? EXIT_SKIPPED : EXIT_FAILURE;
+    }
+    lks_device_info info;
+    backend->describe(device, &info);
+    backend->close(device);
+    printf("%s (%s), %s arithmetic\n", info.name, info.architecture, info.math);
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    int failures = run_row_tests();
+    failures += run_matmul_tests();
+    failures += run_attention_tests();
+    failures += run_sample_tests();
+    return failures ? EXIT_FAILURE : EXIT_SUCCESS;
+}

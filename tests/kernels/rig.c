@@ -1,0 +1,175 @@
+#include "tests/kernels/rig.h"
+
+struct rig_block {
+    struct rig_block *next;
+    max_align_t bytes[];
+};
+
+const rig_path rig_paths[3] = {{"plain", .plain = true},
+                               {"1 thread", .threads = 1},
+                               {"2 threads, graphs", .threads = 2, .graphs = true}};
+
+static void check(const test_rig *rig, bool ok) {
+    require(ok, "%s", rig->fault.text);
+}
+
+static uint32_t or_else(uint32_t value, uint32_t fallback) {
+    return value ? value : fallback;
+}
+
+void rig_open(test_rig *rig, lks_limits limits) {
+    *rig = (test_rig){.backend = lks_backend_get(), .path.name = "default"};
+    limits = (lks_limits){.max_rows = or_else(limits.max_rows, 1),
+                          .max_outputs = or_else(limits.max_outputs, 1),
+                          .max_cols = or_else(limits.max_cols, 8),
+                          .max_page_entries = 256,
+                          .vocab = or_else(limits.vocab, 8),
+                          .n_heads = or_else(limits.n_heads, 1),
+                          .n_kv_heads = or_else(limits.n_kv_heads, 1),
+                          .head_dim = or_else(limits.head_dim, 2)};
+    check(rig, rig->backend->open(&rig->device, 0, RIG_THREADS, &rig->fault));
+    check(rig, rig->backend->reserve(rig->device, &limits, &rig->fault));
+    rig->backend->describe(rig->device, &rig->info);
+    rig->portable = strcmp(rig->info.math, "portable") == 0;
+}
+
+void rig_close(test_rig *rig) {
+    rig->backend->close(rig->device);
+    while (rig->blocks) {
+        struct rig_block *block = rig->blocks;
+        rig->blocks = block->next;
+        free(block);
+    }
+}
+
+void *rig_take(test_rig *rig, size_t count, size_t size) {
+    struct rig_block *block = calloc(1, sizeof *block + count * size);
+    require(block, "no memory for %zu items", count);
+    block->next = rig->blocks;
+    rig->blocks = block;
+    return block->bytes;
+}
+
+uint32_t rig_random(test_rig *rig) {
+    rig->random += LKS_GOLDEN64;
+    return (uint32_t)(lks_mix64(rig->random) >> 32);
+}
+
+float rig_uniform(test_rig *rig) {
+    return (float)(rig_random(rig) >> 8) * lks_pow2(-23) - 1.0f;
+}
+
+float *rig_randoms(test_rig *rig, size_t count, float middle, float spread) {
+    float *values = rig_take(rig, count, sizeof *values);
+    for (size_t i = 0; i < count; i++)
+        values[i] = middle + spread * rig_uniform(rig);
+    return values;
+}
+
+float *rig_upload(test_rig *rig, const float *host, size_t count) {
+    if (!host)
+        host = memset(rig_take(rig, count, sizeof *host), RIG_POISON, count * sizeof *host);
+    float *device = rig->backend->floats(rig->device, count, host, &rig->fault);
+    check(rig, device != NULL);
+    return device;
+}
+
+float *rig_download(test_rig *rig, const float *device, size_t count) {
+    float *host = rig_take(rig, count, sizeof *host);
+    check(rig, rig->backend->read_floats(rig->device, host, device, count, &rig->fault));
+    return host;
+}
+
+/* Written in uneven pieces, as a loader does. */
+lks_matrix *rig_matrix(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, const void *file_rows) {
+    lks_matrix *matrix = rig->backend->matrix(rig->device, type, rows, cols, &rig->fault);
+    check(rig, matrix != NULL);
+    for (uint32_t first = 0, count = LKS_MATRIX_ROW_STEP; first < rows; first += count, count *= 3) {
+        const uint8_t *piece = (const uint8_t *)file_rows + first * lks_row_bytes(type, cols);
+        check(rig, rig->backend->write_rows(rig->device, matrix, first,
+                                            count < rows - first ? count : rows - first, piece, &rig->fault));
+    }
+    return matrix;
+}
+
+lks_matrix *rig_identity(test_rig *rig, uint32_t size) {
+    uint16_t *weights = rig_take(rig, (size_t)size * size, sizeof *weights);
+    for (size_t i = 0; i < size; i++)
+        weights[i * size + i] = lks_f32_to_f16(1.0f);
+    return rig_matrix(rig, LKS_TYPE_F16, size, size, weights);
+}
+
+void rig_attach_poisoned_pages(test_rig *rig, size_t page_bytes, uint32_t n_slots) {
+    rig->arena = memset(rig_take(rig, n_slots, page_bytes), RIG_POISON, n_slots * page_bytes);
+    rig->page_bytes = page_bytes;
+    check(rig, rig->backend->attach_pages(rig->device, rig->arena, page_bytes, n_slots, &rig->fault));
+    for (uint32_t slot = 0; slot < n_slots && rig->info.own_memory; slot++)
+        check(rig,
+              rig->backend->copy_page(rig->device, slot, rig->arena + slot * page_bytes, false, &rig->fault));
+}
+
+const uint16_t *rig_page(test_rig *rig, uint32_t slot) {
+    void *page = rig->arena + slot * rig->page_bytes;
+    if (rig->info.own_memory)
+        check(rig, rig->backend->copy_page(rig->device, slot, page, true, &rig->fault));
+    return page;
+}
+
+bool rig_try(test_rig *rig, lks_step step, lks_pass pass, void *model, lks_sample *samples) {
+    static const uint32_t zeros[RIG_MAX_ROWS];
+    const lks_span span = {step.n_rows, 0, zeros};
+    if (!rig->arena)
+        rig_attach_poisoned_pages(rig, lks_kv_layer_bytes(1, 2), 1);
+    if (!step.spans && step.n_rows > 0) {
+        step.spans = &span;
+        step.n_spans = 1;
+    }
+    step.tokens = step.tokens ? step.tokens : zeros;
+    step.output_rows = step.output_rows ? step.output_rows : zeros;
+    if (!step.samplers)
+        step.samplers = rig_take(rig, step.n_outputs, sizeof(lks_sampler));
+    step.path.threads = rig->path.threads;
+    step.path.plain = rig->path.plain;
+    step.path.no_graphs = !rig->path.graphs;
+    samples = samples ? samples : rig_take(rig, step.n_outputs, sizeof *samples);
+    return rig->backend->run(rig->device, &step, pass, model, samples, &rig->fault);
+}
+
+void rig_run(test_rig *rig, lks_step step, lks_pass pass, void *model, lks_sample *samples) {
+    check(rig, rig_try(rig, step, pass, model, samples));
+}
+
+void expect_same_bits(const float *got, const float *want, size_t count, const char *what) {
+    for (size_t i = 0; i < count; i++)
+        require(lks_f32_bits(got[i]) == lks_f32_bits(want[i]), "%s: value %zu is %.9g, not %.9g", what, i,
+                got[i], want[i]);
+}
+
+void expect_near(float got, double want, double tolerance, const char *what, size_t index) {
+    require(fabs(got - want) <= tolerance, "%s: value %zu is %.9g, not within %.3g of %.9g", what, index, got,
+            tolerance, want);
+}
+
+float portable_halve(float *values, size_t count) {
+    for (size_t half = count / 2; half > 0; half /= 2)
+        for (size_t i = 0; i < half; i++)
+            values[i] += values[i + half];
+    return values[0];
+}
+
+void portable_rms_norm(float *y, const float *x, const float *weight, size_t dim, float eps) {
+    float lanes[32] = {0};
+    for (size_t i = 0; i < dim; i++)
+        lanes[i % 32] = fmaf(x[i], x[i], lanes[i % 32]);
+    float squares = portable_halve(lanes, 32);
+    for (size_t i = 0; i < dim; i++)
+        y[i] = x[i] * (1.0f / sqrtf(squares / (float)dim + eps)) * weight[i];
+}
+
+void exact_rms_norm(double *y, const float *x, const float *weight, size_t dim, float eps) {
+    double squares = 0.0;
+    for (size_t i = 0; i < dim; i++)
+        squares += (double)x[i] * x[i];
+    for (size_t i = 0; i < dim; i++)
+        y[i] = x[i] / sqrt(squares / (double)dim + eps) * weight[i];
+}
