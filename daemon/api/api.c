@@ -1,0 +1,134 @@
+/* The table of routes, and those that answer at once. */
+#include "daemon/api/api.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#include "daemon/api/access.h"
+#include "daemon/api/call.h"
+#include "daemon/api/json_write.h"
+
+#define RETRY_HEADER "Retry-After: 1\r\n"
+
+static void health(lks_api *api, lks_http_exchange *exchange) {
+    lks_engine_status status;
+    lks_engine_get_status(api->engine, &status);
+    if (!status.ready) {
+        lks_reply_status(exchange, 503, RETRY_HEADER, "a worker is being replaced");
+        return;
+    }
+    lks_buffer body = {0};
+    lks_buffer_puts(&body, "{\"status\":\"ok\"}");
+    lks_reply_json(exchange, &body);
+}
+
+static void write_model(const lks_api *api, lks_buffer *out) {
+    lks_buffer_puts(out, "{\"id\":");
+    lks_write_text(out, api->model->name);
+    lks_buffer_printf(
+        out, ",\"object\":\"model\",\"created\":%lld,\"owned_by\":\"lockstep\",\"max_model_len\":%u}",
+        (long long)api->started, api->model->facts->context);
+}
+
+static void list_models(lks_api *api, lks_http_exchange *exchange) {
+    lks_buffer body = {0};
+    lks_buffer_puts(&body, "{\"object\":\"list\",\"data\":[");
+    write_model(api, &body);
+    lks_buffer_puts(&body, "]}");
+    lks_reply_json(exchange, &body);
+}
+
+static void describe_model(lks_api *api, lks_http_exchange *exchange) {
+    lks_buffer body = {0};
+    write_model(api, &body);
+    lks_reply_json(exchange, &body);
+}
+
+static void report_status(lks_api *api, lks_http_exchange *exchange) {
+    lks_buffer body = {0};
+    lks_api_write_status(api, &body);
+    lks_reply_json(exchange, &body);
+}
+
+static void stop(lks_api *api, lks_http_exchange *exchange) {
+    api->stop(api->context);
+    lks_buffer body = {0};
+    lks_buffer_printf(&body, "{\"pid\":%d}", (int)getpid());
+    lks_reply_json(exchange, &body);
+}
+
+typedef struct {
+    const char *path; /* one that ends in a slash is a prefix */
+    bool is_post;     /* else GET and HEAD */
+    bool needs_model;
+    void (*answer)(lks_api *api, lks_http_exchange *exchange);
+    const lks_dialect *dialect;
+} route;
+
+static const route routes[] = {
+    {"/v1/chat/completions", .is_post = true, .needs_model = true, .dialect = &lks_chat_dialect},
+    {"/v1/completions", .is_post = true, .needs_model = true, .dialect = &lks_completions_dialect},
+    {"/v1/models", .needs_model = true, .answer = list_models},
+    {"/v1/models/", .needs_model = true, .answer = describe_model},
+    {"/health", .needs_model = true, .answer = health},
+    {"/tokenize", .is_post = true, .needs_model = true, .dialect = &lks_tokenize_dialect},
+    {"/detokenize", .is_post = true, .needs_model = true, .dialect = &lks_detokenize_dialect},
+    {"/lockstep/logits", .is_post = true, .needs_model = true, .dialect = &lks_logits_dialect},
+    {"/lockstep/status", .answer = report_status},
+    {"/lockstep/stop", .is_post = true, .answer = stop},
+};
+
+/* One slash at the end of a path means nothing. */
+static const route *find_route(const char *path) {
+    for (size_t i = 0; i < LKS_COUNT(routes); i++) {
+        size_t length = strlen(routes[i].path);
+        if (strncmp(path, routes[i].path, length) != 0)
+            continue;
+        if (routes[i].path[length - 1] == '/' || path[length] == '\0' || strcmp(path + length, "/") == 0)
+            return &routes[i];
+    }
+    return NULL;
+}
+
+static bool takes_method(const route *found, const char *method) {
+    return found->is_post ? strcmp(method, "POST") == 0
+                          : strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
+}
+
+static void on_request(void *context, lks_http_exchange *exchange) {
+    lks_api *api = context;
+    const char *path = lks_http_path(exchange), *method = lks_http_method(exchange);
+    const route *found = find_route(path);
+    if (!found)
+        lks_reply_status(exchange, 404, "", "there is no route %.200s", path);
+    else if (!takes_method(found, method))
+        lks_reply_status(exchange, 405, found->is_post ? "Allow: POST\r\n" : "Allow: GET, HEAD\r\n",
+                         "%s takes %s, not %s", found->path, found->is_post ? "POST" : "GET", method);
+    else if (found->needs_model && !api->model)
+        lks_reply_status(exchange, 503, RETRY_HEADER, "the model is still loading");
+    else if (found->dialect)
+        lks_call_start(api->loop, api->engine, api->model, found->dialect, exchange);
+    else
+        found->answer(api, exchange);
+}
+
+static void on_screen(void *context, lks_http_exchange *exchange) {
+    const lks_api *api = context;
+    const route *found = find_route(lks_http_path(exchange));
+    if (found && found->answer == health)
+        return;
+    if (api->options->api_key)
+        lks_require_key(exchange, api->options->api_key);
+    else
+        lks_refuse_web_pages(exchange, lks_http_get_address(api->server)->loopback, api->options->host);
+}
+
+static void on_refuse(void *context, lks_http_exchange *exchange, int status, const char *reason) {
+    (void)context;
+    lks_reply_status(exchange, status, "", "%s", reason);
+}
+
+lks_http_handlers lks_api_handlers(lks_api *api) {
+    return (lks_http_handlers){
+        .context = api, .screen = on_screen, .request = on_request, .refuse = on_refuse};
+}

@@ -1,0 +1,81 @@
+/* daemon/api/call.h: one request that needs the model, from its body to its last byte.
+ *
+ * A dialect is one route's wire format. It reads the body into a task and writes the task's events into
+ * call->out. The call does the rest: threads, the engine, text and stop strings, back-pressure, cancelling.
+ */
+#ifndef LKS_DAEMON_API_CALL_H
+#define LKS_DAEMON_API_CALL_H
+
+#include "daemon/api/task.h"
+#include "daemon/text/output.h"
+
+typedef struct lks_call lks_call;
+
+typedef enum {
+    LKS_END_NOT_YET,
+    LKS_END_TOKEN,  /* one of the task's stop tokens */
+    LKS_END_STRING, /* choice->output.stopped_by says which */
+    LKS_END_LENGTH,
+} lks_end;
+
+#define LKS_CHOICE_LISTS 5
+
+/* One sequence in the engine. */
+typedef struct {
+    lks_call *call;
+    size_t index;
+    const lks_prompt *prompt;
+    lks_request *request;
+    lks_output output;
+    bool has_text; /* a generated token has had bytes */
+    uint32_t n_generated;
+    lks_end end;
+    lks_buffer text; /* settled, and not yet taken by the dialect */
+
+    /* For the dialect; zero at first. */
+    lks_buffer lists[LKS_CHOICE_LISTS];
+    size_t text_offset;
+    bool is_announced;
+} lks_choice;
+
+typedef struct {
+    /* Runs off the loop. A route that generates nothing adds no prompt, and writes its reply here. */
+    bool (*read)(lks_call *call, json_t *body, lks_problem *problem);
+    /* The rest run on the loop, and each may be NULL. */
+    void (*begin)(lks_call *call); /* for a stream, it sets call->headers */
+    /* A choice has a new row, or has ended, or both; row is NULL if it has only ended. */
+    void (*event)(lks_call *call, lks_choice *choice, const lks_row *row);
+    void (*end)(lks_call *call);
+    /* Only for streams. */
+    void (*abort)(lks_call *call, const lks_problem *problem);
+    void (*keep_alive)(lks_call *call);
+} lks_dialect;
+
+struct lks_call {
+    const lks_dialect *dialect;
+    lks_task task;
+    lks_choice *choices;
+    size_t n_choices;
+    uint64_t n_generated;
+    lks_buffer out;               /* sent after each callback of a stream, else after `end` */
+    lks_buffer headers, trailers; /* of a stream */
+    lks_buffer envelope;          /* for the dialect: what each of its messages starts with */
+
+    /* Private to call.c. */
+    lks_engine *engine;
+    lks_http_exchange *exchange; /* NULL once the client has left */
+    uv_work_t work;
+    lks_buffer body;
+    lks_problem problem;
+    size_t n_running;
+    bool is_reading, was_read, is_streaming, is_paused;
+};
+
+/* Answers the exchange, sooner or later. engine and model must last until the loop ends. */
+void lks_call_start(uv_loop_t *loop, lks_engine *engine, const lks_served_model *model,
+                    const lks_dialect *dialect, lks_http_exchange *exchange);
+
+extern const lks_dialect lks_completions_dialect, lks_chat_dialect, lks_logits_dialect;
+extern const lks_dialect lks_tokenize_dialect, lks_detokenize_dialect;
+
+#endif

@@ -1,0 +1,117 @@
+/* The fields that limit, sample and end a reply. */
+#include <ctype.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/api/task.h"
+
+#define MOST_BIAS 100
+#define MOST_STOPS 256
+#define MOST_STOP_BYTES 4096
+#define LEAST_TEMPERATURE 1e-6f
+
+bool lks_read_max_tokens(lks_task *task, const json_t *object, const char *name, lks_problem *problem) {
+    int64_t limit = task->params.max_tokens;
+    if (!lks_read_integer(object, name, 0, INT64_MAX, &limit, problem))
+        return false;
+    task->params.max_tokens = limit < UINT32_MAX ? (uint32_t)limit : UINT32_MAX;
+    return true;
+}
+
+static bool read_bias(const char *key, const json_t *value, uint32_t vocab, lks_logit_bias *bias,
+                      lks_problem *problem) {
+    char *end = NULL;
+    unsigned long long token = strtoull(key, &end, 10);
+    if (!isdigit((unsigned char)key[0]) || *end != '\0' || token >= vocab)
+        return lks_invalid(problem, "logit_bias", "logit_bias: \"%.40s\" is not a token id from 0 to %u", key,
+                           vocab - 1);
+    if (!json_is_number(value) || fabs(json_number_value(value)) > MOST_BIAS)
+        return lks_invalid(problem, "logit_bias",
+                           "logit_bias: the bias of %llu must be a number from -%d to %d", token, MOST_BIAS,
+                           MOST_BIAS);
+    *bias = (lks_logit_bias){.token = (uint32_t)token, .bias = (float)json_number_value(value)};
+    return true;
+}
+
+static bool read_logit_bias(lks_task *task, const json_t *object, lks_problem *problem) {
+    json_t *map = NULL;
+    if (!lks_read_typed(object, "logit_bias", JSON_OBJECT, &map, problem))
+        return false;
+    if (json_object_size(map) == 0)
+        return true;
+    lks_logit_bias *list = calloc(json_object_size(map), sizeof *list);
+    if (!list || !lks_buffer_append(&task->bias_lists, (const void *)&list, sizeof(void *))) {
+        free(list);
+        return lks_no_memory(problem);
+    }
+    task->params.logit_bias = list;
+    task->params.n_logit_bias = json_object_size(map);
+    for (void *at = json_object_iter(map); at; at = json_object_iter_next(map, at))
+        if (!read_bias(json_object_iter_key(at), json_object_iter_value(at), task->model->facts->vocab,
+                       list++, problem))
+            return false;
+    return true;
+}
+
+bool lks_read_sampling(lks_task *task, const json_t *object, lks_problem *problem) {
+    lks_sampling *sampling = &task->params.sampling;
+    int64_t top_k = sampling->top_k, seed = 0;
+    if (!lks_read_float(object, "temperature", 0, LKS_MOST_TEMPERATURE, &sampling->temperature, problem) ||
+        !lks_read_integer(object, "top_k", -1, INT64_MAX, &top_k, problem) ||
+        !lks_read_float(object, "top_p", 0, 1, &sampling->top_p, problem) ||
+        !lks_read_float(object, "min_p", 0, 1, &sampling->min_p, problem) ||
+        !lks_read_integer(object, "seed", INT64_MIN, INT64_MAX, &seed, problem) ||
+        !lks_read_float(object, "repetition_penalty", LKS_LEAST_REPETITION_PENALTY,
+                        LKS_MOST_REPETITION_PENALTY, &sampling->repetition_penalty, problem) ||
+        !lks_read_float(object, "frequency_penalty", -2, 2, &sampling->frequency_penalty, problem) ||
+        !lks_read_float(object, "presence_penalty", -2, 2, &sampling->presence_penalty, problem))
+        return false;
+    if (sampling->temperature < LEAST_TEMPERATURE)
+        sampling->temperature = 0.0f;
+    sampling->top_k = top_k > 0 && top_k < task->model->facts->vocab ? (uint32_t)top_k : 0;
+    sampling->seed = (uint64_t)seed;
+    task->params.has_seed = lks_field(object, "seed") != NULL;
+    return read_logit_bias(task, object, problem);
+}
+
+static bool add_stop(lks_task *task, const json_t *stop, const char *name, lks_problem *problem) {
+    const char *text = json_string_value(stop);
+    size_t size = json_string_length(stop);
+    if (!text)
+        return lks_invalid(problem, name, "%s must be a string or a list of strings", name);
+    if (size > MOST_STOP_BYTES || task->stops.count == MOST_STOPS)
+        return lks_invalid(problem, name, "%s may have at most %d strings, each of at most %d bytes", name,
+                           MOST_STOPS, MOST_STOP_BYTES);
+    if (size == 0)
+        return true;
+    if (!lks_need_tokenizer(task->model, name, problem))
+        return false;
+    /* A special token has no text in a reply, so its spelling would never be met. */
+    const lks_tokenizer *tokenizer = task->model->tokenizer;
+    int32_t token = strlen(text) == size ? lks_tokenizer_find(tokenizer, text) : LKS_NO_TOKEN;
+    if (lks_tokenizer_is_special(tokenizer, token) && (uint32_t)token < task->model->facts->vocab)
+        lks_buffer_append(&task->stop_tokens, &token, sizeof token);
+    return lks_stops_add(&task->stops, text, (uint32_t)size) || lks_no_memory(problem);
+}
+
+bool lks_read_stops(lks_task *task, const json_t *object, const char *name, lks_problem *problem) {
+    const lks_served_model *model = task->model;
+    const json_t *stops = lks_field(object, name), *ids = lks_field(object, "stop_token_ids");
+    if (stops && !json_is_array(stops) && !add_stop(task, stops, name, problem))
+        return false;
+    for (size_t i = 0; i < json_array_size(stops); i++)
+        if (!add_stop(task, json_array_get(stops, i), name, problem))
+            return false;
+    if (json_array_size(ids) > MOST_STOPS)
+        return lks_invalid(problem, "stop_token_ids", "stop_token_ids may have at most %d ids", MOST_STOPS);
+    bool ignore_eos = false;
+    if ((ids && !lks_read_ids(ids, "stop_token_ids", model->facts->vocab, &task->stop_tokens, problem)) ||
+        !lks_read_bool(object, "ignore_eos", &ignore_eos, problem))
+        return false;
+    if (!ignore_eos)
+        lks_buffer_append(&task->stop_tokens, model->end_tokens.data, model->end_tokens.size);
+    task->params.stop_tokens = (const uint32_t *)task->stop_tokens.data;
+    task->params.n_stop_tokens = task->stop_tokens.size / sizeof(uint32_t);
+    return !task->stop_tokens.failed || lks_no_memory(problem);
+}

@@ -1,0 +1,104 @@
+/* POST /lockstep/logits. Rows are numbered by the token that they follow, one less than the engine's
+ * position. */
+#include <inttypes.h>
+
+#include "daemon/api/call.h"
+#include "daemon/api/json_write.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "rows are sent as they lie in memory");
+
+enum { TOKENS, DIGESTS };
+
+static bool read_path(lks_request_path *path, const json_t *sequence, lks_problem *problem) {
+    json_t *given = NULL;
+    bool graphs = true;
+    bool ok = lks_read_typed(sequence, "path", JSON_OBJECT, &given, problem) &&
+              lks_read_count(given, "chunk", 0, UINT32_MAX, &path->chunk, problem) &&
+              lks_read_count(given, "threads", 0, UINT32_MAX, &path->kernels.threads, problem) &&
+              lks_read_bool(given, "graphs", &graphs, problem) &&
+              lks_read_bool(given, "plain", &path->kernels.plain, problem) &&
+              lks_read_bool(given, "reload", &path->reload, problem);
+    path->kernels.no_graphs = !graphs;
+    return ok;
+}
+
+static bool add_sequence(lks_task *task, const json_t *sequence, lks_problem *problem) {
+    lks_request_params *params = &task->params;
+    *params = (lks_request_params){.sampling = LKS_SAMPLING_GREEDY,
+                                   .logits = task->stream ? LKS_LOGITS_FULL : LKS_LOGITS_DIGEST};
+    return lks_read_max_tokens(task, sequence, "max_tokens", problem) &&
+           lks_read_sampling(task, sequence, problem) &&
+           lks_read_bool(sequence, "prompt_rows", &params->prompt_rows, problem) &&
+           read_path(&params->path, sequence, problem) &&
+           lks_task_add_ids(task, lks_field(sequence, "ids"), "ids", problem);
+}
+
+static bool read_request(lks_call *call, json_t *body, lks_problem *problem) {
+    lks_task *task = &call->task;
+    const json_t *format = lks_field(body, "format"), *sequences = lks_field(body, "sequences");
+    size_t n_sequences = json_array_size(sequences);
+    task->stream = lks_is_text(format, "f32");
+    if (format && !task->stream && !lks_is_text(format, "digests"))
+        return lks_invalid(problem, "format", "format must be \"digests\" or \"f32\"");
+    if (n_sequences == 0)
+        return lks_invalid(problem, "sequences", "sequences must be a list of at least one sequence");
+    if (task->stream && n_sequences > 1)
+        return lks_invalid(problem, "sequences", "the format \"f32\" takes one sequence, not %zu",
+                           n_sequences);
+    for (size_t i = 0; i < n_sequences; i++)
+        if (!add_sequence(task, json_array_get(sequences, i), problem))
+            return false;
+    return true;
+}
+
+static size_t first_row(const lks_request_params *params) {
+    return params->prompt_rows ? 0 : params->n_prompt - 1;
+}
+
+static size_t count_rows(const lks_request_params *params) {
+    if (params->max_tokens == 0)
+        return params->prompt_rows ? params->n_prompt : 0;
+    return params->n_prompt - 1 + params->max_tokens - first_row(params);
+}
+
+static void begin(lks_call *call) {
+    lks_buffer_printf(&call->headers,
+                      "Content-Type: application/octet-stream\r\nTrailer: Lockstep-Error\r\n"
+                      "Lockstep-Rows: %zu\r\nLockstep-Vocabulary: %u\r\n",
+                      count_rows(&call->task.prompts[0].params), call->task.model->facts->vocab);
+}
+
+static void event(lks_call *call, lks_choice *choice, const lks_row *row) {
+    if (!row)
+        return;
+    if (call->task.stream) {
+        lks_buffer_append(&call->out, row->logits, call->task.model->facts->vocab * sizeof(float));
+        return;
+    }
+    lks_buffer_printf(lks_next_item(&choice->lists[DIGESTS]), "\"%016" PRIx64 "\"", row->digest);
+    if (!row->in_prompt)
+        lks_write_count(lks_next_item(&choice->lists[TOKENS]), row->token);
+}
+
+static void end(lks_call *call) {
+    lks_buffer *out = &call->out;
+    if (call->task.stream)
+        return;
+    lks_buffer_printf(out, "{\"vocabulary\":%u,\"sequences\":[", call->task.model->facts->vocab);
+    for (size_t i = 0; i < call->n_choices; i++) {
+        lks_choice *choice = &call->choices[i];
+        lks_write_list(out, i > 0 ? ",{\"tokens\":" : "{\"tokens\":", &choice->lists[TOKENS]);
+        lks_buffer_printf(out, ",\"first_row\":%zu", first_row(&choice->prompt->params));
+        lks_write_list(out, ",\"digests\":", &choice->lists[DIGESTS]);
+        lks_buffer_puts(out, "}");
+    }
+    lks_buffer_puts(out, "]}");
+}
+
+/* An error's text has no control characters, so it cannot end the line. */
+static void abort_rows(lks_call *call, const lks_problem *problem) {
+    lks_buffer_printf(&call->trailers, "Lockstep-Error: %s\r\n", problem->error.text);
+}
+
+const lks_dialect lks_logits_dialect = {
+    .read = read_request, .begin = begin, .event = event, .end = end, .abort = abort_rows};

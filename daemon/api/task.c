@@ -1,0 +1,121 @@
+#include "daemon/api/task.h"
+
+#include <stdlib.h>
+
+#include "daemon/text/output.h"
+
+/* The engine keeps a copy of each choice's prompt, so a small body could otherwise claim gigabytes. */
+#define MOST_SEQUENCES 1024
+#define MOST_PROMPT_TOKENS (1u << 24)
+
+void lks_task_init(lks_task *task, const lks_served_model *model) {
+    *task = (lks_task){.model = model,
+                       .n_choices = 1,
+                       .params = {.max_tokens = UINT32_MAX, .sampling = LKS_SAMPLING_GREEDY}};
+}
+
+void lks_task_free(lks_task *task) {
+    for (size_t i = 0; i < task->n_prompts; i++) {
+        lks_buffer_free(&task->prompts[i].ids);
+        lks_buffer_free(&task->prompts[i].echo);
+    }
+    free(task->prompts);
+    for (size_t i = 0; i < task->bias_lists.size / sizeof(void *); i++)
+        free(((void **)task->bias_lists.data)[i]);
+    lks_buffer_free(&task->bias_lists);
+    lks_buffer_free(&task->stop_tokens);
+    lks_stops_free(&task->stops);
+}
+
+static bool check_prompt(const lks_task *task, size_t n_ids, const char *field, lks_problem *problem) {
+    uint32_t context = task->model->facts->context;
+    if (n_ids == 0)
+        return lks_invalid(problem, field, "%s has no tokens, and at least one is needed", field);
+    if (n_ids + (task->params.max_tokens > 0) > context)
+        return lks_blame(problem, field, LKS_ECONTEXT,
+                         "the maximum context length is %u tokens, but the prompt has %zu tokens%s", context,
+                         n_ids, n_ids == context ? ", which leaves no room for a reply" : "");
+    if ((task->n_prompts + 1) * task->n_choices > MOST_SEQUENCES)
+        return lks_invalid(problem, field, "a request may have at most %d choices over all its prompts",
+                           MOST_SEQUENCES);
+    if ((task->n_prompt_tokens + n_ids) * task->n_choices > MOST_PROMPT_TOKENS)
+        return lks_invalid(problem, field, "a request may have at most %u prompt tokens over all its choices",
+                           MOST_PROMPT_TOKENS);
+    return true;
+}
+
+static bool make_room(lks_task *task, lks_problem *problem) {
+    lks_prompt *prompts = realloc(task->prompts, (task->n_prompts + 1) * sizeof *prompts);
+    if (!prompts)
+        return lks_no_memory(problem);
+    task->prompts = prompts;
+    return true;
+}
+
+bool lks_task_add_encoded(lks_task *task, lks_buffer *ids, const char *field, lks_problem *problem) {
+    size_t n_ids = ids->size / sizeof(uint32_t);
+    if (!check_prompt(task, n_ids, field, problem) || !make_room(task, problem))
+        return false;
+    lks_prompt *prompt = &task->prompts[task->n_prompts++];
+    *prompt = (lks_prompt){.params = task->params, .ids = *ids};
+    *ids = (lks_buffer){0};
+    prompt->params.prompt = (const uint32_t *)prompt->ids.data;
+    prompt->params.n_prompt = n_ids;
+    uint32_t room = task->model->facts->context - (uint32_t)n_ids;
+    if (prompt->params.max_tokens > room)
+        prompt->params.max_tokens = room;
+    task->n_prompt_tokens += n_ids;
+    return true;
+}
+
+bool lks_task_add_ids(lks_task *task, const json_t *ids, const char *field, lks_problem *problem) {
+    lks_buffer read = {0};
+    bool added = lks_read_ids(ids, field, task->model->facts->vocab, &read, problem) &&
+                 lks_task_add_encoded(task, &read, field, problem);
+    lks_buffer_free(&read);
+    return added;
+}
+
+bool lks_need_tokenizer(const lks_served_model *model, const char *field, lks_problem *problem) {
+    return model->tokenizer ||
+           lks_blame(problem, field, LKS_EUNSUPPORTED,
+                     "%s: the model has no tokenizer, so it works with token ids only", field);
+}
+
+static bool keep_ids(int32_t *encoded, size_t n_ids, lks_buffer *ids, lks_problem *problem) {
+    bool kept = lks_buffer_append(ids, encoded, n_ids * sizeof *encoded);
+    free(encoded);
+    return kept || lks_no_memory(problem);
+}
+
+bool lks_encode_text(const lks_served_model *model, const json_t *text, bool add_special, lks_buffer *ids,
+                     lks_problem *problem) {
+    lks_encode_options options = {.add_special = add_special, .parse_control = true};
+    int32_t *encoded = NULL;
+    size_t n_ids = 0;
+    return lks_need_tokenizer(model, "prompt", problem) &&
+           lks_tokenizer_encode(model->tokenizer, json_string_value(text), json_string_length(text), &options,
+                                &encoded, &n_ids, &problem->error) &&
+           keep_ids(encoded, n_ids, ids, problem);
+}
+
+bool lks_encode_conversation(const lks_served_model *model, const lks_conversation *conversation,
+                             lks_buffer *ids, lks_problem *problem) {
+    const lks_chat_format *format = conversation->tools ? &model->tool_chat : &model->chat;
+    int32_t *encoded = NULL;
+    size_t n_ids = 0;
+    if (lks_chat_format_encode(format, conversation, &encoded, &n_ids, &problem->error))
+        return keep_ids(encoded, n_ids, ids, problem);
+    problem->param = "messages";
+    return false;
+}
+
+bool lks_decode_ids(const lks_served_model *model, const lks_buffer *ids, lks_buffer *text,
+                    lks_problem *problem) {
+    lks_buffer bytes = {0};
+    bool decoded = lks_tokenizer_decode(model->tokenizer, (const int32_t *)ids->data,
+                                        ids->size / sizeof(int32_t), true, &bytes);
+    lks_utf8_repair(text, bytes.data, bytes.size, true);
+    lks_buffer_free(&bytes);
+    return (decoded && !text->failed) || lks_no_memory(problem);
+}
