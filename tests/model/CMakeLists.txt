@@ -1,0 +1,2 @@
+add_executable(model_probe model_probe.c)
+target_link_libraries(model_probe PRIVATE lks_model lks_backend_cpu)
