@@ -108,7 +108,11 @@ static void announce(supervisor *self) {
     if (address->host[0])
         snprintf(url, sizeof url, " and http://%s%s%s:%u", is_v6 ? "[" : "", address->host, is_v6 ? "]" : "",
                  address->port);
-    lks_log(LKS_LOG_INFO, "serving %s on %s%s", self->model.name, address->socket, url);
+    lks_engine_status status;
+    lks_engine_get_status(self->api.engine, &status);
+    lks_log(LKS_LOG_INFO, "serving %s (%s, context %u) on %s (%s), at %s%s", self->model.name,
+            self->model.facts->weight_type, self->model.facts->context, status.workers[0].device,
+            status.workers[0].device_name, address->socket, url);
     if (address->host[0] && !address->loopback && !self->options.api_key)
         lks_log(LKS_LOG_WARN, "anyone who can reach %s port %u can use or stop the daemon; see --api-key",
                 address->host, address->port);

@@ -9,7 +9,6 @@
 #define MOST_BIAS 100
 #define MOST_STOPS 256
 #define MOST_STOP_BYTES 4096
-#define LEAST_TEMPERATURE 1e-6f
 
 bool lks_read_max_tokens(lks_task *task, const json_t *object, const char *name, lks_problem *problem) {
     int64_t limit = task->params.max_tokens;
@@ -67,9 +66,7 @@ bool lks_read_sampling(lks_task *task, const json_t *object, lks_problem *proble
         !lks_read_float(object, "frequency_penalty", -2, 2, &sampling->frequency_penalty, problem) ||
         !lks_read_float(object, "presence_penalty", -2, 2, &sampling->presence_penalty, problem))
         return false;
-    if (sampling->temperature < LEAST_TEMPERATURE)
-        sampling->temperature = 0.0f;
-    sampling->top_k = top_k > 0 && top_k < task->model->facts->vocab ? (uint32_t)top_k : 0;
+    sampling->top_k = top_k > 0 && top_k <= UINT32_MAX ? (uint32_t)top_k : 0;
     sampling->seed = (uint64_t)seed;
     task->params.has_seed = lks_field(object, "seed") != NULL;
     return read_logit_bias(task, object, problem);

@@ -69,7 +69,7 @@ static void announce(const lks_engine *engine) {
     if (!supervisor->options->ctx && model->context < model->model_context)
         lks_log(LKS_LOG_WARN, "the context is %u tokens, not the model's %u, because the KV cache has %s",
                 model->context, model->model_context, cache.text);
-    lks_log(LKS_LOG_INFO, "loaded %s (%s, %s) on %s (%s); context %u tokens, KV cache up to %s", model->name,
+    lks_log(LKS_LOG_DEBUG, "loaded %s (%s, %s) on %s (%s); context %u tokens, KV cache up to %s", model->name,
             model->weight_type, lks_size_as_text(model->weight_bytes).text, supervisor->device,
             supervisor->facts.name, model->context, cache.text);
 }
