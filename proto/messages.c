@@ -105,7 +105,7 @@ RECORD(copy, U32(arena_slot), U32(device_slot));
 const lks_record *lks_message_record(lks_message_kind kind) {
     static const lks_record *const records[LKS_MESSAGE_KINDS] = {
         [LKS_MESSAGE_FAILURE] = &failure, [LKS_MESSAGE_OPEN] = &opening,  [LKS_MESSAGE_DEVICE] = &device,
-        [LKS_MESSAGE_MODEL] = &model,     [LKS_MESSAGE_LOAD] = &load,     [LKS_MESSAGE_READY] = &nothing,
+        [LKS_MESSAGE_MODEL] = &model,     [LKS_MESSAGE_LOAD] = &load,     [LKS_MESSAGE_READY] = &device,
         [LKS_MESSAGE_STEP] = &step,       [LKS_MESSAGE_RESULT] = &result, [LKS_MESSAGE_STORE] = &copy,
         [LKS_MESSAGE_STORED] = &copy,     [LKS_MESSAGE_QUIT] = &nothing,
     };

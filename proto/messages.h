@@ -29,7 +29,7 @@ typedef enum {
     LKS_MESSAGE_DEVICE,
     LKS_MESSAGE_MODEL,
     LKS_MESSAGE_LOAD,
-    LKS_MESSAGE_READY, /* no fields */
+    LKS_MESSAGE_READY, /* lks_device_message again, since thresholds depend on the model */
     LKS_MESSAGE_STEP,
     LKS_MESSAGE_RESULT,
     LKS_MESSAGE_STORE,  /* lks_page_copy */
@@ -51,7 +51,7 @@ typedef struct {
     char name[96], architecture[24], math[16];
     uint32_t kernel_version, threads;
     bool own_memory, has_graphs, has_plain;
-    uint64_t free_bytes;   /* of its own memory, before the model is loaded */
+    uint64_t free_bytes;   /* of its own memory, now */
     lks_buffer thresholds; /* uint32_t */
 } lks_device_message;
 

@@ -41,18 +41,24 @@ static bool next_message(worker *self, lks_error *err) {
     return state == LKS_LINK_MESSAGE && !self->was_told_to_quit;
 }
 
+static bool send_device(worker *self, lks_message_kind kind, lks_error *err) {
+    lks_device_message device;
+    lks_session_describe_device(&self->session, &device);
+    bool ok = lks_link_send(self->jobs, kind, &device, err);
+    lks_message_release(kind, &device);
+    return ok;
+}
+
 static bool describe(worker *self, lks_error *err) {
     lks_open_message request;
     if (!next_message(self, err) || !lks_link_read(self->jobs, LKS_MESSAGE_OPEN, &request, err))
         return false;
     lks_log_setup(PROGRAM, (lks_log_level)request.log_level);
-    lks_device_message device = {0};
     lks_model_message model = {0};
-    bool ok = lks_session_open_device(&self->session, &request, &device, err) &&
-              lks_link_send(self->jobs, LKS_MESSAGE_DEVICE, &device, err) &&
+    bool ok = lks_session_open_device(&self->session, &request, err) &&
+              send_device(self, LKS_MESSAGE_DEVICE, err) &&
               lks_session_open_model(&self->session, &request, &model, err) &&
               lks_link_send(self->jobs, LKS_MESSAGE_MODEL, &model, err);
-    lks_message_release(LKS_MESSAGE_DEVICE, &device);
     lks_message_release(LKS_MESSAGE_MODEL, &model);
     return ok;
 }
@@ -64,7 +70,7 @@ static bool load(worker *self, lks_error *err) {
            (!self->session.info.own_memory ||
             lks_mirror_open(&self->mirror, &self->session, self->copies, err)) &&
            lks_runner_open(&self->runner, &self->session, self->mirror, self->jobs, err) &&
-           lks_link_send(self->jobs, LKS_MESSAGE_READY, NULL, err);
+           send_device(self, LKS_MESSAGE_READY, err);
 }
 
 static bool serve(worker *self) {

@@ -8,7 +8,6 @@ struct lks_mirror {
     const lks_session *session;
     lks_link *link;
     pthread_t thread;
-    pthread_mutex_t copying; /* a back end may stage both directions through one buffer */
 };
 
 static bool copy_page(lks_mirror *mirror, lks_page_copy copy, bool to_host, lks_error *err) {
@@ -18,10 +17,8 @@ static bool copy_page(lks_mirror *mirror, lks_page_copy copy, bool to_host, lks_
                         copy.arena_slot, copy.device_slot);
     lks_fault fault = {0};
     char *page = session->arena.base + copy.arena_slot * session->page_bytes;
-    pthread_mutex_lock(&mirror->copying);
-    bool ok = session->backend->copy_page(session->device, copy.device_slot, page, to_host, &fault);
-    pthread_mutex_unlock(&mirror->copying);
-    return ok || lks_session_fail(&fault, err);
+    return session->backend->copy_page(session->device, copy.device_slot, page, to_host, &fault) ||
+           lks_session_fail(&fault, err);
 }
 
 static void *store_pages(void *context) {
@@ -43,7 +40,7 @@ bool lks_mirror_open(lks_mirror **out, const lks_session *session, lks_link *lin
     lks_mirror *mirror = *out = malloc(sizeof *mirror);
     if (!mirror)
         return lks_fail(err, LKS_ENOMEM, "no host memory for the page copier");
-    *mirror = (lks_mirror){.session = session, .link = link, .copying = PTHREAD_MUTEX_INITIALIZER};
+    *mirror = (lks_mirror){.session = session, .link = link};
     int status = pthread_create(&mirror->thread, NULL, store_pages, mirror);
     if (status == 0)
         return true;

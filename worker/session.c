@@ -20,8 +20,7 @@ bool lks_session_fail(const lks_fault *fault, lks_error *err) {
     return lks_fail(err, code, "%s", fault->text);
 }
 
-bool lks_session_open_device(lks_session *session, const lks_open_message *request, lks_device_message *reply,
-                             lks_error *err) {
+bool lks_session_open_device(lks_session *session, const lks_open_message *request, lks_error *err) {
     lks_fault fault = {0};
     lks_device_info *info = &session->info;
     session->backend = lks_backend_get();
@@ -33,6 +32,11 @@ bool lks_session_open_device(lks_session *session, const lks_open_message *reque
         return lks_fail(err, LKS_EUNSUPPORTED,
                         "--math %s is not available on the %s worker, which has only %s", request->math,
                         session->backend->name, info->math);
+    return true;
+}
+
+void lks_session_describe_device(const lks_session *session, lks_device_message *reply) {
+    const lks_device_info *info = &session->info;
     *reply = (lks_device_message){
         .kernel_version = info->kernel_version,
         .threads = info->threads,
@@ -45,7 +49,6 @@ bool lks_session_open_device(lks_session *session, const lks_open_message *reque
     snprintf(reply->architecture, sizeof reply->architecture, "%s", info->architecture);
     snprintf(reply->math, sizeof reply->math, "%s", info->math);
     lks_buffer_append(&reply->thresholds, info->thresholds, info->n_thresholds * sizeof(uint32_t));
-    return true;
 }
 
 /* A step names each slot at most once, and holds at most `parallel` sequences. */
@@ -110,9 +113,11 @@ bool lks_session_load(lks_session *session, const lks_load_message *sizes, lks_e
         !lks_model_load(session->model, session->device, &options, err))
         return false;
     lks_fault fault = {0};
-    return session->backend->attach_pages(session->device, session->arena.base, session->page_bytes, n_slots,
-                                          &fault) ||
-           lks_session_fail(&fault, err);
+    if (!session->backend->attach_pages(session->device, session->arena.base, session->page_bytes, n_slots,
+                                        &fault))
+        return lks_session_fail(&fault, err);
+    session->backend->describe(session->device, &session->info);
+    return true;
 }
 
 void lks_session_close(lks_session *session) {

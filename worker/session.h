@@ -19,9 +19,9 @@ typedef struct {
     lks_load_message sizes;
 } lks_session;
 
-/* The caller releases the replies, after a failure too. */
-bool lks_session_open_device(lks_session *session, const lks_open_message *request, lks_device_message *reply,
-                             lks_error *err);
+bool lks_session_open_device(lks_session *session, const lks_open_message *request, lks_error *err);
+/* The caller releases these two replies, after a failure too. */
+void lks_session_describe_device(const lks_session *session, lks_device_message *reply);
 bool lks_session_open_model(lks_session *session, const lks_open_message *request, lks_model_message *reply,
                             lks_error *err);
 bool lks_session_load(lks_session *session, const lks_load_message *sizes, lks_error *err);

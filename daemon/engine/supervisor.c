@@ -103,9 +103,10 @@ static bool on_message(void *context, lks_link *link, lks_message_kind kind, lks
     lks_supervisor *self = context;
     if (self->phase == LKS_WORKER_SERVING)
         return self->events.message(self->events.context, link, kind, err);
-    if (!(self->phase == LKS_WORKER_OPENING_DEVICE  ? take_device(self, link, err)
-          : self->phase == LKS_WORKER_OPENING_MODEL ? take_model(self, link, err)
-                                                    : lks_link_read(link, LKS_MESSAGE_READY, NULL, err)))
+    if (!(self->phase == LKS_WORKER_OPENING_DEVICE ? take_device(self, link, err)
+          : self->phase == LKS_WORKER_OPENING_MODEL
+              ? take_model(self, link, err)
+              : lks_link_read(link, LKS_MESSAGE_READY, &self->facts, err)))
         return false;
     if (++self->phase == LKS_WORKER_SERVING) {
         self->has_served = true;

@@ -88,7 +88,7 @@ bool lks_kv_budget(const lks_kv_demand *demand, lks_load_message *sizes, lks_err
                         demand->context, demand->model_context, demand->model);
     uint64_t host_room = less_headroom(demand->host.limit);
     uint64_t room = demand->own_memory ? less_headroom(demand->device_free) : host_room;
-    if (demand->model_bytes + demand->page_bytes > room)
+    if (demand->model_bytes > remainder_of(room, demand->page_bytes))
         return lks_fail(err, LKS_ENOMEM, "%s is too large for %s: it needs %s, and %s can be used",
                         demand->model, demand->device,
                         lks_size_as_text(demand->model_bytes + demand->page_bytes).text,
