@@ -1,0 +1,9 @@
+lks_add_test(test_messages SOURCES test_messages.c LIBRARIES lks_proto)
+lks_add_test(test_kv SOURCES test_kv.c LIBRARIES lks_kv lks_proto)
+lks_add_test(test_plan SOURCES test_plan.c LIBRARIES lks_sched)
+lks_add_test(test_simulation SOURCES test_simulation.c LIBRARIES lks_sched)
+
+# The real worker on a pretended GPU. The tests install it as lockstep-worker-cuda beside a copy of the daemon.
+add_executable(mirror_worker mirror_backend.c)
+target_link_libraries(mirror_worker PRIVATE lks_worker lks_backend_cpu)
+target_link_options(mirror_worker PRIVATE -Wl,--wrap=lks_backend_get)

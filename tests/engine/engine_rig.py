@@ -1,0 +1,108 @@
+"""A daemon whose "cuda" worker is mirror_worker, and small tools for the engine's end-to-end tests."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from support.daemon import Argument, Daemon, Programs
+from support.tiny_models import Spec, token_ids, write_gguf
+
+SPEC = Spec(context=1024)
+PAGE_BYTES = SPEC.layers * 2 * SPEC.kv_heads * 64 * SPEC.head_dim * 2
+WAIT_SECONDS = 60
+
+
+def wait_for(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + WAIT_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+def is_running(pid: int) -> bool:
+    """An orphan that nobody has reaped yet is not running."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def status(daemon: Daemon) -> Any:
+    return daemon.get("/lockstep/status").json()
+
+
+def worker_pid(daemon: Daemon) -> int:
+    pid: int = status(daemon)["workers"][0]["pid"]
+    assert pid > 0
+    return pid
+
+
+def wait_until_idle(daemon: Daemon) -> None:
+    def is_idle() -> bool:
+        now = status(daemon)
+        return not (
+            now["running"] or now["waiting"] or now["arena"]["pages_used"] + now["device"]["pages_used"]
+        )
+
+    wait_for(is_idle)
+
+
+def sequence(length: int, max_tokens: int, variant: int = 0, **fields: Any) -> dict[str, Any]:
+    return {"ids": token_ids(length, SPEC.vocab, variant), "max_tokens": max_tokens, **fields}
+
+
+def run_together(daemon: Daemon, *sequences: dict[str, Any]) -> Any:
+    """The tokens and digests of sequences that enter the engine at one instant."""
+    return daemon.call("/lockstep/logits", {"format": "digests", "sequences": sequences})["sequences"]
+
+
+def run_alone(daemon: Daemon, *sequences: dict[str, Any]) -> list[Any]:
+    return [run_together(daemon, one)[0] for one in sequences]
+
+
+class Rig:
+    """Copies of the programs in `folder`. mirror_backend.c lists the controls."""
+
+    def __init__(self, built: Programs, folder: Path, daemons: contextlib.ExitStack) -> None:
+        self.programs = Programs(folder)
+        self.controls = folder / "controls"
+        self.model = write_gguf(folder / "tiny.gguf", SPEC)
+        self.env = {"MIRROR_CONTROLS": str(self.controls)}
+        self.daemons = daemons
+        self.controls.mkdir()
+        (folder / "bin").mkdir()
+        for program in (built.lockstep, built.lockstepd, built.worker("cpu")):
+            shutil.copy(program, folder / "bin")
+        shutil.copy(built.test_tool("mirror_worker"), self.programs.worker("cuda"))
+
+    def serve(self, *flags: Argument, wait: bool = True) -> Daemon:
+        return self.daemons.enter_context(Daemon(self.programs, self.model, *flags, env=self.env, wait=wait))
+
+    def set(self, control: str, number: int | str = "") -> None:
+        (self.controls / "new").write_text(str(number))
+        (self.controls / "new").rename(self.controls / control)
+
+    def clear(self, control: str) -> None:
+        (self.controls / control).unlink()
+
+    def wait_until_holding(self) -> None:
+        wait_for((self.controls / "holding").exists)
+        self.clear("holding")
+
+    def runs(self) -> list[tuple[int, ...]]:
+        """(rows, spans, outputs, threads, plain) of each run since set("runs")."""
+        return [tuple(map(int, line.split())) for line in (self.controls / "runs").read_text().splitlines()]
+
+
+@contextlib.contextmanager
+def open_rig(built: Programs, folder: Path) -> Iterator[Rig]:
+    with contextlib.ExitStack() as daemons:
+        yield Rig(built, folder, daemons)
+
+
+def worker_sockets() -> list[Path]:
+    return list(Path(os.environ["XDG_RUNTIME_DIR"]).rglob("jobs"))
