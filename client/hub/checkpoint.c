@@ -10,7 +10,12 @@
 
 static const char *const text_files[] = {"tokenizer.json", "tokenizer_config.json"};
 static const char *const settings_files[] = {
-    CONFIG, "generation_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
+    CONFIG,
+    "generation_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 };
 
 bool lks_hub_is_checkpoint(const lks_hub_files *files) {
@@ -30,6 +35,9 @@ bool lks_hub_checkpoint_settings(lks_hub_files *out, const lks_hub_files *files,
         ok = add_if_present(out, files, settings_files[i], err);
     for (size_t i = 0; ok && i < LKS_COUNT(text_files); i++)
         ok = add_if_present(out, files, text_files[i], err);
+    /* It cannot be read, but its presence lets the loader say why the model takes no text. */
+    if (ok && !lks_hub_files_find(files, "tokenizer.json"))
+        ok = add_if_present(out, files, "tokenizer.model", err);
     return ok && (lks_hub_files_find(files, WEIGHTS) || add_if_present(out, files, INDEX, err));
 }
 
