@@ -1,0 +1,1 @@
+"""Tests of client/hub, against a mock hub on loopback."""
