@@ -26,7 +26,7 @@ static void print_verdict(const lks_path *path, const lks_verdict *verdict, resu
     else if (outcome == SKIPPED)
         puts(verdict->skipped.text);
     else
-        printf("%" PRIu64 " rows in %" PRIu64 " steps\n", c->rows, c->steps);
+        printf("%" PRIu64 " rows in %" PRIu64 " step%s\n", c->rows, c->steps, c->steps == 1 ? "" : "s");
 }
 
 static bool record(report *r, const lks_path *path, const lks_verdict *verdict, lks_error *err) {

@@ -49,6 +49,7 @@ void lks_facts_read(lks_facts *facts, const json_t *status) {
         .kv_bytes_per_token = lks_json_count(model, "kv_bytes_per_token"),
         .chunk = (uint32_t)lks_json_count(status, "chunk"),
         .parallel = (uint32_t)lks_json_count(status, "parallel"),
+        .graphs = is_true(status, "graphs"),
         .requests = lks_json_count(status, "running") + lks_json_count(status, "waiting"),
         .steps = lks_json_count(status, "steps"),
         .largest_batch = lks_json_count(status, "largest_batch"),

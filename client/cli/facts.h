@@ -13,6 +13,7 @@ typedef struct {
     uint32_t vocabulary, context;
     uint64_t weight_bytes, weight_bytes_per_token, kv_bytes_per_token;
     uint32_t chunk, parallel;
+    bool graphs;
     uint64_t requests; /* running or waiting */
     uint64_t steps, largest_batch, preemptions, pages_reloaded;
 

@@ -30,7 +30,7 @@ bool lks_call(lks_channel channel, const char *route, const json_t *body, json_t
     if (body && !sent)
         return lks_out_of_memory(err);
     bool ok = lks_call_text(channel, route, sent, &received, err);
-    if (ok && !(*reply = json_loads(received, JSON_ALLOW_NUL, NULL)))
+    if (ok && !(*reply = lks_json_parse(received)))
         ok = lks_fail(err, LKS_EFORMAT, "%s is not a Lockstep daemon: its reply to %s is not JSON",
                       lks_endpoint_name(channel.endpoint), route);
     free(sent);

@@ -46,7 +46,7 @@ static bool take_line(stream *s, char *line, lks_error *err) {
         s->done = true;
         return true;
     }
-    json_t *chunk = json_loads(data, JSON_ALLOW_NUL, NULL);
+    json_t *chunk = lks_json_parse(data);
     if (!chunk)
         return lks_fail(err, LKS_EFORMAT, "the daemon sent an event that is not JSON: %.80s", data);
     bool ok = !lks_json_take_error(chunk, err) && deliver(s, data, chunk, err);

@@ -111,8 +111,7 @@ static bool add_transfer(transfer *t) {
 }
 
 static bool explain_refusal(const transfer *t, lks_error *err) {
-    json_t *reply =
-        t->refusal.data ? json_loadb(t->refusal.data, t->refusal.size, JSON_ALLOW_NUL, NULL) : NULL;
+    json_t *reply = t->refusal.data ? lks_json_parse(t->refusal.data) : NULL;
     if (!lks_json_take_error(reply, err))
         lks_error_set(err, http_status(t) == 503 ? LKS_EUNAVAILABLE : LKS_EIO, "%s answered %s with HTTP %ld",
                       lks_endpoint_name(t->owner->endpoint), t->exchange->route, http_status(t));

@@ -5,6 +5,35 @@
 
 #include "proto/utf8.h"
 
+/* Returns the closing quote of the string that opens at `quote`, or the end of the text. */
+static char *end_of_string(char *quote) {
+    char *at = quote + 1;
+    while (*at && *at != '"')
+        at += at[0] == '\\' && at[1] ? 2 : 1;
+    return at;
+}
+
+static void replace_nul_in_keys(char *text) {
+    for (char *at = text, *end; (at = strchr(at, '"')) && *(end = end_of_string(at)); at = end + 1) {
+        bool is_key = end[1 + strspn(end + 1, " \t\r\n")] == ':';
+        for (; is_key && at < end; at += *at == '\\' ? 2 : 1)
+            if (strncmp(at, "\\u0000", 6) == 0)
+                at[2] = at[3] = at[4] = 'F', at[5] = 'D';
+    }
+}
+
+json_t *lks_json_parse(const char *text) {
+    json_error_t flaw;
+    json_t *value = json_loads(text, JSON_ALLOW_NUL, &flaw);
+    char *copy = !value && json_error_code(&flaw) == json_error_null_byte_in_key ? strdup(text) : NULL;
+    if (copy) {
+        replace_nul_in_keys(copy);
+        value = json_loads(copy, JSON_ALLOW_NUL, NULL);
+        free(copy);
+    }
+    return value;
+}
+
 bool lks_json_set(json_t *object, const char *key, json_t *value, lks_error *err) {
     return json_object_set_new_nocheck(object, key, value) == 0 || lks_out_of_memory(err);
 }

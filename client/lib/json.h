@@ -9,6 +9,9 @@
 
 #define lks_out_of_memory(err) lks_fail(err, LKS_ENOMEM, "out of memory")
 
+/* NULL unless text is JSON. A NUL in a key, which a token among top_logprobs may be, reads as U+FFFD. */
+json_t *lks_json_parse(const char *text);
+
 /* Takes value, which may be the NULL of a failed constructor. */
 bool lks_json_set(json_t *object, const char *key, json_t *value, lks_error *err);
 /* Fails, naming `what` and the offset, unless the text is valid UTF-8. */

@@ -61,17 +61,19 @@ static number_set with_thresholds(const uint32_t *numbers, size_t count, const l
     return set;
 }
 
+/* A CPU's time goes by rows, so it gets the long sequence only for a chunk that a short one cannot fill. A
+ * GPU's goes by steps, so it gets it unless the chunk is narrow. */
+static bool needs_long_one(const lks_way *way, const lks_facts *facts) {
+    return way->chunk > ATTENTION_PART_KEYS + 1 || (facts->has_gpu && (way->chunk == 0 || way->chunk >= 15));
+}
+
 void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_width) {
     paths->count = 0;
     number_set set = with_thresholds(widths, LKS_COUNT(widths), facts);
     add_number(&set, extra_width);
     for (size_t i = 0; i < set.count; i++) {
         lks_path *path = &paths->items[paths->count++];
-        /* A GPU's time goes by steps and a CPU's by rows, so only a GPU gets the long sequence cheaply. */
-        bool is_cheap = facts->has_gpu && set.items[i] >= 15;
-        bool is_wide = set.items[i] > ATTENTION_PART_KEYS + 1;
-        *path = (lks_path){.way.chunk = set.items[i],
-                           .subject = is_cheap || is_wide ? LKS_ON_BOTH : LKS_ON_SHORT};
+        *path = (lks_path){.way.chunk = set.items[i], .subject = LKS_ON_SHORT};
         snprintf(path->name, sizeof path->name, "chunk %u", set.items[i]);
     }
     for (size_t i = 0; i < LKS_COUNT(named_paths); i++)
@@ -82,6 +84,9 @@ void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_wid
         *path = (lks_path){.subject = LKS_ON_NEIGHBOURS, .requests = set.items[i]};
         snprintf(path->name, sizeof path->name, "decoding in a batch of %u", set.items[i]);
     }
+    for (size_t i = 0; i < paths->count; i++)
+        if (paths->items[i].subject == LKS_ON_SHORT && needs_long_one(&paths->items[i].way, facts))
+            paths->items[i].subject = LKS_ON_BOTH;
 }
 
 #define because(...) (snprintf(why->text, sizeof why->text, __VA_ARGS__), false)
@@ -95,6 +100,8 @@ bool lks_path_applies(const lks_path *path, const lks_facts *facts, uint32_t n_r
         return because("the worker has %u", facts->threads);
     if (way->graphs && !facts->has_graphs)
         return because("the device has no graphs");
+    if (way->graphs == LKS_GRAPHS_ON && !facts->graphs)
+        return because("the daemon has --graphs off");
     if (way->plain && !facts->has_plain)
         return because("the device has only one kind of code");
     if (way->reload && !facts->own_memory)

@@ -1,0 +1,278 @@
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cmocka.h>
+
+#include "proto/option_table.h"
+#include "proto/paths.h"
+#include "proto/private.h"
+
+#define MAX_ARGUMENTS 40
+
+typedef const char *arguments[MAX_ARGUMENTS];
+
+static bool parse(lks_options *options, lks_command command, const char *const *words, lks_error *err) {
+    char *argv[MAX_ARGUMENTS + 1] = {"program"};
+    int argc = 1;
+    for (; words[argc - 1]; argc++)
+        argv[argc] = (char *)words[argc - 1];
+    return lks_options_parse(options, command, argc, argv, err);
+}
+
+static lks_options parsed(const char *const *words) {
+    lks_options options;
+    lks_error err;
+    if (!parse(&options, LKS_COMMAND_NONE, words, &err))
+        fail_msg("%s", err.text);
+    return options;
+}
+
+static void test_flags_stand_anywhere(void **state) {
+    (void)state;
+    static const arguments orders[] = {
+        {"run", "m", "p", "--ctx", "64", "--seed=0"},
+        {"run", "--ctx=64", "m", "--seed", "0", "p"},
+        {"--seed", "0", "--ctx", "8", "--ctx", "64", "run", "--", "m", "p"},
+    };
+    for (size_t i = 0; i < LKS_COUNT(orders); i++) {
+        lks_options options = parsed(orders[i]);
+        assert_int_equal(options.command, LKS_COMMAND_RUN);
+        assert_string_equal(options.model, "m");
+        assert_string_equal(options.prompt, "p");
+        assert_int_equal(options.ctx, 64);
+        assert_int_equal(options.seed, 0);
+        assert_true(lks_options_given(&options, "seed"));
+        assert_false(lks_options_given(&options, "top-k"));
+    }
+}
+
+static void test_text_that_looks_like_a_flag(void **state) {
+    (void)state;
+    assert_string_equal(parsed((arguments){"run", "m", "--", "--help"}).prompt, "--help");
+    assert_string_equal(parsed((arguments){"run", "m", "-5 plus 3?"}).prompt, "-5 plus 3?");
+    assert_string_equal(parsed((arguments){"run", "m", "--system=--a=b"}).system, "--a=b");
+    assert_string_equal(parsed((arguments){"run", "m", "--system", "-- be brief"}).system, "-- be brief");
+    assert_string_equal(parsed((arguments){"run", "m", "--system="}).system, "");
+    assert_string_equal(parsed((arguments){"logits", "m", "--ids", "-", "--out", "o"}).ids, "-");
+    assert_string_equal(parsed((arguments){"run", "--connect", "s", "p"}).prompt, "p");
+}
+
+static void test_lists_and_spellings(void **state) {
+    (void)state;
+    lks_options options = parsed((arguments){"bench", "m", "--depth", "0, 8K", "--quant", "Q8_0",
+                                             "--worker=cuda", "--worker", "cuda:3", "--worker", "cpu"});
+    assert_int_equal(options.depths.count, 2);
+    assert_int_equal(options.depths.items[1], 8192);
+    assert_string_equal(options.quant, "q8_0");
+    assert_int_equal(options.workers.count, 3);
+    assert_int_equal(options.workers.items[1].index, 3);
+    assert_string_equal(options.workers.items[2].backend, "cpu");
+}
+
+static void test_wrong_usage_names_the_cause(void **state) {
+    (void)state;
+    static const struct {
+        arguments words;
+        const char *cause;
+    } cases[] = {
+        {{"fly"}, "'fly'"},
+        {{"--json"}, "no command"},
+        {{"run"}, "needs a model"},
+        {{"run", ""}, "needs a model"},
+        {{"run", "m", "a", "b"}, "'b': put the prompt in quotes"},
+        {{"ls", "a", "b", "c", "d", "e"}, "'a'"},
+        {{"run", "m", "--nope=1"}, "--nope"},
+        {{"run", "m", "-x"}, "-x"},
+        {{"run", "m", "--=1"}, "unknown flag"},
+        {{"run", "m", "--port", "1"}, "--port is not a flag of lockstep run"},
+        {{"serve", "m", "--private"}, "--private"},
+        {{"run", "m", "--ctx"}, "--ctx needs a value"},
+        {{"run", "m", "--system", "--seed", "1"}, "--system needs a value"},
+        {{"run", "m", "--ctx", "-1"}, "--ctx takes"},
+        {{"run", "m", "--ctx", "12x"}, "'12x'"},
+        {{"run", "m", "--ctx", "4294967298"}, "--ctx"},
+        {{"run", "m", "--ctx", "4097M"}, "--ctx"},
+        {{"run", "m", "--chunk", "0"}, "--chunk"},
+        {{"run", "m", "--seed", "9223372036854775808"}, "--seed"},
+        {{"run", "m", "--temperature", "nan"}, "--temperature"},
+        {{"run", "m", "--temperature", ""}, "--temperature"},
+        {{"run", "m", "--top-p", "1.5"}, "from 0 to 1"},
+        {{"run", "m", "--graphs", "maybe"}, "on|off"},
+        {{"run", "m", "--math", "portable|tensor"}, "--math"},
+        {{"run", "m", "--worker", "tpu"}, "--worker"},
+        {{"run", "m", "--worker", "cuda:"}, "--worker"},
+        {{"run", "m", "--worker", "cuda:0,layers=0-3"}, "--worker"},
+        {{"run", "m", "--kv-size", "0"}, "--kv-size"},
+        {{"bench", "m", "--streams", "1,"}, "--streams"},
+        {{"bench", "m", "--depth", "1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1"}, "--depth"},
+        {{"status", "--json=1"}, "--json takes no value"},
+        {{"serve", "m", "--port", "65536"}, "--port"},
+        {{"serve", "m", "--api-key", ""}, "--api-key"},
+        {{"serve", "m", "--host", "::1"}, "--host needs --port"},
+        {{"logits", "m", "--ids", "i"}, "--out"},
+        {{"run", "--connect", "s", "--ctx", "64"}, "--ctx cannot be used with --connect"},
+        {{"check", "m", "--connect", "s"}, "in place of the model"},
+        {{"status", "--socket", "a", "--connect", "b"}, "--socket"},
+    };
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        lks_options options;
+        lks_error err = {0};
+        if (parse(&options, LKS_COMMAND_NONE, cases[i].words, &err) || !strstr(err.text, cases[i].cause))
+            fail_msg("case %zu: wanted '%s', got '%s'", i, cases[i].cause, err.text);
+    }
+}
+
+static void test_sizes(void **state) {
+    (void)state;
+    static const struct {
+        const char *text;
+        uint64_t bytes;
+    } good[] = {
+        {"0", 0},
+        {"4096", 4096},
+        {"7B", 7},
+        {"3k", 3 << 10},
+        {"512M", 512 << 20},
+        {"1.5G", 3 << 29},
+        {"16GB", 16ull << 30},
+        {"16 GiB", 16ull << 30},
+        {"2tib", 2ull << 40},
+    };
+    static const char *const bad[] = {"",    "G",   "-1G",   "1.5",      "1.G",
+                                      "1iB", "1e3", "16GBs", "8388608T", "99999999999999999999"};
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < LKS_COUNT(good); i++)
+        if (!lks_parse_size(good[i].text, &bytes) || bytes != good[i].bytes)
+            fail_msg("%s", good[i].text);
+    for (size_t i = 0; i < LKS_COUNT(bad); i++)
+        if (lks_parse_size(bad[i], &bytes))
+            fail_msg("'%s' was accepted", bad[i]);
+}
+
+static void sample_value(const lks_flag *flag, char *value, size_t size) {
+    const char *last_choice = flag->value ? strrchr(flag->value, '|') : NULL;
+    const char *text = last_choice                     ? last_choice + 1
+                       : flag->kind == LKS_FLAG_WORKER ? "cuda:2"
+                       : flag->kind == LKS_FLAG_NAME   ? "--odd = text"
+                                                       : "17";
+    snprintf(value, size, "%s", text);
+}
+
+/* Walks the table, so a new flag is covered without a new case. */
+static void test_every_daemon_flag_reaches_the_daemon(void **state) {
+    (void)state;
+    char values[64][32];
+    lks_options sent, received;
+    lks_options_init(&sent, LKS_COMMAND_DAEMON);
+    sent.model = "--a model";
+    for (size_t i = 0; i < lks_n_flags; i++) {
+        const lks_flag *flag = &lks_flags[i];
+        sample_value(flag, values[i], sizeof values[i]);
+        if (flag->commands & LKS_ON(DAEMON) && !(flag->commands & LKS_ON(LS)))
+            assert_true(lks_options_set(&sent, flag->name, flag->value ? values[i] : NULL, NULL));
+    }
+    assert_true(lks_options_set(&sent, "worker", "cpu", NULL));
+    char **argv = lks_options_daemon_argv(&sent, "lockstepd");
+    assert_true(parse(&received, LKS_COMMAND_DAEMON, (const char *const *)argv + 1, NULL));
+    assert_int_equal(received.given, sent.given);
+    assert_string_equal(received.model, sent.model);
+    assert_string_equal(received.api_key, "--odd = text");
+    assert_memory_equal(&received.workers, &sent.workers, sizeof sent.workers);
+    assert_true(received.is_private && !received.graphs && received.log_level == LKS_LOG_DEBUG);
+    assert_true(received.kv_size == 17 && received.port == 17 && received.parallel == 17);
+    char **again = lks_options_daemon_argv(&received, "lockstepd");
+    for (size_t i = 0; argv[i] || again[i]; i++)
+        assert_string_equal(again[i], argv[i]);
+    free((void *)again);
+    free((void *)argv);
+}
+
+static void test_client_flags_stay_with_the_client(void **state) {
+    (void)state;
+    lks_options options = parsed((arguments){"run", "m", "p", "--seed", "1", "--kv-size", "1K"});
+    char **argv = lks_options_daemon_argv(&options, "d");
+    static const char *const wanted[] = {"d", "--kv-size=1024", "--", "m"};
+    for (size_t i = 0; i < LKS_COUNT(wanted); i++)
+        assert_string_equal(argv[i], wanted[i]);
+    assert_null(argv[LKS_COUNT(wanted)]);
+    free((void *)argv);
+}
+
+static void test_a_refused_value_changes_nothing(void **state) {
+    (void)state;
+    lks_options options = parsed((arguments){"run", "m", "--ctx", "64"});
+    assert_false(lks_options_set(&options, "ctx", "1", NULL));
+    assert_false(lks_options_set(&options, "math", "fast", NULL));
+    assert_true(options.ctx == 64 && !options.math && !lks_options_given(&options, "math"));
+}
+
+static void test_private_report(void **state) {
+    (void)state;
+    lks_error err;
+    assert_true(lks_private_parse("0 ready\n", &err));
+    assert_false(lks_private_parse("4 x.gguf is cut short\n", &err));
+    assert_int_equal(err.code, LKS_EFORMAT);
+    assert_string_equal(err.text, "x.gguf is cut short");
+    assert_false(lks_private_parse("hello\n", &err));
+    assert_int_equal(err.code, LKS_EINTERNAL);
+}
+
+static void test_runtime_folder_is_private(void **state) {
+    (void)state;
+    char base[] = "/tmp/lks-XXXXXX", folder[LKS_SOCKET_PATH_BYTES], path[LKS_SOCKET_PATH_BYTES];
+    lks_error err;
+    struct stat info;
+    assert_non_null(mkdtemp(base));
+    setenv("XDG_RUNTIME_DIR", base, 1);
+    assert_true(lks_runtime_folder(folder, sizeof folder, &err));
+    assert_true(stat(folder, &info) == 0 && (info.st_mode & 0777) == 0700);
+    assert_true(lks_default_socket(path, sizeof path, &err));
+    assert_string_equal(path + strlen(base), "/lockstep/lockstep.sock");
+    assert_false(lks_default_socket(path, 30, &err));
+
+    chmod(folder, 0755);
+    assert_false(lks_default_socket(path, sizeof path, &err));
+    assert_non_null(strstr(err.text, "open to other users"));
+    chmod(folder, 0700);
+    if (chown(folder, geteuid() + 1, (gid_t)-1) == 0) { /* only root can */
+        assert_false(lks_default_socket(path, sizeof path, &err));
+        assert_non_null(strstr(err.text, "belongs to user"));
+    }
+    assert_true(rmdir(folder) == 0 && symlink(base, folder) == 0);
+    assert_false(lks_private_folder(path, sizeof path, &err));
+    assert_non_null(strstr(err.text, "not a folder"));
+    assert_true(unlink(folder) == 0 && rmdir(base) == 0);
+}
+
+static void test_sibling_program(void **state) {
+    (void)state;
+    char path[LKS_PATH_BYTES];
+    lks_error err;
+    assert_true(lks_sibling_program(path, sizeof path, "test_options", &err));
+    assert_true(path[0] == '/' && access(path, X_OK) == 0);
+    assert_false(lks_sibling_program(path, sizeof path, "absent", &err));
+    assert_non_null(strstr(err.text, "/absent"));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_flags_stand_anywhere),
+        cmocka_unit_test(test_text_that_looks_like_a_flag),
+        cmocka_unit_test(test_lists_and_spellings),
+        cmocka_unit_test(test_wrong_usage_names_the_cause),
+        cmocka_unit_test(test_sizes),
+        cmocka_unit_test(test_every_daemon_flag_reaches_the_daemon),
+        cmocka_unit_test(test_client_flags_stay_with_the_client),
+        cmocka_unit_test(test_a_refused_value_changes_nothing),
+        cmocka_unit_test(test_private_report),
+        cmocka_unit_test(test_runtime_folder_is_private),
+        cmocka_unit_test(test_sibling_program),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
