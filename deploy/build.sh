@@ -39,14 +39,14 @@ can_use_cuda() {
 
 # configure FOLDER CMAKE_OPTION...
 configure() {
-    local folder=$1 llhttp=$root/build/llhttp
+    local folder=$1
     shift
     local options=("$@")
     if [[ ! -f $folder/CMakeCache.txt ]] && has_command ninja; then
         options+=(-G Ninja)
     fi
-    if [[ -f $llhttp/src/llhttp.c ]]; then
-        options+=("-DLLHTTP_SOURCE_DIR=$llhttp/src" "-DLLHTTP_HEADER_DIR=$llhttp/include")
+    if [[ -f $llhttp_folder/src/llhttp.c ]]; then
+        options+=("-DLLHTTP_SOURCE_DIR=$llhttp_folder/src" "-DLLHTTP_HEADER_DIR=$llhttp_folder/include")
     fi
     # A worker left from an earlier build would still be found and started.
     if [[ " $* " == *" -DLOCKSTEP_CUDA=OFF "* ]]; then

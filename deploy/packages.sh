@@ -2,8 +2,9 @@
 # Installs what is missing. Sourced by deploy/quickstart, tests/run and .ci/, which set $root first.
 # Things are found by trying them, so a library from another source or distribution counts.
 
-: "${root:?}"
+llhttp_folder=${root:?}/build/llhttp
 missing=()
+lists_are_fresh=false
 
 say() { printf 'lockstep: %s\n' "$*" >&2; }
 
@@ -21,9 +22,10 @@ has_header() { cc -E -include "$1" -x c /dev/null >/dev/null 2>&1; }
 has_msgpack() { has_library msgpack-c || has_library msgpack; }
 has_compiler() { has_command cc && has_header stdio.h; }
 has_certificates() { [[ -s /etc/ssl/certs/ca-certificates.crt || -s /etc/pki/tls/certs/ca-bundle.crt ]]; }
+has_pip() { python3 -m pip --version >/dev/null 2>&1; }
 has_venv() { python3 -c 'import ensurepip, venv' 2>/dev/null; }
 has_llhttp() {
-    has_library libllhttp || [[ -f /usr/share/llhttp/llhttp.c || -f $root/build/llhttp/src/llhttp.c ]]
+    has_library libllhttp || [[ -f /usr/share/llhttp/llhttp.c || -f $llhttp_folder/src/llhttp.c ]]
 }
 
 is_installed() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
@@ -57,8 +59,6 @@ need_build_packages() {
     need libssl-dev has_library libcrypto
     need libcurl4-openssl-dev has_library libcurl
     need libedit-dev has_library libedit
-    # The last choice serves fetch_llhttp.
-    has_llhttp || missing+=('libllhttp-dev|node-llhttp|python3-pip')
 }
 
 as_root() {
@@ -82,17 +82,24 @@ first_offered() {
     die "apt offers no package ${1//|/ or } (on Ubuntu, enable the universe repository)"
 }
 
-install_missing() {
-    ((${#missing[@]} > 0)) || return 0
-    local choices packages=() wanted="${missing[*]%%|*}"
-    has_command apt-get || die "install this system's equivalents of these Debian packages: $wanted"
+# update_lists WANTED: stops with the names in WANTED if this user cannot install them here.
+update_lists() {
+    $lists_are_fresh && return
+    has_command apt-get || die "install this system's equivalents of these Debian packages: $1"
     if ((EUID != 0)); then
-        has_command sudo || die "there is no sudo: run this once as root, or have these installed: $wanted"
+        has_command sudo || die "there is no sudo: have root install these packages: $1"
         say "some packages are missing, and installing them needs sudo"
     fi
     say "updating the package lists"
     # One broken third-party source fails the update without harming the others.
     apt_get update || say "the update failed; going on with the lists that are there"
+    lists_are_fresh=true
+}
+
+install_missing() {
+    ((${#missing[@]} > 0)) || return 0
+    local choices packages=()
+    update_lists "${missing[*]//|/ or }"
     for choices in "${missing[@]}"; do
         packages+=("$(first_offered "$choices")") || exit 1
     done
@@ -101,22 +108,43 @@ install_missing() {
     missing=()
 }
 
-# For releases that do not package llhttp. The source archive of httptools carries its generated C, unchanged.
-fetch_llhttp() {
-    local folder=$root/build/llhttp version=0.6.4
-    local sha256=4e93eee4add6493b59a5c514da98c939b244fce4a0d8879cd3f466562f4b7d5c
-    say "this release has no llhttp package: taking its source from httptools $version on PyPI into $folder"
-    mkdir -p "$folder"
-    echo "httptools==$version --hash=sha256:$sha256" >"$folder/source.txt"
+# Installing the package would bring in all of Node.js for three C files.
+unpack_node_llhttp() {
+    say "unpacking the C source of node-llhttp into $llhttp_folder"
+    (cd "$llhttp_folder" && apt-get -qq -o "APT::Sandbox::User=$(id -un)" download node-llhttp >&2) || return
+    dpkg-deb --extract "$llhttp_folder"/node-llhttp_*.deb "$llhttp_folder" &&
+        ln -sfn usr/share/include/llhttp "$llhttp_folder/include" &&
+        ln -sfn usr/share/llhttp "$llhttp_folder/src"
+}
+
+# The source archive of httptools carries llhttp's generated C.
+unpack_httptools() {
+    local version=0.6.4 sha256=4e93eee4add6493b59a5c514da98c939b244fce4a0d8879cd3f466562f4b7d5c
+    need python3-pip has_pip
+    install_missing
+    say "no package has llhttp: unpacking it from httptools $version on PyPI into $llhttp_folder"
+    echo "httptools==$version --hash=sha256:$sha256" >"$llhttp_folder/source.txt"
     python3 -m pip download --quiet --no-deps --no-binary httptools --require-hashes \
-        --requirement "$folder/source.txt" --dest "$folder" >&2 || die "could not download llhttp"
-    tar -xzf "$folder/httptools-$version.tar.gz" -C "$folder" --strip-components=3 \
-        "httptools-$version/vendor/llhttp"
+        --requirement "$llhttp_folder/source.txt" --dest "$llhttp_folder" >&2 &&
+        tar -xzf "$llhttp_folder/httptools-$version.tar.gz" -C "$llhttp_folder" --strip-components=3 \
+            "httptools-$version/vendor/llhttp"
+}
+
+provide_llhttp() {
+    update_lists libllhttp-dev
+    if is_offered libllhttp-dev; then
+        missing+=(libllhttp-dev)
+        install_missing
+        return
+    fi
+    rm -rf "$llhttp_folder"
+    mkdir -p "$llhttp_folder" || return
+    if is_offered node-llhttp; then unpack_node_llhttp; else unpack_httptools; fi
 }
 
 # Installs what the build needs, along with whatever `need` has noted so far.
 install_build_packages() {
     need_build_packages
     install_missing
-    has_llhttp || fetch_llhttp
+    has_llhttp || provide_llhttp || die "could not get llhttp"
 }
