@@ -101,6 +101,8 @@ def test_gguf_shards(refused, tmp_path):
     refused(renamed, renamed, "-00002-of-00003.gguf")
     second.write_bytes(first.read_bytes())
     refused(first, second, "holds shard 1 of 3, not 2 of 3")
+    gguf_writer.write(second, {"split.no": 1, "split.count": 3}, {})
+    refused(first, first, "promises 12 tensors, but its 3 shards hold 8")
 
 
 def test_safetensors_shards(refused, tmp_path):

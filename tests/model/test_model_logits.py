@@ -67,6 +67,8 @@ def test_every_way_to_store_a_model_gives_the_same_bits(logits, tmp_path):
     spec = Spec(attention_bias=True, mlp_bias=True, types=("BF16",))
     metadata, tensors = tiny_models.gguf_metadata(spec), tiny_models.gguf_tensors(spec)
     first_shard = tiny_models.write_gguf(tmp_path / "shards" / "m.gguf", spec, shards=3)
+    blob = first_shard.rename(tmp_path / "blob")  # as the hub's cache keeps it
+    first_shard.symlink_to(blob)
     want = logits(tiny_models.write_folder(tmp_path / "whole", spec))
     for model in (
         tiny_models.write_folder(tmp_path / "sharded", spec, shards=3),

@@ -163,6 +163,16 @@ static bool read_shard(lks_source *source, const char *any_shard, shard_place wa
     return ok;
 }
 
+/* Shards of different splits could lose a tensor that a model may do without, such as its head. */
+static bool check_tensor_count(const lks_source *source, lks_error *err) {
+    uint64_t stated;
+    if (!lks_json_whole(json_object_get(source->settings, "split.tensors.count"), &stated) ||
+        stated == source->n_tensors)
+        return true;
+    return lks_fail(err, LKS_EFORMAT, "%s promises %" PRIu64 " tensors, but its %u shards hold %zu",
+                    source->files[0].path, stated, source->n_files, source->n_tensors);
+}
+
 static bool read_files(lks_source *source, const char *path, lks_error *err) {
     const char *suffix = shard_suffix(path);
     shard_place place = {.count = suffix ? (uint32_t)strtoul(suffix + strlen("-#####-of-"), NULL, 10) : 1};
@@ -170,7 +180,7 @@ static bool read_files(lks_source *source, const char *path, lks_error *err) {
         for (; place.index < place.count; place.index++)
             if (!read_shard(source, path, place, err))
                 return false;
-        return true;
+        return check_tensor_count(source, err);
     }
     if (!read_file(source, path, source->settings, &place, err))
         return false;
