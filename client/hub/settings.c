@@ -69,7 +69,7 @@ static bool read_token(lks_hub_network *network, lks_error *err) {
             length--;
         if (length >= sizeof network->token)
             return lks_fail(err, LKS_EINVAL, "HF_TOKEN is too long to be a token (%zu bytes)", length);
-        memcpy(token, given, length);
+        snprintf(token, sizeof network->token, "%.*s", (int)length, given);
     } else if (!locate(&network->token_source, variable("HF_TOKEN_PATH"), "token", err)) {
         return false;
     } else if (!lks_hub_read_text(network->token_source.text, token, sizeof network->token)) {

@@ -74,10 +74,10 @@ class User:
         )
 
     def pull(self, name: str = NAME, **env: str) -> Path:
-        return Path(self.run("pull", name, **env).stdout)
+        return Path(self.run("pull", name, status=0, **env).stdout)
 
     def resolve(self, name: str = NAME, **env: str) -> Path:
-        return Path(self.run("resolve", name, **env).stdout)
+        return Path(self.run("resolve", name, status=0, **env).stdout)
 
     def error(self, command: str = "pull", name: str = NAME, **env: str) -> str:
         return self.run(command, name, status=1, **env).stderr.splitlines()[-1]
