@@ -36,6 +36,7 @@ static bool expect(cursor *in, char wanted) {
 
 /* Sets *raw to what lies between a string's quotes. */
 static bool skip_string(cursor *in, lks_slice *raw) {
+    *raw = (lks_slice){in->at, 0};
     if (!accept(in, '"'))
         return damaged(in, "a string");
     const char *start = in->at;

@@ -14,34 +14,37 @@ lks_slice lks_table_spelling(const lks_token_table *table, int64_t id) {
     return (lks_slice){table->spellings.data + table->entries[id].offset, table->entries[id].size};
 }
 
+static uint32_t hash_of(lks_slice spelling) {
+    return (uint32_t)XXH3_64bits(spelling.data, spelling.size);
+}
+
 /* The slot that holds this spelling, or the empty one where it belongs. */
-static int32_t *slot_of(const lks_token_table *table, lks_slice spelling) {
-    for (uint64_t at = XXH3_64bits(spelling.data, spelling.size);; at++) {
-        int32_t *slot = &table->slots[at & (table->n_slots - 1)];
-        if (*slot == LKS_NO_TOKEN)
+static lks_table_slot *slot_of(const lks_token_table *table, lks_slice spelling, uint32_t hash) {
+    for (uint32_t at = hash;; at++) {
+        lks_table_slot *slot = &table->slots[at & (table->n_slots - 1)];
+        if (slot->id == LKS_NO_TOKEN)
             return slot;
-        lks_slice held = lks_table_spelling(table, *slot);
-        if (held.size == spelling.size && lks_slice_starts(held, spelling))
+        if (slot->hash == hash && table->entries[slot->id].size == spelling.size &&
+            lks_slice_starts(lks_table_spelling(table, slot->id), spelling))
             return slot;
     }
 }
 
 int32_t lks_table_find(const lks_token_table *table, lks_slice spelling) {
-    return table->slots ? *slot_of(table, spelling) : LKS_NO_TOKEN;
+    return table->slots ? slot_of(table, spelling, hash_of(spelling))->id : LKS_NO_TOKEN;
 }
 
 static bool grow_slots(lks_token_table *table) {
     uint32_t n_old = table->n_slots, n_slots = n_old ? n_old * 4 : 2048;
-    int32_t *old = table->slots, *slots = malloc(n_slots * sizeof *slots);
+    lks_table_slot *old = table->slots, *slots = malloc(n_slots * sizeof *slots);
     if (!slots)
         return false;
-    for (uint32_t i = 0; i < n_slots; i++)
-        slots[i] = LKS_NO_TOKEN;
+    memset(slots, 0xFF, n_slots * sizeof *slots); /* LKS_NO_TOKEN */
     table->slots = slots;
     table->n_slots = n_slots;
     for (uint32_t i = 0; i < n_old; i++)
-        if (old[i] != LKS_NO_TOKEN)
-            *slot_of(table, lks_table_spelling(table, old[i])) = old[i];
+        if (old[i].id != LKS_NO_TOKEN)
+            *slot_of(table, lks_table_spelling(table, old[i].id), old[i].hash) = old[i];
     free(old);
     return true;
 }
@@ -73,9 +76,10 @@ bool lks_table_put(lks_token_table *table, int64_t id, lks_slice spelling, uint3
     table->entries[id] = (lks_table_entry){(uint32_t)offset, (uint32_t)spelling.size, traits};
     if (id >= table->count)
         table->count = (uint32_t)id + 1;
-    int32_t *slot = slot_of(table, spelling);
-    if (traits && *slot == LKS_NO_TOKEN) {
-        *slot = (int32_t)id;
+    uint32_t hash = hash_of(spelling);
+    lks_table_slot *slot = slot_of(table, spelling, hash);
+    if (traits && slot->id == LKS_NO_TOKEN) {
+        *slot = (lks_table_slot){(int32_t)id, hash};
         table->n_used++;
     }
     return true;

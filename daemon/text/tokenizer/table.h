@@ -64,10 +64,15 @@ typedef struct {
 } lks_table_entry;
 
 typedef struct {
+    int32_t id;
+    uint32_t hash; /* spares most probes a look at the spelling */
+} lks_table_slot;
+
+typedef struct {
     lks_buffer spellings; /* each followed by a NUL */
     lks_table_entry *entries;
     uint32_t count, capacity;
-    int32_t *slots; /* open addressing, at most half full */
+    lks_table_slot *slots; /* open addressing, at most half full */
     uint32_t n_slots, n_used;
 } lks_token_table;
 

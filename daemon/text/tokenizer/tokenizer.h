@@ -45,7 +45,8 @@ typedef struct {
 } lks_encode_options;
 
 /* The caller frees *ids, which is NULL on failure and may be NULL when *n_ids is 0. NUL is ordinary text.
- * Invalid UTF-8 is LKS_EINVAL, with its offset. */
+ * Invalid UTF-8 is LKS_EINVAL, with its offset. What the vocabulary cannot spell at all becomes the unknown
+ * token or, if there is none, is left out with a warning in the log. */
 bool lks_tokenizer_encode(const lks_tokenizer *tokenizer, const char *text, size_t size,
                           const lks_encode_options *options, int32_t **ids, size_t *n_ids, lks_error *err);
 

@@ -31,10 +31,16 @@ void lks_marked_buffer_free(lks_marked_buffer *buffer) {
     lks_buffer_free(&buffer->marks);
 }
 
+static size_t run_end(lks_slice text, size_t at, bool ascii) {
+    while (at < text.size && ((unsigned char)text.data[at] < 0x80) == ascii)
+        at++;
+    return at;
+}
+
 size_t lks_valid_prefix(lks_slice text) {
-    size_t at = 0, length = 0;
+    size_t at = run_end(text, 0, true), length = 0;
     while (at < text.size && lks_utf8_next(text.data + at, text.size - at, &length) == LKS_UTF8_VALID)
-        at += length;
+        at = run_end(text, at + length, true);
     return at;
 }
 
@@ -177,12 +183,6 @@ static void normalize_run(lks_marked in, bool compatible, bool composed, lks_buf
         lks_marked origin = {{"?", 1}, in.marks ? &letters[i].mark : NULL};
         lks_marked_put(out, lks_char_encode(letters[i].code, storage), origin);
     }
-}
-
-static size_t run_end(lks_slice text, size_t at, bool ascii) {
-    while (at < text.size && ((unsigned char)text.data[at] < 0x80) == ascii)
-        at++;
-    return at;
 }
 
 /* ASCII is normal and joins nothing before it, so only the last character of a run of it needs a look. */
