@@ -28,6 +28,7 @@ typedef struct {
     lks_sched_job jobs[CLIENTS];
     uint32_t requests[CLIENTS], n_jobs;
     uint32_t slots[MAX_SLOTS];
+    uint32_t namers[MAX_SLOTS]; /* by slot: the request whose job names it, or 0 */
     lks_page_copy loads[MAX_SLOTS];
     uint32_t n_loads;
 } message;
@@ -71,6 +72,18 @@ static void leave(world *w, client *c) {
     c->request = 0;
 }
 
+/* One worker runs steps in order and would not notice early reuse, so the rule is checked as it is stated. */
+static void name_slots(const world *w, message *sent) {
+    memset(sent->namers, 0, sizeof sent->namers);
+    for (uint32_t j = 0, at = 0; j < sent->n_jobs; j++) {
+        for (uint32_t left = lks_pages_for(sent->jobs[j].position + sent->jobs[j].n_rows); left > 0; left--) {
+            uint32_t index = sent->slots[at++], earlier = w->steps[0].namers[index];
+            EXPECT(!earlier || earlier == sent->requests[j], "slot %u is reused under a job", index);
+            sent->namers[index] = sent->requests[j];
+        }
+    }
+}
+
 static void send_step(world *w, const lks_sched_step *step) {
     EXPECT(w->n_steps < LKS_STEPS_IN_FLIGHT && step->n_jobs <= w->parallel, "too many steps or jobs");
     message *sent = &w->steps[w->n_steps++];
@@ -94,6 +107,7 @@ static void send_step(world *w, const lks_sched_step *step) {
     EXPECT(n_rows <= (w->chunk > w->parallel ? w->chunk : w->parallel), "%u rows in a step", n_rows);
     for (uint32_t i = 0; i < step->n_pages; i++)
         sent->slots[i] = lks_kv_pool_slot(w->pool, step->pages[i]);
+    name_slots(w, sent);
 }
 
 static void dispatch(world *w) {

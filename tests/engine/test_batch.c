@@ -1,0 +1,98 @@
+/* The worker's reading of a step: what it hands to the back end, and what it refuses. */
+#include "tests/engine/check.h"
+
+#include "worker/batch.h"
+
+#define VIEW(array)                                                                                          \
+    { .data = (char *)(array), .size = sizeof(array) }
+
+typedef struct {
+    lks_job jobs[2];
+    uint32_t tokens[4], slots[3];
+    lks_token_use uses[2];
+} step_lists;
+
+/* Three prompt rows of which two are scored, and a decode on its second page that is fed token 9. */
+static const step_lists sound = {
+    .jobs = {{.n_rows = 3, .feedback = LKS_NO_FEEDBACK, .n_outputs = 2, .next_token = 4},
+             {.position = 64,
+              .n_rows = 1,
+              .n_outputs = 1,
+              .next_token = LKS_TOKEN_NONE,
+              .n_uses = 2,
+              .sampling = {.temperature = 1,
+                           .seed = 5,
+                           .choice = 2,
+                           .repetition_penalty = 2,
+                           .frequency_penalty = 1}}},
+    .tokens = {1, 2, 3, 0},
+    .slots = {0, 3, 1},
+    .uses = {{.token = 9, .in_reply = 2}, {.token = 6, .bias = 4}},
+};
+
+static bool build(lks_batch *batch, step_lists *lists) {
+    static const lks_session session = {
+        .vocab = 10,
+        .capacity = {.max_rows = 4, .max_page_entries = 3},
+        .sizes = {.arena_slots = 4, .context = 128},
+    };
+    static const uint32_t sampled[] = {9, LKS_NO_TOKEN};
+    lks_step_message step = {.jobs = VIEW(lists->jobs),
+                             .tokens = VIEW(lists->tokens),
+                             .slots = VIEW(lists->slots),
+                             .uses = VIEW(lists->uses)};
+    return lks_batch_build(batch, &session, &step, sampled, LKS_COUNT(sampled), NULL);
+}
+
+static void test_a_sound_step(void **state) {
+    (void)state;
+    lks_batch batch = {0};
+    step_lists lists = sound;
+    EXPECT(build(&batch, &lists), "refused");
+    assert_int_equal(lists.tokens[3], 9);
+    assert_ptr_equal(LKS_ITEMS(batch.spans, lks_span)[1].pages, &lists.slots[1]);
+    assert_int_equal(LKS_N_ITEMS(batch.output_rows, uint32_t), 3);
+    assert_memory_equal(batch.output_rows.data, ((uint32_t[]){1, 2, 3}), batch.output_rows.size);
+    const lks_sampler *samplers = LKS_ITEMS(batch.samplers, lks_sampler);
+    assert_int_equal(samplers[0].forced, 3);
+    assert_int_equal(samplers[1].forced, 4);
+    assert_int_equal(samplers[2].forced, LKS_NO_TOKEN);
+    assert_int_equal(samplers[2].noise_key, lks_noise_key(5, 2, 65));
+    assert_int_equal(samplers[2].n_adjustments, 2);
+    assert_memory_equal(batch.adjustments.data, ((lks_adjustment[]){{9, 2, -3}, {6, 1, 4}}),
+                        batch.adjustments.size);
+    lks_batch_free(&batch);
+}
+
+static void test_damaged_steps(void **state) {
+    (void)state;
+#define SET(member, value)                                                                                   \
+    { #member " = " #value, offsetof(step_lists, member), value }
+    static const struct {
+        const char *name;
+        size_t offset;
+        uint32_t value;
+    } cases[] = {
+        SET(tokens[1], 10),         SET(slots[2], 4),
+        SET(uses[1].token, 10),     SET(jobs[0].n_rows, 0),
+        SET(jobs[0].n_rows, 2),     SET(jobs[0].n_rows, UINT32_MAX),
+        SET(jobs[0].n_outputs, 4),  SET(jobs[0].next_token, 10),
+        SET(jobs[0].position, 64),  SET(jobs[0].feedback, 0),
+        SET(jobs[1].position, 128), SET(jobs[1].position, UINT32_MAX),
+        SET(jobs[1].feedback, 1),   SET(jobs[1].feedback, 2),
+        SET(jobs[1].n_uses, 3),     SET(jobs[1].n_top, 11),
+    };
+    lks_batch batch = {0};
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        step_lists lists = sound;
+        *(uint32_t *)((char *)&lists + cases[i].offset) = cases[i].value;
+        EXPECT(!build(&batch, &lists), "%s was accepted", cases[i].name);
+    }
+    lks_batch_free(&batch);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(test_a_sound_step),
+                                       cmocka_unit_test(test_damaged_steps)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
