@@ -47,7 +47,10 @@ int main(void) {
     size_t capacity = 0;
     bool ok = true;
     for (ssize_t size = 0; ok && (size = getline(&line, &capacity, stdin)) > 0;) {
-        json_t *job = json_loadb(line, (size_t)size, JSON_ALLOW_NUL, NULL);
+        json_error_t problem;
+        json_t *job = json_loadb(line, (size_t)size, JSON_ALLOW_NUL, &problem);
+        if (!job)
+            fprintf(stderr, "bad job: %s\n", problem.text);
         json_t *result = job ? run(job) : NULL;
         char *reply = json_dumps(result, JSON_COMPACT);
         ok = reply && puts(reply) >= 0 && fflush(stdout) == 0;

@@ -230,7 +230,8 @@ static void write_brace_field(reader *r, jvalue value) {
     field f = take_brace_specification(r, lks_j_is_number(value));
     if (lks_j_is_integer(value) && !f.type)
         f.type = 'd';
-    if (!specified || !take_any(r, "}") || (value.kind != J_STRING && !f.type))
+    bool rounds_integer = f.precision >= 0 && f.type && strchr("dxXo", f.type);
+    if (!specified || rounds_integer || !take_any(r, "}") || (value.kind != J_STRING && !f.type))
         reject(r);
     if (lks_j_is_number(value))
         write_number_field(r, &f, value);

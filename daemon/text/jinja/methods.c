@@ -58,6 +58,11 @@ static const jbuiltin *methods_of(jvalue owner) {
     }
 }
 
+/* Jinja's sandbox makes these undefined, even where a dict has a key of the same name. */
+static bool would_mutate(jvalue owner, const jtext *name) {
+    return owner.kind == J_DICT && lks_j_text_among(name, "clear pop popitem setdefault update ");
+}
+
 jvalue lks_j_method(jcontext *c, jvalue owner, const jtext *name) {
     static const char other_string_methods[] =
         "casefold center encode expandtabs format_map isascii isidentifier isnumeric isprintable istitle "
@@ -66,5 +71,5 @@ jvalue lks_j_method(jcontext *c, jvalue owner, const jtext *name) {
     const jbuiltin *method = table ? lks_j_builtin(table, name) : NULL;
     if (method || (owner.kind == J_STRING && lks_j_text_among(name, other_string_methods)))
         return lks_j_function(c, method, name, owner);
-    return (jvalue){0};
+    return would_mutate(owner, name) ? lks_j_undefined(name) : (jvalue){0};
 }

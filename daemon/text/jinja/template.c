@@ -103,7 +103,8 @@ bool lks_template_render(const lks_template *compiled, const json_t *trusted, co
                         .limit_code = LKS_EINVAL,
                         .now = now};
     *out = (lks_rendering){0};
-    bool rendered = lks_j_protect(&context, render, &(render_job){compiled->root, trusted, request, out}, err);
+    bool rendered =
+        lks_j_protect(&context, render, &(render_job){compiled->root, trusted, request, out}, err);
     lks_j_context_free(&context);
     if (!rendered)
         lks_rendering_free(out);
