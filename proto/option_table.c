@@ -61,7 +61,8 @@ const lks_flag lks_flags[] = {
     FLAG("quant", "q8_0|q4_0", CHOICE, ENGINE, quant, 0, 0, "quantize float weights at load"),
     FLAG("kv-size", "SIZE", SIZE, ENGINE, kv_size, 1, INT64_MAX, "host memory for the KV cache, such as 8G"),
     FLAG("kv-device-size", "SIZE", SIZE, ENGINE, kv_device_size, 1, INT64_MAX, "GPU memory for the KV cache"),
-    FLAG("parallel", "N", COUNT, ENGINE, parallel, 1, 1024, "requests that run at once; the others wait"),
+    FLAG("parallel", "N", COUNT, ENGINE, parallel, 1, 1024,
+         "requests that run at once; the others wait (default 64)"),
     FLAG("log-level", "error|warn|info|debug", LEVEL, ENGINE, log_level, 0, 0, "what the daemon prints"),
 
     FLAG("help", NULL, SWITCH, EVERY, help, 0, 0, "print this help"),

@@ -12,6 +12,7 @@
 #define LKS_EXIT_USAGE 2
 #define LKS_MAX_WORKER_OPTIONS 16
 #define LKS_MAX_LIST 16
+#define LKS_DEFAULT_PARALLEL 64
 
 typedef enum {
     LKS_COMMAND_RUN,

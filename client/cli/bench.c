@@ -190,7 +190,7 @@ static bool measure(bench *b, lks_error *err) {
 
 bool lks_command_bench(const lks_options *options, lks_error *err) {
     lks_options flags = *options;
-    if (!options->parallel && largest(&options->streams) > 1)
+    if (!options->parallel && largest(&options->streams) > LKS_DEFAULT_PARALLEL)
         lks_override_count(&flags, "parallel", largest(&options->streams));
     lks_session session;
     /* The ids differ from run to run, so that a daemon has never seen them. */

@@ -7,7 +7,6 @@
 #include "daemon/kv/budget.h"
 #include "proto/arena.h"
 
-#define DEFAULT_PARALLEL 64
 #define MAX_FAILED_STARTS 5
 #define FIRST_BACKOFF_MS 50
 #define MAX_BACKOFF_DOUBLINGS 7
@@ -200,7 +199,7 @@ bool lks_supervisor_open(lks_supervisor *supervisor, uv_loop_t *loop, const lks_
                          lks_supervisor_events events, lks_error *err) {
     supervisor->options = options;
     supervisor->events = events;
-    supervisor->parallel = options->parallel ? options->parallel : DEFAULT_PARALLEL;
+    supervisor->parallel = options->parallel ? options->parallel : LKS_DEFAULT_PARALLEL;
     if (strlen(options->model) >= LKS_PATH_BYTES)
         return lks_fail(err, LKS_EINVAL, "the model's path has %zu bytes, and the limit is %d",
                         strlen(options->model), LKS_PATH_BYTES - 1);

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import termios
 import threading
+import time
 
 import pytest
 
@@ -57,6 +58,9 @@ class Terminal:
         """Waits for the prompt first, and returns what came before it."""
         before = self.expect("\x1b[?2004h")
         self.expect("> ")
+        while termios.tcgetattr(self.master)[3] & termios.ICANON:  # The kernel would edit the keys itself.
+            assert self.process.poll() is None
+            time.sleep(0.001)
         self.press(keys)
         return before
 
