@@ -142,6 +142,8 @@ void *allocate(lks_device *device, size_t bytes, lks_fault *fault);
 template <class... Parameters, class... Arguments>
 void launch(lks_device *device, void (*kernel)(Parameters...), dim3 grid, uint32_t threads,
             size_t shared_bytes, const Arguments &...arguments) {
+    if (grid.x == 0 || grid.y == 0)
+        return;
     cudaLaunchAttribute early = {};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;

@@ -5,14 +5,16 @@
 namespace lks {
 namespace {
 
-/* Enough to give a decode step about a thousand warps. Changing this changes bits. */
+/* As many warps as a large card holds at once in a decode step. Changing this changes bits. */
 uint32_t segments_for(uint32_t weight_rows) {
-    return weight_rows <= 8192 ? 8 : weight_rows <= 32768 ? 4 : 2;
+    return max(2u, min(max_segments, 65536 / weight_rows));
 }
 
 } // namespace
 
 void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
+    if (device->operand_rows == 0)
+        return;
     matmul_job job = {};
     for (uint32_t i = 0; i < matmul->n_parts; i++) {
         const lks_matrix *part = matmul->parts[i];
@@ -26,8 +28,8 @@ void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
     job.bias = matmul->bias;
     job.accumulate = matmul->accumulate;
     job.k_tiles = ceil_div(matmul->parts[0]->cols, tile_cols);
-    job.n_segments = segments_for(job.y_cols);
-    job.segment_tiles = ceil_div(job.k_tiles, job.n_segments);
+    job.segment_tiles = ceil_div(job.k_tiles, segments_for(job.y_cols));
+    job.n_segments = ceil_div(job.k_tiles, job.segment_tiles);
     if (job.x.is_narrow())
         matmul_narrow(device, job);
     else if (device->has_wgmma && !device->plain)

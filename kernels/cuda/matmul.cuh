@@ -8,6 +8,8 @@
 
 namespace lks {
 
+constexpr uint32_t max_segments = 8;
+
 struct matmul_part {
     const uint8_t *tiles;
     const float *row_scales;

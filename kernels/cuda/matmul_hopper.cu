@@ -4,6 +4,7 @@
 #include "kernels/cuda/matmul.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "kernels/cuda/bulk_copy.cuh"
 #include "kernels/cuda/wgmma.cuh"
 #endif
 

@@ -1,32 +1,20 @@
 /* kernels/cuda/matmul_narrow.cu: the matmul for up to 32 rows, which is bound by reading the weights.
- * A warp takes one segment of 32 weight rows and streams it through its own ring in shared memory. The ring
- * is filled before the previous kernel has ended. */
+ * A block takes 32 weight rows, and each of its warps one segment. A warp's ring is filled
+ * before the previous kernel has ended. */
 #include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/tile_ring.cuh"
 
 namespace lks {
 namespace {
 
-constexpr uint32_t warps = 8, warp_rows = 2 * tile_rows, ring_bytes = 12288;
-constexpr uint32_t sum_pitch = warp_rows + 4; /* spreads a fragment's stores over the banks */
+constexpr uint32_t block_rows = 2 * tile_rows;
+constexpr uint32_t sum_pitch = block_rows + 4; /* spreads a fragment's stores over the banks */
 
 /* Blocks counts the groups of 8 rows of x. */
-template <class Tile, int Blocks>
-__device__ __forceinline__ void sum_segment(float (&sums)[2][Blocks][4], const operand &x,
-                                            const uint8_t *tiles, uint32_t first_k, uint32_t n_k,
-                                            uint8_t *ring) {
-    constexpr int slots = ring_bytes / Tile::bytes;
-    uint32_t lane = threadIdx.x % 32, to_fetch = 2 * n_k;
-    auto fetch = [&](uint32_t slot) {
-        if (to_fetch > 0) {
-            copy_block<Tile::bytes, 32>(shared_address(ring) + slot * Tile::bytes, tiles, lane);
-            tiles += Tile::bytes;
-            to_fetch--;
-        }
-        commit_copies();
-    };
-#pragma unroll 1
-    for (int slot = 0; slot < slots; slot++)
-        fetch(slot);
+template <class Ring, int Blocks>
+__device__ __forceinline__ void sum_segment(float (&sums)[2][Blocks][4], const operand &x, Ring ring,
+                                            uint32_t first_k, uint32_t n_k) {
+    uint32_t lane = threadIdx.x % 32;
     await_earlier_kernels();
 
     /* Lanes past the last row repeat it; their sums are never stored. */
@@ -41,29 +29,19 @@ __device__ __forceinline__ void sum_segment(float (&sums)[2][Blocks][4], const o
 #pragma unroll
     for (int block = 0; block < Blocks; block++)
         lane_at[block] = 4 * min(8 * block + lane / 4, x.rows - 1) + lane % 4;
-    if (n_k == 0)
-        return;
 #pragma unroll
     for (int quarter = 0; quarter < 4; quarter++)
         load_b(first_k, quarter);
 
-    uint32_t slot = 0;
 #pragma unroll 1
     for (uint32_t k = first_k; k < first_k + n_k; k++) {
-        uint32_t second = slot + 1 == slots ? 0 : slot + 1;
-        await_copies<slots - 2>();
-        __syncwarp();
-        Tile weights[2] = {{ring + slot * Tile::bytes, lane}, {ring + second * Tile::bytes, lane}};
-        __syncwarp();
-        fetch(slot);
-        fetch(second);
-        slot = second + 1 == slots ? 0 : second + 1;
+        auto weights = ring.take();
 #pragma unroll
         for (int f = 0; f < tile_fragments; f++) {
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 uint32_t a[4];
-                weights[half].widen(f, a);
+                weights.tiles[half].widen(f, a);
 #pragma unroll
                 for (int block = 0; block < Blocks; block++) {
                     const uint4 &both = b[f / 2][block];
@@ -76,55 +54,67 @@ __device__ __forceinline__ void sum_segment(float (&sums)[2][Blocks][4], const o
     }
 }
 
-template <int Blocks>
-__global__ void __launch_bounds__(32 * warps, Blocks <= 2 ? 2 : 1)
+#if __CUDA_ARCH__ >= 900
+constexpr bool has_bulk_copies = true;
+#else
+constexpr bool has_bulk_copies = false;
+#endif
+
+template <int Blocks, bool Bulk>
+__global__ void __launch_bounds__(32 * max_segments, Blocks <= 2 ? 2 : 1)
     multiply(const __grid_constant__ matmul_job job) {
     extern __shared__ __align__(16) uint8_t rings[];
     start_next_kernel();
-    uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    uint32_t groups = warps / job.n_segments, group = warp / job.n_segments, segment = warp % job.n_segments;
-    uint32_t first_row = (blockIdx.x * groups + group) * warp_rows;
+    uint32_t segment = __shfl_sync(all_lanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    uint32_t first_row = blockIdx.x * block_rows;
     matmul_part part = job.locate(first_row);
     output_column column(job, part, first_row + lane);
-    uint32_t first_k = min(segment * job.segment_tiles, job.k_tiles);
+    uint32_t first_k = segment * job.segment_tiles;
+    uint32_t n_k = min(job.segment_tiles, job.k_tiles - first_k);
+    auto *barriers = reinterpret_cast<uint64_t *>(rings + job.n_segments * ring_bytes);
 
     float sums[2][Blocks][4] = {};
     with_tile_type(part.type, [&](auto tag) {
         using Tile = typename decltype(tag)::type;
-        sum_segment<Tile>(sums, job.x, part.tiles + tile_index(first_row, first_k, job.k_tiles) * Tile::bytes,
-                          first_k, min(job.segment_tiles, job.k_tiles - first_k), rings + warp * ring_bytes);
+        tile_ring<Tile, Bulk && has_bulk_copies> ring(
+            rings + segment * ring_bytes, barriers + segment * ring_max_slots,
+            part.tiles + tile_index(first_row, first_k, job.k_tiles) * Tile::bytes, 2 * n_k);
+        sum_segment(sums, job.x, ring, first_k, n_k);
     });
 
-    /* The drained rings now carry the sums. The warps of a group share out the rows of x. */
+    /* The drained rings now carry the sums. The warps share out the rows of x. */
     auto sums_of = [&](uint32_t owner) { return reinterpret_cast<float *>(rings + owner * ring_bytes); };
     output_column::inputs in = column.load(job, segment);
+    float *own = sums_of(segment) + lane % 4 * 2 * sum_pitch + lane / 4;
 #pragma unroll
     for (int half = 0; half < 2; half++)
 #pragma unroll
         for (int block = 0; block < Blocks; block++)
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                sums_of(
-                    warp)[(8 * block + lane % 4 * 2 + i % 2) * sum_pitch + 16 * half + i / 2 * 8 + lane / 4] =
-                    sums[half][block][i];
+                own[(8 * block + i % 2) * sum_pitch + 16 * half + i / 2 * 8] = sums[half][block][i];
     __syncthreads();
     for (uint32_t x_row = segment; x_row < job.x.rows; x_row += job.n_segments) {
         output_column::inputs next = column.load(job, x_row + job.n_segments);
         float total = 0.0f;
         for (uint32_t s = 0; s < job.n_segments; s++)
-            total += sums_of(group * job.n_segments + s)[x_row * sum_pitch + lane];
+            total += sums_of(s)[x_row * sum_pitch + lane];
         column.store(job, x_row, total, in);
         in = next;
     }
 }
 
+template <bool Bulk> auto kernel_for(uint32_t rows) {
+    static_assert(narrow_max_rows == 32 && narrow_max_rows * sum_pitch * sizeof(float) <= ring_bytes);
+    return rows <= 8 ? multiply<1, Bulk> : rows <= 16 ? multiply<2, Bulk> : multiply<4, Bulk>;
+}
+
 } // namespace
 
 void matmul_narrow(lks_device *device, const matmul_job &job) {
-    static_assert(narrow_max_rows == 32 && narrow_max_rows * sum_pitch * sizeof(float) <= ring_bytes);
-    auto kernel = job.x.rows <= 8 ? multiply<1> : job.x.rows <= 16 ? multiply<2> : multiply<4>;
-    uint32_t block_rows = warps / job.n_segments * warp_rows;
-    launch(device, kernel, job.padded_rows / block_rows, 32 * warps, warps * ring_bytes, job);
+    auto kernel = device->plain ? kernel_for<false>(job.x.rows) : kernel_for<true>(job.x.rows);
+    launch(device, kernel, job.padded_rows / block_rows, 32 * job.n_segments,
+           job.n_segments * (ring_bytes + ring_max_slots * sizeof(uint64_t)), job);
 }
 
 } // namespace lks

@@ -1,0 +1,172 @@
+"""Times Lockstep through its daemon beside llama.cpp, on the same random-weight files, and prints a table."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from support import random_gguf
+from support.daemon import Daemon, Programs
+
+DECODE_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Work:
+    """A prefill of `prompt` tokens or, if that is 0, decoding by `streams` requests after `depth` tokens."""
+
+    prompt: int = 0
+    streams: int = 1
+    depth: int = 0
+
+    def __str__(self) -> str:
+        if self.prompt:
+            return f"prefill {self.prompt}"
+        return (
+            "decode"
+            + f", {self.streams} streams" * (self.streams > 1)
+            + f" at {self.depth}" * bool(self.depth)
+        )
+
+
+DECODE = Work()
+GPU_SUITE = {
+    "8b Q4_K_M": [
+        DECODE,
+        Work(depth=8192),
+        Work(streams=8, depth=512),
+        Work(streams=32, depth=512),
+        Work(2048),
+    ],
+    "8b Q8_0": [DECODE],
+    "8b BF16": [DECODE, Work(2048)],
+    "0.6b Q8_0": [DECODE],
+}
+CPU_SUITE = {"0.6b Q8_0": [DECODE, Work(512)], "0.6b Q4_K_M": [DECODE, Work(512)]}
+
+
+def output_of(*command: object, env: dict[str, str] | None = None) -> str:
+    done = subprocess.run(
+        [str(word) for word in command], capture_output=True, text=True, env=env, check=False
+    )
+    if done.returncode != 0:
+        sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def peer_rate(folder: Path, model: Path, work: Work, args: argparse.Namespace) -> float:
+    on_gpu = args.worker != "cpu"
+    env = {**os.environ, "GGML_CUDA_GRAPH_OPT": "1"}
+    env["LD_LIBRARY_PATH"] = f"{folder}:{env.get('LD_LIBRARY_PATH', '')}"
+    flags = ["-m", model, "-ngl", 99 * on_gpu, "-fa", "on", *(["-t", args.threads] if args.threads else [])]
+    if work.streams > 1:
+        flags += [
+            "-npp",
+            work.depth,
+            "-ntg",
+            DECODE_TOKENS,
+            "-npl",
+            ",".join([str(work.streams)] * args.repeats),
+        ]
+        flags += ["-c", work.streams * (work.depth + DECODE_TOKENS), "--output-format", "jsonl"]
+        lines = output_of(folder / "llama-batched-bench", *flags, env=env).splitlines()
+        return float(
+            statistics.median(json.loads(line)["speed_tg"] for line in lines if line.startswith("{"))
+        )
+    flags += ["-p", work.prompt, "-n", 0 if work.prompt else DECODE_TOKENS, "-d", work.depth]
+    flags += ["-ub", max(work.prompt, 512), "-r", args.repeats, "-o", "json"]
+    return float(
+        statistics.median(json.loads(output_of(folder / "llama-bench", *flags, env=env))[0]["samples_ts"])
+    )
+
+
+def our_report(programs: Programs, daemon: Daemon, work: Work, repeats: int) -> Any:
+    flags = ["--prompt-tokens", work.prompt, "--decode-tokens", 0 if work.prompt else DECODE_TOKENS]
+    flags += ["--streams", work.streams, "--depth", work.depth, "--repeats", repeats]
+    return json.loads(output_of(programs.lockstep, "bench", "--connect", daemon.socket, "--json", *flags))
+
+
+def gpu_bytes(worker: str) -> int:
+    if worker == "cpu":
+        return 0
+    query = ["--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=" + worker.partition(":")[2]]
+    return int(output_of("nvidia-smi", *query)) << 20
+
+
+def host_bytes_outside_arena(pid: int) -> int:
+    total, in_arena = 0, False
+    for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
+        key, *values = line.split()
+        if not key.endswith(":"):
+            in_arena = "/memfd:" in line
+        elif key == "Rss:" and not in_arena:
+            total += int(values[0]) << 10
+    return total
+
+
+def describe_memory(daemon: Daemon, report: Any, on_gpu: int) -> str:
+    memory = report["memory"]
+    on_host = sum(map(host_bytes_outside_arena, (daemon.process.pid, report["workers"][0]["pid"])))
+    extra = on_gpu + on_host - memory["weight_bytes"] - memory["device_kv_bytes"]
+    return f"{memory['weight_bytes'] / 1e9:.2f} GB of weights, KV, and {extra / 1e9:.2f} GB more"
+
+
+def compare(name: str, works: list[Work], model: Path, args: argparse.Namespace) -> str:
+    programs, idle_bytes = Programs(args.build_dir.resolve()), gpu_bytes(args.worker)
+    flags = ["--worker", args.worker, *(["--threads", str(args.threads)] if args.threads else [])]
+    with Daemon(programs, model, *flags) as daemon:
+        reports = [our_report(programs, daemon, work, args.repeats) for work in works]
+        memory = describe_memory(daemon, reports[-1], gpu_bytes(args.worker) - idle_bytes)
+    for work, report in zip(works, reports, strict=True):
+        ours = report["prefill"] if work.prompt else report["decode"][0]
+        rate = ours["tokens_per_second"]
+        peer = max(
+            peer_rate(folder, model, work, args) for folder in (args.peer if work.prompt else args.peer[:1])
+        )
+        read = ours.get("weight_gb_per_second", 0) + ours.get("kv_gb_per_second", 0)
+        share = f"{read / args.bandwidth:.0%}" if read else ""
+        print(
+            f"| Qwen3-{name.upper()} | {work} | {rate:,.1f} | {peer:,.1f} | {rate / peer:.2f} | {share} |",
+            flush=True,
+        )
+    return f"{name} on {reports[0]['workers'][0]['device_name']}: {memory}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--worker", default="cpu", help="cpu or cuda:N")
+    parser.add_argument(
+        "--peer",
+        type=Path,
+        action="append",
+        required=True,
+        help="a folder of llama.cpp's programs; prefill takes the best of several",
+    )
+    parser.add_argument("--bandwidth", type=float, required=True, help="the device's read bandwidth in GB/s")
+    parser.add_argument("--build-dir", type=Path, default=Path("build"))
+    parser.add_argument("--models", type=Path, help="keeps the generated files (default: a temporary folder)")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    print("| model | work | Lockstep | llama.cpp | ratio | bandwidth |\n" + "| --- " * 6 + "|")
+    notes = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, works in (CPU_SUITE if args.worker == "cpu" else GPU_SUITE).items():
+            size, file_type = name.split()
+            model = (args.models or Path(scratch)) / f"{size}-{file_type}.gguf"
+            if not model.exists():
+                random_gguf.write(model, size, file_type, None)
+            notes.append(compare(name, works, model, args))
+    print("", *notes, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
