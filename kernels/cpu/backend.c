@@ -36,8 +36,8 @@ static bool open_device(lks_device **out, uint32_t index, uint32_t threads, lks_
 }
 
 static void describe(lks_device *device, lks_device_info *info) {
-    static const uint32_t thresholds[] = {1, LKS_FEW_CHAIN_ROWS, LKS_SPLIT_ROWS, LKS_CHAIN_ROWS,
-                                          LKS_TILE_ROWS};
+    static const uint32_t thresholds[] = {
+        1, LKS_FEW_CHAIN_ROWS, LKS_BLOCK_ROWS - 1, LKS_SPLIT_ROWS, LKS_CHAIN_ROWS, LKS_TILE_ROWS};
     *info = (lks_device_info){.math = "portable",
                               .kernel_version = KERNEL_VERSION,
                               .has_plain = device->fast_kernels != device->plain_kernels,

@@ -8,6 +8,7 @@
 #define LKS_TILE_ROWS 32     /* operand rows that meet a strip at once */
 #define LKS_CHAIN_ROWS 6     /* of them, with float weights, in registers at once */
 #define LKS_FEW_CHAIN_ROWS 2 /* up to here, twice as many outputs instead */
+#define LKS_BLOCK_ROWS 4     /* with quantized weights, in registers at once */
 #define LKS_PART_KEYS 256
 #define LKS_BLOCK_QUERIES 48
 

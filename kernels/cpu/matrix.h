@@ -25,6 +25,7 @@
 /* For functions that are specialised by constant arguments. */
 #define LKS_INLINE static inline __attribute__((always_inline))
 #define LKS_UNROLL _Pragma("GCC unroll 8")
+#define LKS_KEEP_LOOP _Pragma("GCC unroll 4") /* for a short loop that is vectorised only as a loop */
 
 /* A switch's cases that call `function(traits, ...)` with each quantized type's traits as constants.
  * Define LKS_WITH_TRAITS(traits) as that call first. */

@@ -6,3 +6,16 @@ foreach(backend cpu cuda)
     lks_add_test(test_ops_${backend} LIBRARIES lks_op_tests lks_backend_${backend})
   endif()
 endforeach()
+
+# Its own chooser is linked in place of the back end's. These kernels are slow, so it runs only the tests that
+# compare with the written formulas.
+add_executable(test_ops_cpu_baseline choose_baseline.c)
+target_link_libraries(test_ops_cpu_baseline PRIVATE lks_op_tests lks_backend_cpu)
+add_test(NAME test_ops_cpu_baseline COMMAND test_ops_cpu_baseline "*reference")
+
+lks_add_test(test_cpu_device SOURCES test_cpu_device.c rig.c LIBRARIES lks_backend_cpu)
+lks_add_test(test_scalar SOURCES test_scalar.c rig.c LIBRARIES lks_backend_cpu)
+target_compile_options(test_scalar PRIVATE -Wno-psabi)
+
+add_executable(convert_rows convert_rows.c)
+target_link_libraries(convert_rows PRIVATE lks_kernels)

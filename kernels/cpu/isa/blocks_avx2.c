@@ -5,6 +5,11 @@
 typedef struct {
     __m256i quads[LKS_GROUP_QUADS];
     __m256i scales[2]; /* of each half, in both 16-bit halves of a lane */
+    /* The multiplier wants one side unsigned, so a signed weight hands its sign to the activation. For many
+     * rows it does that with an XOR, which leaves the multiplier's pipes free. That gives -x - 1 in place of
+     * -x, and `start` makes up for the ones. */
+    bool flips;
+    __m256i negative[LKS_GROUP_QUADS], start;
 } group_registers;
 
 LKS_INLINE bool is_signed(lks_type_info type) {
@@ -75,7 +80,30 @@ LKS_INLINE __m256i spread_scale(__m256i pair, size_t which) {
     return _mm256_shuffle_epi8(pair, which ? _mm256_add_epi8(first, _mm256_set1_epi8(2)) : first);
 }
 
-LKS_INLINE void load_group(lks_type_info type, const uint8_t *block, size_t g, group_registers *group) {
+/* Adds the group's products with `count` rows to their sums. Rows take turns, which hides latency. */
+LKS_INLINE void dot_group(lks_type_info type, const group_registers *group, const int8_t *codes, size_t count,
+                          __m256i *sums) {
+    const size_t run = quads_per_run(type);
+    __m256i narrow[LKS_BLOCK_ROWS];
+    LKS_UNROLL
+    for (size_t quad = 0; quad < LKS_GROUP_QUADS; quad++) {
+        __m256i w = group->quads[quad], magnitude = is_signed(type) ? _mm256_abs_epi8(w) : w;
+        LKS_UNROLL
+        for (size_t row = 0; row < count; row++) {
+            __m256i x = broadcast_word(codes + row * LKS_GROUP_WEIGHTS + 4 * quad);
+            if (is_signed(type))
+                x = group->flips ? _mm256_xor_si256(x, group->negative[quad]) : _mm256_sign_epi8(x, w);
+            __m256i pairs = _mm256_maddubs_epi16(magnitude, x);
+            narrow[row] = settled(quad % run == 0 ? pairs : _mm256_add_epi16(narrow[row], pairs));
+            if ((quad + 1) % run == 0)
+                sums[row] = settled(
+                    _mm256_add_epi32(sums[row], _mm256_madd_epi16(narrow[row], group->scales[quad / 4])));
+        }
+    }
+}
+
+LKS_INLINE void load_group(lks_type_info type, const uint8_t *block, size_t g, bool many_rows,
+                           group_registers *group) {
     const lks_block_layout layout = lks_layout_of(type);
     const size_t share = layout.bytes / (type.block_weights / LKS_GROUP_WEIGHTS);
     LKS_UNROLL
@@ -91,23 +119,16 @@ LKS_INLINE void load_group(lks_type_info type, const uint8_t *block, size_t g, g
                                   ? spread_scale(load_pair(type, block, index / 2, false), index % 2)
                                   : _mm256_set1_epi16(1);
     }
-}
-
-LKS_INLINE __m256i dot_group(lks_type_info type, const group_registers *group, const int8_t *codes) {
-    const size_t run = quads_per_run(type);
-    __m256i sum = _mm256_setzero_si256(), narrow = sum;
+    group->flips = many_rows && is_signed(type);
+    group->start = _mm256_setzero_si256();
+    if (!group->flips)
+        return;
     LKS_UNROLL
-    for (size_t quad = 0; quad < LKS_GROUP_QUADS; quad++) {
-        __m256i w = group->quads[quad], x = broadcast_word(codes + 4 * quad);
-        __m256i pairs = is_signed(type) ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))
-                                        : _mm256_maddubs_epi16(w, x);
-        narrow = quad % run == 0 ? pairs : settled(_mm256_add_epi16(narrow, pairs));
-        if ((quad + 1) % run != 0)
-            continue;
-        __m256i wide = _mm256_madd_epi16(narrow, group->scales[quad / 4]);
-        sum = quad < run ? wide : settled(_mm256_add_epi32(sum, wide));
-    }
-    return sum;
+    for (size_t quad = 0; quad < LKS_GROUP_QUADS; quad++)
+        group->negative[quad] = _mm256_cmpgt_epi8(_mm256_setzero_si256(), group->quads[quad]);
+    static const int8_t zeros[LKS_GROUP_WEIGHTS];
+    dot_group(type, group, zeros, 1, &group->start);
+    group->start = _mm256_sub_epi32(_mm256_setzero_si256(), group->start);
 }
 
 /* What a block's whole-number sums are multiplied by. No type has both minimums and a code offset, so
@@ -153,32 +174,58 @@ LKS_INLINE lks_lanes finish_block(lks_type_info type, const block_factors *facto
                         : segment;
 }
 
+/* One block of a panel on its way through a tile. */
+typedef struct {
+    const lks_int8_tile *tile;
+    size_t index;
+    group_registers group;
+    block_factors factors;
+} block_pass;
+
+/* A block of one group is finished at once; in a wide block `products` carries the sums on. */
+LKS_INLINE void add_rows(lks_type_info type, const block_pass *pass, size_t g, size_t first, size_t count,
+                         __m256i *products, lks_lanes *segment) {
+    const size_t n_rows = pass->tile->n_rows,
+                 group = pass->index * (type.block_weights / LKS_GROUP_WEIGHTS) + g;
+    __m256i sums[LKS_BLOCK_ROWS];
+    LKS_UNROLL
+    for (size_t i = 0; i < count; i++)
+        sums[i] = g == 0 ? pass->group.start : _mm256_add_epi32(pass->group.start, products[first + i]);
+    dot_group(type, &pass->group, pass->tile->codes + (group * n_rows + first) * LKS_GROUP_WEIGHTS, count,
+              sums);
+    LKS_UNROLL
+    for (size_t row = first, i = 0; i < count; i++, row++)
+        if (type.block_weights == LKS_WIDE_BLOCK)
+            products[row] = sums[i];
+        else
+            segment[row] = finish_block(type, &pass->factors, sums[i], pass->tile, pass->index * n_rows + row,
+                                        segment[row]);
+}
+
 LKS_INLINE void add_block(lks_type_info type, const uint8_t *block, size_t index, const lks_int8_tile *tile,
                           lks_lanes *segment) {
     const size_t n_rows = tile->n_rows;
-    const int8_t *codes = tile->codes + index * type.block_weights * n_rows;
-    group_registers group;
-    block_factors factors;
-    if (type.block_weights == LKS_GROUP_WEIGHTS) {
-        load_group(type, block, 0, &group);
-        load_factors(type, block, &factors);
-        for (size_t row = 0; row < n_rows; row++, codes += LKS_GROUP_WEIGHTS)
-            segment[row] = finish_block(type, &factors, dot_group(type, &group, codes), tile,
-                                        index * n_rows + row, segment[row]);
-        return;
-    }
     __m256i products[LKS_TILE_ROWS];
+    block_pass pass;
+    pass.tile = tile;
+    pass.index = index;
+    if (type.block_weights == LKS_GROUP_WEIGHTS)
+        load_factors(type, block, &pass.factors);
     LKS_UNROLL
-    for (size_t g = 0; g < LKS_WIDE_BLOCK / LKS_GROUP_WEIGHTS; g++) {
-        load_group(type, block, g, &group);
-        for (size_t row = 0; row < n_rows; row++, codes += LKS_GROUP_WEIGHTS) {
-            __m256i dot = dot_group(type, &group, codes);
-            products[row] = g == 0 ? dot : settled(_mm256_add_epi32(products[row], dot));
-        }
+    for (size_t g = 0; g < type.block_weights / LKS_GROUP_WEIGHTS; g++) {
+        load_group(type, block, g, n_rows > 1, &pass.group);
+        size_t row = 0;
+        for (; row + LKS_BLOCK_ROWS <= n_rows; row += LKS_BLOCK_ROWS)
+            add_rows(type, &pass, g, row, LKS_BLOCK_ROWS, products, segment);
+        for (; row < n_rows; row++)
+            add_rows(type, &pass, g, row, 1, products, segment);
     }
-    load_factors(type, block, &factors);
+    if (type.block_weights == LKS_GROUP_WEIGHTS)
+        return;
+    load_factors(type, block, &pass.factors);
     for (size_t row = 0; row < n_rows; row++)
-        segment[row] = finish_block(type, &factors, products[row], tile, index * n_rows + row, segment[row]);
+        segment[row] =
+            finish_block(type, &pass.factors, products[row], tile, index * n_rows + row, segment[row]);
 }
 
 LKS_INLINE void multiply_strip(lks_type_info type, const uint8_t *block, size_t cols, lks_int8_tile tile,
@@ -211,7 +258,7 @@ LKS_INLINE void multiply_strip(lks_type_info type, const uint8_t *block, size_t 
         if (tile->n_rows == 1)                                                                               \
             multiply_strip(type, strip, cols, (lks_int8_tile){tile->codes, tile->scales, tile->sums, 1},     \
                            totals);                                                                          \
-        else                                                                                                 \
+        else if (tile->n_rows > 1)                                                                           \
             multiply_strip(type, strip, cols, *tile, totals);                                                \
     }
 LKS_QUANT_TYPES(DEFINE_KERNEL)

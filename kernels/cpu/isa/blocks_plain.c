@@ -1,5 +1,5 @@
 /* Quantized weights against int8 rows, in plain C. */
-#include "kernels/cpu/isa/isa.h"
+#include "kernels/cpu/isa/lanes.h"
 
 #define HALF_GROUP (LKS_GROUP_WEIGHTS / 2)
 
@@ -7,8 +7,6 @@
 typedef struct {
     int32_t products[LKS_PANEL_ROWS], minimums[LKS_PANEL_ROWS];
 } whole_sums;
-
-typedef float panel_sums[LKS_PANEL_ROWS];
 
 /* A scale times a value fits 16 bits in every type, and compilers know 16-bit dot products. */
 static void add_group(const lks_panel_group *group, const int8_t *codes, size_t n_rows, whole_sums *sums) {
@@ -21,12 +19,14 @@ static void add_group(const lks_panel_group *group, const int8_t *codes, size_t 
         int32_t low = 0, high = 0;
         for (size_t i = 0; i < LKS_GROUP_WEIGHTS; i++)
             x[i] = (int16_t)codes[i];
+        LKS_KEEP_LOOP
         for (size_t i = 0; i < HALF_GROUP; i++) {
             low += x[i];
             high += x[HALF_GROUP + i];
         }
         for (size_t out = 0; out < LKS_PANEL_ROWS; out++) {
             int32_t dot = 0;
+            LKS_KEEP_LOOP
             for (size_t i = 0; i < LKS_GROUP_WEIGHTS; i++)
                 dot += weights[out][i] * x[i];
             sums[row].products[out] += dot;
@@ -35,8 +35,15 @@ static void add_group(const lks_panel_group *group, const int8_t *codes, size_t 
     }
 }
 
+LKS_INLINE lks_lanes to_floats(const int32_t *whole) {
+    float values[LKS_LANES];
+    for (size_t i = 0; i < LKS_LANES; i++)
+        values[i] = (float)whole[i];
+    return lks_lanes_load(values);
+}
+
 static void add_block(const lks_type_info *info, const uint8_t *block, size_t index,
-                      const lks_int8_tile *tile, panel_sums *segment) {
+                      const lks_int8_tile *tile, lks_lanes *segment) {
     const size_t n_groups = info->block_weights / LKS_GROUP_WEIGHTS, n_rows = tile->n_rows;
     whole_sums sums[LKS_TILE_ROWS];
     memset(sums, 0, n_rows * sizeof sums[0]);
@@ -45,15 +52,15 @@ static void add_block(const lks_type_info *info, const uint8_t *block, size_t in
         lks_block_read_group(info->type, block, g, &group);
         add_group(&group, tile->codes + (index * n_groups + g) * n_rows * LKS_GROUP_WEIGHTS, n_rows, sums);
     }
-    panel_sums d, dmin;
+    float d[LKS_PANEL_ROWS], dmin[LKS_PANEL_ROWS];
     for (size_t out = 0; out < LKS_PANEL_ROWS; out++)
         lks_block_read_factors(info, block, out, &d[out], &dmin[out]);
     for (size_t row = 0; row < n_rows; row++) {
-        float scale = tile->scales[index * n_rows + row], *sum = segment[row];
-        for (size_t out = 0; out < LKS_PANEL_ROWS; out++)
-            sum[out] = fmaf((float)sums[row].products[out], d[out] * scale, sum[out]);
-        for (size_t out = 0; out < LKS_PANEL_ROWS && info->has_min; out++)
-            sum[out] = fmaf((float)sums[row].minimums[out], -dmin[out] * scale, sum[out]);
+        float scale = tile->scales[index * n_rows + row];
+        segment[row] = lks_lanes_fma(to_floats(sums[row].products), lks_lanes_load(d) * scale, segment[row]);
+        if (info->has_min)
+            segment[row] =
+                lks_lanes_fma(to_floats(sums[row].minimums), -lks_lanes_load(dmin) * scale, segment[row]);
     }
 }
 
@@ -64,7 +71,7 @@ void LKS_ISA(multiply_blocks)(const lks_matrix *matrix, const uint8_t *strip, co
     const size_t segment_blocks = lks_segment_cols(matrix->cols) / info->block_weights;
     for (size_t lane = 0; lane < LKS_STRIP_ROWS; lane += LKS_PANEL_ROWS, strip += n_blocks * block_bytes)
         for (size_t first = 0; first < n_blocks; first += segment_blocks) {
-            panel_sums segment[LKS_TILE_ROWS];
+            lks_lanes segment[LKS_TILE_ROWS];
             memset(segment, 0, tile->n_rows * sizeof segment[0]);
             for (size_t index = first; index < lks_min_size(first + segment_blocks, n_blocks); index++)
                 add_block(info, strip + index * block_bytes, index, tile, segment);

@@ -11,8 +11,10 @@ LKS_INLINE size_t element_bytes(lks_type type) {
 LKS_INLINE lks_lanes load_weights(lks_type type, const uint8_t *weights, size_t vector) {
     if (type == LKS_TYPE_F32)
         return lks_lanes_load(weights + vector * sizeof(lks_lanes));
+#ifdef LKS_ISA_AVX2
     if (type == LKS_TYPE_F16)
         return lks_lanes_load_f16(weights + vector * LKS_LANES * sizeof(uint16_t));
+#endif
     lks_word_lanes pairs = (lks_word_lanes)lks_lanes_load(weights + vector / 2 * sizeof(lks_lanes));
     return (lks_lanes)(vector % 2 ? pairs & 0xFFFF0000u : pairs << 16);
 }
@@ -48,7 +50,7 @@ LKS_INLINE void run_rows(lks_type type, size_t n_rows, const lks_chains *chains,
             run_tile(type, MAX_VECTORS, n_rows, chains, row, lane);
     for (; lane + 2 * LKS_LANES <= chains->n_lanes; lane += 2 * LKS_LANES)
         run_tile(type, 2, n_rows, chains, row, lane);
-    if (type == LKS_TYPE_F16 && lane < chains->n_lanes)
+    if (type != LKS_TYPE_BF16 && lane < chains->n_lanes)
         run_tile(type, 1, n_rows, chains, row, lane);
 }
 
@@ -70,11 +72,45 @@ LKS_INLINE void run_typed(lks_type type, const lks_chains *chains) {
         }
 }
 
+static void run_f32(const lks_chains *chains) {
+    run_typed(LKS_TYPE_F32, chains);
+}
+
+#ifdef LKS_ISA_AVX2
+static void run_f16(const lks_chains *chains) {
+    run_typed(LKS_TYPE_F16, chains);
+}
+#else
+/* lks_f16_to_f32 without branches. Moved into place, an f16 is 2^112 too small, unless it is not finite. */
+LKS_INLINE float widen(uint16_t half) {
+    uint32_t bits = (uint32_t)(int16_t)half << 13 & 0x8FFFE000u;
+    return lks_f32_from_bits((bits & 0x0F800000u) == 0x0F800000u ? bits | 0x70000000u : bits) * lks_pow2(112);
+}
+
+/* Widening is slow in plain C, so it is done once for all rows, a piece at a time. */
+static void run_f16(const lks_chains *chains) {
+    _Alignas(64) float wide[16 * LKS_MAX_HEAD_DIM];
+    const size_t n_lanes = chains->n_lanes, step = sizeof wide / sizeof wide[0] / n_lanes;
+    lks_chains piece = *chains;
+    piece.weights = (const uint8_t *)wide;
+    piece.weight_stride = n_lanes;
+    for (size_t first = 0; first < chains->depth; first += step) {
+        piece.x = chains->x + first;
+        piece.depth = lks_min_size(step, chains->depth - first);
+        const uint16_t *halves = (const uint16_t *)chains->weights + first * chains->weight_stride;
+        for (size_t k = 0; k < piece.depth; k++, halves += chains->weight_stride)
+            for (size_t lane = 0; lane < n_lanes; lane++)
+                wide[k * n_lanes + lane] = widen(halves[lane]);
+        run_f32(&piece);
+    }
+}
+#endif
+
 void LKS_ISA(run_chains)(lks_type type, const lks_chains *chains) {
     if (type == LKS_TYPE_F32)
-        run_typed(LKS_TYPE_F32, chains);
+        run_f32(chains);
     else if (type == LKS_TYPE_F16)
-        run_typed(LKS_TYPE_F16, chains);
+        run_f16(chains);
     else
         run_typed(LKS_TYPE_BF16, chains);
 }

@@ -16,7 +16,7 @@ typedef struct {
     float *sums;
     size_t weight_stride, x_stride, sums_stride; /* in elements */
     size_t depth, n_rows;
-    size_t n_lanes; /* a multiple of 8, and of 16 for BF16 */
+    size_t n_lanes; /* up to LKS_MAX_HEAD_DIM: a multiple of 8, and of 16 for BF16 */
 } lks_chains;
 
 void LKS_ISA(run_chains)(lks_type type, const lks_chains *chains);

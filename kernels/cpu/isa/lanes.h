@@ -45,26 +45,47 @@ LKS_INLINE lks_lanes lks_lanes_load_f16(const void *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(from));
 }
 #else
+#if defined(__x86_64__) && !defined(__FMA__)
+typedef double lks_two_doubles __attribute__((vector_size(16)));
+typedef int64_t lks_two_masks __attribute__((vector_size(16)));
+
+/* Without the instruction, the C library's fmaf takes hundreds of cycles. A product of floats is exact in
+ * f64, and a sum that is rounded to odd there rounds to f32 as the exact sum would. */
+LKS_INLINE lks_two_doubles lks_add_to_odd(lks_two_doubles a, lks_two_doubles b) {
+    lks_two_doubles sum = a + b, from_b = sum - a, error = (a - (sum - from_b)) + (b - from_b);
+    lks_two_doubles side = error * sum; /* positive if the exact sum is farther from zero */
+    lks_two_masks nearer = side<0.0, farther = side> 0.0;
+    return (lks_two_doubles)(((lks_two_masks)sum + nearer) | ((nearer | farther) & 1));
+}
+
+static inline lks_lanes lks_lanes_fma(lks_lanes a, lks_lanes b, lks_lanes c) {
+    double products[LKS_LANES], addends[LKS_LANES];
+    for (size_t i = 0; i < LKS_LANES; i++) {
+        products[i] = (double)a[i] * b[i];
+        addends[i] = c[i];
+    }
+    for (size_t i = 0; i < LKS_LANES; i += 2) {
+        lks_two_doubles sum = lks_add_to_odd((lks_two_doubles){products[i], products[i + 1]},
+                                             (lks_two_doubles){addends[i], addends[i + 1]});
+        memcpy(&products[i], &sum, sizeof sum);
+    }
+    for (size_t i = 0; i < LKS_LANES; i++)
+        c[i] = (float)products[i];
+    return c;
+}
+#else
 LKS_INLINE lks_lanes lks_lanes_fma(lks_lanes a, lks_lanes b, lks_lanes c) {
     lks_lanes sum = c;
     for (size_t i = 0; i < LKS_LANES; i++)
         sum[i] = fmaf(a[i], b[i], c[i]);
     return sum;
 }
+#endif
 
 LKS_INLINE lks_lanes lks_lanes_max(lks_lanes a, lks_lanes b) {
     for (size_t i = 0; i < LKS_LANES; i++)
         a[i] = a[i] > b[i] ? a[i] : b[i];
     return a;
-}
-
-LKS_INLINE lks_lanes lks_lanes_load_f16(const void *from) {
-    uint16_t halves[LKS_LANES];
-    float wide[LKS_LANES];
-    memcpy(halves, from, sizeof halves);
-    _Pragma("GCC unroll 1") /* Left as a loop, it is vectorised. */
-        for (size_t i = 0; i < LKS_LANES; i++) wide[i] = lks_f16_to_f32(halves[i]);
-    return lks_lanes_load(wide);
 }
 #endif
 
