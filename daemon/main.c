@@ -26,6 +26,7 @@ typedef struct {
     lks_served_model model;
     lks_error model_error;
     bool has_reported; /* to the owner */
+    bool stopping;
     int exit_status;
 } supervisor;
 
@@ -33,9 +34,9 @@ typedef struct {
 
 static void stop(void *context) {
     supervisor *self = context;
-    if (self->api.stopping)
+    if (self->stopping)
         return;
-    self->api.stopping = true;
+    self->stopping = true;
     lks_http_stop(self->api.server);
     lks_engine_stop(self->api.engine);
     if (self->watches_owner)
@@ -44,7 +45,7 @@ static void stop(void *context) {
 
 static void fail(void *context, const lks_error *error) {
     supervisor *self = context;
-    if (self->api.stopping)
+    if (self->stopping)
         return;
     if (self->options.is_private && !self->has_reported)
         lks_private_report(error);
@@ -133,7 +134,7 @@ static void after_preparing(uv_work_t *work, int status) {
     const lks_served_model *model = &self->model;
     if (self->model_error.code != LKS_OK)
         fail(self, &self->model_error);
-    if (self->api.stopping)
+    if (self->stopping)
         return;
     if (model->tokenizer && model->facts->vocabulary->chat_template.size > 0 && !model->chat.compiled)
         lks_log(LKS_LOG_WARN, "%s: %s", self->options.model, model->chat.error.text);

@@ -108,9 +108,8 @@ static int record_tcp_address(lks_http_server *server) {
 
 /* A name with both kinds of address gets IPv4, which every client can reach. */
 static const struct sockaddr *choose_address(const struct addrinfo *found) {
-    for (const struct addrinfo *each = found; each; each = each->ai_next)
-        if (each->ai_family == AF_INET)
-            return each->ai_addr;
+    while (found->ai_family != AF_INET && found->ai_next)
+        found = found->ai_next;
     return found->ai_addr;
 }
 

@@ -35,7 +35,7 @@ static int on_head_text_end(llhttp_t *parser) {
 
 static int on_target_end(llhttp_t *parser) {
     lks_buffer *head = &owner(parser)->head;
-    if (head->data)
+    if (head->size > 0)
         lks_buffer_truncate(head, strcspn(head->data, "?#"));
     return on_head_text_end(parser);
 }

@@ -1,6 +1,8 @@
 """What becomes of generated tokens and of a request's text."""
 
 import json
+import random
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -152,6 +154,42 @@ def test_a_long_run_of_one_letter_is_counted_and_refused(daemon, letter):
     assert str(count) in error["message"]
 
 
+def mutated(value, rng):
+    """A copy in which about one member in fifteen is of some other kind."""
+    if rng.random() < 1 / 15:
+        return rng.choice([None, True, -1, 0, 2**64, 0.5, "", "\0\ud800", [], [[]], [None], {}, {"type": 1}])
+    if isinstance(value, dict):
+        return {key: mutated(member, rng) for key, member in value.items()}
+    return [mutated(item, rng) for item in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, "/tokenize", "/detokenize", "/lockstep/logits"])
+def test_a_damaged_request_gets_an_answer_or_a_400(daemon, path):
+    calls = [
+        {"type": "function", "function": {"name": "f", "arguments": "{}"}},
+        {"type": "custom", "custom": {"name": "g", "input": "x"}},
+    ]
+    common = {"max_tokens": 2, "n": 2, "stop": ["G", "é"], "logit_bias": {"9": 1}, "temperature": 0}
+    bodies = {
+        CHAT: {
+            "messages": [user([{"type": "text", "text": "a"}]), {"role": "assistant", "tool_calls": calls}],
+            "tools": calls,
+            "chat_template_kwargs": {"a": 1},
+        },
+        COMPLETIONS: {"prompt": ["1", [5, 6]], "echo": True, "logprobs": 2, "stream": True},
+        "/tokenize": {"prompt": None, "messages": [user("a")]},
+        "/detokenize": {"tokens": [5, 200]},
+        "/lockstep/logits": {"sequences": [{"ids": [5], "max_tokens": 1, "path": {"chunk": 1}}]},
+    }
+    rng, statuses = random.Random(1), set()
+    for _ in range(200):
+        response = daemon.post(path, json.dumps(mutated({**common, **bodies[path]}, rng)).encode())
+        statuses.add(response.status)
+        for line in response.body.decode().splitlines():
+            assert line in ("", "data: [DONE]", ": keep-alive") or json.loads(line.removeprefix("data: "))
+    assert statuses == {200, 400}
+
+
 # ---- Templates ----
 
 EACH = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
@@ -203,6 +241,17 @@ def test_system_messages_fit_the_template(serve_template, template, leading, lat
         messages = [{"role": ROLES[role], "content": str(i)} for i, role in enumerate(roles)]
         assert rendered(daemon, messages) == expected
         assert daemon.post(CHAT, {"messages": messages, "max_tokens": 1}).status == 200
+
+
+@pytest.mark.parametrize("name", ["llama-3.1", "mistral-nemo", "qwen2.5", "qwen3", "smollm2"])
+def test_published_templates_keep_every_message(serve_template, name):
+    daemon = serve_template((Path(__file__).parents[1] / "jinja" / "templates" / f"{name}.jinja").read_text())
+    prompts = {}
+    for roles in (*CONVERSATIONS, "dusau"):
+        messages = [{"role": ROLES[role], "content": f"text-{i}"} for i, role in enumerate(roles)]
+        prompts[roles] = rendered(daemon, messages)
+        assert [prompts[roles].count(message["content"]) for message in messages] == [1] * len(roles), roles
+    assert prompts["usaus"].startswith(prompts["us"])
 
 
 def test_a_template_can_refuse_a_request(serve_template):
@@ -274,6 +323,30 @@ def test_bos_comes_once(serve_template):
     assert choice(CHAT, messages=[user("x")])["prompt_token_ids"].count(0) == 1
     echoed = choice(COMPLETIONS, prompt="xx", echo=True, logprobs=0)
     assert (echoed["text"], echoed["logprobs"]["text_offset"]) == ("xx", [0, 0, 1])
+
+
+def test_sentencepiece_spaces_and_tokens_with_equal_text(serve_template):
+    pieces = [*tiny_models.SPECIAL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    pieces += [chr(code) for code in range(ord("0"), ord("`"))]
+    ids = {piece: i for i, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [("▁", "a")], byte_fallback=True))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = tokenizers.decoders
+    tokenizer.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
+    )
+    tokenizer.add_special_tokens(list(tiny_models.SPECIAL_TOKENS))
+    daemon = serve_template(EACH, tokenizer=json.loads(tokenizer.to_str()))
+
+    forced = {"max_tokens": 2, "logit_bias": {ids["▁a"]: 100}}
+    assert daemon.call(CHAT, {"messages": [user("a")], **forced})["choices"][0]["message"]["content"] == "a a"
+    assert daemon.call(COMPLETIONS, {"prompt": "a", **forced})["choices"][0]["text"] == " a a"
+
+    request = {"prompt": list(range(100)), "echo": True, "logprobs": 20, "max_tokens": 0}
+    found = daemon.call(COMPLETIONS, request)["choices"][0]["logprobs"]
+    entries = list(zip(found["tokens"], found["token_logprobs"], found["top_logprobs"], strict=True))[1:]
+    assert all(len(top) in (20, 21) and top[token] == logprob for token, logprob, top in entries)
+    assert any(f"token_id:{i}" in top for _, _, top in entries for i in range(len(pieces)))
 
 
 @pytest.mark.slow
