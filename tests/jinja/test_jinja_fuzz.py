@@ -4,8 +4,9 @@ import random
 import re
 
 import pytest
-from jinja_expressions import REQUEST, expressions
-from jinja_harness import TEMPLATES, Job, agrees, assert_all_agree, reference, render_all
+
+from jinja.expressions import REQUEST, expressions
+from jinja.harness import TEMPLATES, Job, agrees, assert_all_agree, reference, render_all
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -6,7 +6,8 @@ import struct
 import unicodedata
 
 import pytest
-from jinja_harness import Job, assert_all_agree, reference, render
+
+from jinja.harness import Job, assert_all_agree, reference, render
 
 VARIABLES = {
     "s": "aé😀b",
@@ -24,7 +25,8 @@ RENDERS = {
     "closers within a tag": "{{ {'a': {'b': '}}'}} }}{% set x = '%}' %}{{ x }}",
     "escapes": r"{{ '\x41\u00e9\U0001F600\101\0\a\b\f\v\q\\\'\é' }}" + "{{ 'a\\\nb' }}",
     "adjacent strings": "{{ 'a' \"b\" 'c' + 'd' }}",
-    "numbers": "{{ 1_000 }} {{ 0x1F }} {{ 0b11 }} {{ 0o17 }} {{ 1e3 }} {{ 1.5E-3 }} {{ 00 }} {{ [[1, 2]].0.1 }}",
+    "numbers": "{{ 1_000 }} {{ 0x1F }} {{ 0b11 }} {{ 0o17 }} {{ 1e3 }} {{ 1.5E-3 }} {{ 00 }} "
+    "{{ [[1, 2]].0.1 }}",
     "constants": "{{ [true, True, false, False, none, None, null] }}",
     "tuples": "{{ 1, 2 }}{{ (1,) }}{{ () }}{{ (1) }}{{ {(1, 2): 3}[1, 2] }}",
     "trailing commas": "{{ [1, 2,] }}{{ {'a': 1,} }}{{ l|join(',',) }}",
@@ -46,51 +48,65 @@ RENDERS = {
     "unicode space": "[{{ '\u3000\x1c\x85a\u200b\u2029'|trim }}]{{ 'a\xa0b\u180ec'.split() }}",
     "special cases": "{{ 'Straße ﬁ ǆ'|upper }} {{ 'ΟΔΟΣ ΣΑ. İ'|lower }} {{ \"ǆa it's ßx\".title() }}",
     "repr": "{{ [\"it's\", 'a\"\\'', '\\x7f\\xa0\\u200b\\U000e0001é', 1.0, {1: (2,)}] }}",
-    "dict views": "{{ d.a.items() }}{{ d.keys() }}{{ d.a.values() }}{{ d.keys()|length }}{{ 'a' in d.keys() }}",
+    "dict views": "{{ d.a.items() }}{{ d.keys() }}{{ d.a.values() }}{{ d.keys()|length }}"
+    "{{ 'a' in d.keys() }}",
     "equal keys": "{{ {1: 'a', 1.0: 'b', true: 'c'} }}{{ {'a': 1, 'b': 2} == {'b': 2, 'a': 1} }}",
     "a hashed dict": "{% set m = {1: 0, 2: 0, 3: 0, 4: 0, 5: 0, 6: 0, 7: 0, 'a': 1, (1,): 2, 0: 3, 1.0: 4} %}"
     "{{ m }}{{ m.a, m[(1,)], m[-0.0], m[true], m[8], m[l] }}",
     "generators are true": "{{ 1 if []|select else 0 }}",
     "generators are used up": "{% set g = l|select %}{{ g|first }}{{ g|list }}{{ g|list }}",
-    "select": "{{ people|selectattr('age', 'defined')|rejectattr('age', '<', 10)|map(attribute='name')|list }}",
+    "select": "{{ people|selectattr('age', 'defined')|rejectattr('age', '<', 10)"
+    "|map(attribute='name')|list }}",
     "attribute paths": "{{ [d]|map(attribute='a.c.1')|list }}{{ people[:2]|sum('age') }}",
     "map with arguments": "{{ people|map(attribute='name')|map('replace', 'o', '0')|join('+') }}",
     "sorting": "{{ people|sort(attribute='name') }}{{ d.a|dictsort }}{{ people|max(attribute='name') }}",
     "tests with bare arguments": "{{ 4 is divisibleby 2 }}{{ 1 is in l }}{{ none is sameas none }}",
     "tests of names": "{{ 'trim' is filter }}{{ 'odd' is test }}{{ 'x' is filter }}",
-    "markup escapes what is added": "{{ '<'|safe + '<\"' }} {{ '&' + '<'|safe }} {{ '<'|safe ~ '<' }}{{ '<'|e|e }}",
+    "markup escapes what is added": "{{ '<'|safe + '<\"' }} {{ '&' + '<'|safe }} {{ '<'|safe ~ '<' }}"
+    "{{ '<'|e|e }}",
     "tojson": "{{ d|tojson(indent=2) }}{{ [[], {}]|tojson(indent='\t') }}{{ s|tojson(ensure_ascii=true) }}",
     "tojson options": "{{ d|tojson(separators=(',', ':'), sort_keys=true) }}{{ {1: 2, none: 1.0}|tojson }}",
     "tojson leaves HTML": "{{ '<a>&\\'\\x7f\\x1f\u2028'|tojson }}",
     "non-finite floats": "{% set f = ['inf', '-inf', 'nan']|map('float')|list %}{{ f }}{{ f|tojson }}",
-    "formats": "{{ '%(b)03d%%' % d }} {{ '%x %5s' % (255, s) }} {{ '{1}{0:>4}{{}}{n:03}'.format(s, 2, n=7) }}",
+    "formats": "{{ '%(b)03d%%' % d }} {{ '%x %5s' % (255, s) }} {{ '{1}{0:>4}"
+    "{{}}{n:03}'.format(s, 2, n=7) }}",
     "dates": "{{ strftime_now('%d %b %Y, %A %B %-d %H:%M:%S.%f %j %% é%z') }}{{ strftime_now is defined }}",
-    "if": "{% for i in l %}{% if i == 1 %}a{% elif i == 2 %}b{% else %}{% if 0 %}{% endif %}c{% endif %}{% endfor %}",
+    "if": "{% for i in l %}{% if i == 1 %}a{% elif i == 2 %}b{% else %}{% if 0 %}"
+    "{% endif %}c{% endif %}{% endfor %}",
     "a colon may end a tag": "{% if l: %}a{% else: %}b{% endif %}",
-    "loop": "{% for i in l %}{{ [loop.index, loop.index0, loop.revindex, loop.revindex0, loop.first, loop.last, "
-    "loop.length, loop.previtem, loop.nextitem, loop.depth, loop.cycle('a', 'b'), loop['index']] }}{% endfor %}",
+    "loop": "{% for i in l %}{{ [loop.index, loop.index0, loop.revindex, loop.revindex0, loop.first,"
+    " loop.last, "
+    "loop.length, loop.previtem, loop.nextitem, loop.depth, loop.cycle('a', 'b'), loop['index']] }}"
+    "{% endfor %}",
     "filtered loop": "{% for i in l if i > 1 %}{{ loop.index }}/{{ loop.length }}{{ loop.last }}{% endfor %}",
     "a loop's filter is lazy": "{% set ns = namespace(on=true) %}"
     "{% for i in l if ns.on %}{{ i }}{% set ns.on = i > 1 %}{% endfor %}",
-    "nested loops": "{% for a in l %}{% for b in s %}{{ loop.index }}{% endfor %}{{ loop.index }}{% endfor %}",
+    "nested loops": "{% for a in l %}{% for b in s %}{{ loop.index }}{% endfor %}{{ loop.index }}"
+    "{% endfor %}",
     "for else": "{% for i in [] %}a{% else %}b{% endfor %}{% for i in l %}{% break %}{% else %}c{% endfor %}",
     "unpacking": "{% for k, (a, b) in d.a.items() %}{{ k }}{{ b }}{% endfor %}{% set x, y = 1, 2 %}{{ y }}",
-    "a round starts afresh": "{% set x = 0 %}{% for i in l %}{% set x = x + i %}{{ x }}{% endfor %}{{ x }}{{ i }}",
+    "a round starts afresh": "{% set x = 0 %}{% for i in l %}{% set x = x + i %}{{ x }}{% endfor %}"
+    "{{ x }}{{ i }}",
     "if has no scope": "{% if l %}{% set x = 1 %}{% endif %}{{ x }}",
     "namespace": "{% set ns = namespace({'a': 1}, b=2) %}{% set ns.c, ns.a = 3, 4 %}{{ ns }}{{ ns['b'] }}",
-    "sums share no tail": "{% set a = s + 'x' %}{% set b = a + 'y' %}{% set c = a + 'z' %}{{ a, b, c, 'w' + a, 'v' + a }}"
+    "sums share no tail": "{% set a = s + 'x' %}{% set b = a + 'y' %}{% set c = a + 'z' %}"
+    "{{ a, b, c, 'w' + a, 'v' + a }}"
     "{% set a = l + [0] %}{% set b = a + [1] %}{% set c = a + [2] %}{{ a, b, c, b + b }}",
     "set block": "{% set x | trim | upper %} a{{ s }} {% set y = 1 %}{% endset %}[{{ x }}{{ y }}]",
     "filter block": "{% filter upper|replace('A', '-') %}a{{ s }}{% endfilter %}",
     "with": "{% with s = 1, t = s %}{{ s }}{{ t }}{% endwith %}{{ s }}",
     "generation": "a{% generation %}\n{{ s }}{% set s = 1 %}{% endgeneration %}{{ s }}",
-    "macro": "{% macro m(a, b=2, c=b + 1) %}{{ a }}{{ b }}{{ c }}{% endmacro %}{{ m() }} {{ m(1, c=5) }} {{ m(*l) }}",
+    "macro": "{% macro m(a, b=2, c=b + 1) %}{{ a }}{{ b }}{{ c }}{% endmacro %}{{ m() }} "
+    "{{ m(1, c=5) }} {{ m(*l) }}",
     "recursion": "{% macro f(n) %}{{ n }}{{ f(n - 1) if n }}{% endmacro %}{{ f(100) }}",
-    "macros see later globals": "{% macro a() %}{{ b() }}{{ x }}{{ i }}{% endmacro %}{% macro b() %}b{% endmacro %}"
+    "macros see later globals": "{% macro a() %}{{ b() }}{{ x }}{{ i }}{% endmacro %}"
+    "{% macro b() %}b{% endmacro %}"
     "{% set x = 1 %}{% for i in l %}{{ a() }}{% endfor %}",
     "varargs and kwargs": "{% macro m(a) %}{{ varargs }}{{ kwargs }}{% endmacro %}{{ m(1, 2, k=3, **d.a) }}",
-    "call block": "{% macro m() %}<{{ caller(1) }}>{% endmacro %}{% call(x) m() %}{{ x }}{{ s }}{% endcall %}",
-    "a macro outlives its loop": "{% set ns = namespace() %}{% for i in [1] %}{% macro m() %}{{ s }}{% endmacro %}"
+    "call block": "{% macro m() %}<{{ caller(1) }}>{% endmacro %}{% call(x) m() %}{{ x }}{{ s }}"
+    "{% endcall %}",
+    "a macro outlives its loop": "{% set ns = namespace() %}{% for i in [1] %}{% macro m() %}{{ s }}"
+    "{% endmacro %}"
     "{% set ns.m = m %}{% endfor %}{{ ns.m() }}",
     "unknown filter not reached": "{% if false %}{{ s|nothing }}{{ s is nothing }}{% endif %}ok",
 }

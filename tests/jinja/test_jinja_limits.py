@@ -1,8 +1,9 @@
 """Long conversations render, and no template or request runs without end."""
 
 import pytest
-from jinja_conversations import SPECIAL, TOOLS, say
-from jinja_harness import TEMPLATES, Job, reference, render
+
+from jinja.conversations import SPECIAL, TOOLS, say
+from jinja.harness import TEMPLATES, Job, reference, render
 
 
 def accumulate(start, step, result="ns.out"):
@@ -43,7 +44,10 @@ def test_2000_messages_of_10_megabytes(build_dir, long_request, name):
 
 @pytest.mark.parametrize("character", ["a", " ", "\n"])
 def test_a_long_run_of_one_character(build_dir, character):
-    source = "{{ s|trim }}{{ s.split('\\n')|length }}{{ s.rstrip('\\n')|tojson }}{{ s.replace(s[:999] ~ 'b', '') }}"
+    source = (
+        "{{ s|trim }}{{ s.split('\\n')|length }}{{ s.rstrip('\\n')|tojson }}"
+        "{{ s.replace(s[:999] ~ 'b', '') }}"
+    )
     job = Job(source + "{% for c in s %}{{ c }}{% endfor %}", {"s": character * 131072})
     assert [render(build_dir, job).text] == [reference(job)]
 

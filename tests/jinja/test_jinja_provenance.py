@@ -1,7 +1,8 @@
 """Which bytes count as the request's. «» surround them."""
 
 import pytest
-from jinja_harness import Job, render
+
+from jinja.harness import Job, render
 
 REQUEST = {"u": "<é>", "words": " a,B\n", "n": 7, "d": {"k": ["v", 1.5]}, "format": "(%s){}%Y"}
 

@@ -78,7 +78,7 @@ void lks_j_dict_set(jcontext *c, jdict *dict, jvalue key, jvalue value) {
         *old = value;
         return;
     }
-    if (dict->count == dict->capacity)
+    if (!dict->entries || dict->count == dict->capacity)
         enlarge(c, dict);
     dict->entries[dict->count++] = (jentry){key, value};
     if (dict->slots)

@@ -80,26 +80,22 @@ const char *lks_j_hex_escape(int32_t code, char scratch[J_ESCAPE_BYTES]) {
     return scratch;
 }
 
-static const char *escape_in_double_quotes(int32_t code, char scratch[J_ESCAPE_BYTES]) {
-    switch (code) {
-    case '\\':
-        return "\\\\";
-    case '\n':
-        return "\\n";
-    case '\r':
-        return "\\r";
-    case '\t':
-        return "\\t";
-    case ' ':
+const char *lks_j_short_escape(int32_t code, const char *choices, char scratch[J_ESCAPE_BYTES]) {
+    if (code <= 0 || code > '\\' || !strchr(choices, code))
         return NULL;
-    default: {
-        /* Letters, marks, numbers, punctuation and symbols are printable. */
-        utf8proc_category_t category = utf8proc_category(code);
-        return category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_SO
-                   ? NULL
-                   : lks_j_hex_escape(code, scratch);
-    }
-    }
+    scratch[0] = '\\';
+    scratch[1] = (char)(code >= '\b' && code <= '\r' ? "btnvfr"[code - '\b'] : code);
+    scratch[2] = '\0';
+    return scratch;
+}
+
+static const char *escape_in_double_quotes(int32_t code, char scratch[J_ESCAPE_BYTES]) {
+    if (lks_j_short_escape(code, "\\\n\r\t", scratch))
+        return scratch;
+    /* Letters, marks, numbers, punctuation and symbols are printable. */
+    utf8proc_category_t category = utf8proc_category(code);
+    bool printable = code == ' ' || (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_SO);
+    return printable ? NULL : lks_j_hex_escape(code, scratch);
 }
 
 static const char *escape_in_single_quotes(int32_t code, char scratch[J_ESCAPE_BYTES]) {

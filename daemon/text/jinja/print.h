@@ -13,6 +13,8 @@ void lks_j_write_value(jcontext *c, jvalue value); /* Python's str() */
 void lks_j_write_repr(jcontext *c, jvalue value);
 const jtext *lks_j_to_text(jcontext *c, jvalue value);
 void lks_j_write_escaped(jcontext *c, const jtext *text, jescaper *escaper);
+/* The escape, such as \n, for a character that is among the choices, or else NULL. */
+const char *lks_j_short_escape(int32_t code, const char *choices, char scratch[J_ESCAPE_BYTES]);
 /* \xe9, \u20ac or \U0001f600. */
 const char *lks_j_hex_escape(int32_t code, char scratch[J_ESCAPE_BYTES]);
 /* A string as it is, or that many spaces. */

@@ -14,24 +14,8 @@ typedef struct {
 } writer;
 
 static const char *escape_ascii(int32_t code, char scratch[J_ESCAPE_BYTES]) {
-    switch (code) {
-    case '"':
-        return "\\\"";
-    case '\\':
-        return "\\\\";
-    case '\b':
-        return "\\b";
-    case '\f':
-        return "\\f";
-    case '\n':
-        return "\\n";
-    case '\r':
-        return "\\r";
-    case '\t':
-        return "\\t";
-    default:
-        break;
-    }
+    if (lks_j_short_escape(code, "\"\\\b\f\n\r\t", scratch))
+        return scratch;
     if (code >= ' ' && code <= '~')
         return NULL;
     unsigned high = 0xD800 | ((unsigned)(code - 0x10000) >> 10 & 0x3FF);

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from jinja_harness import Job
+from jinja.harness import Job
 
 Message = dict[str, Any]
 SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}

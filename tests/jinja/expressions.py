@@ -26,32 +26,33 @@ LEAVES = {
     "A": "none; missing; d.missing",
 }
 FORMS = {
-    "S": """S + S; A ~ A; S * I; S[I]; S[I:I]; S[I:I:I]; S.strip(); S.lstrip(S); S.rstrip(S); S|trim; A|trim(S);
-        S.upper(); S.lower(); S.title(); S.capitalize(); A|title; A|upper; A|lower; A|capitalize; A|string;
-        S.replace(S, S); S.replace(S, S, n); A|replace(A, A); L|join(S); A|join; S.join(L); S|reverse|join;
-        A|tojson; A|tojson(indent=I|int); A|tojson(B, sort_keys=B); A|tojson(separators=(S ~ '', ': ')); S|indent;
-        S|indent(n, B, B); S.removeprefix(S); S.removesuffix(S); '%s λ %r' % (A, A); '%5.2f|%-4d' % (N, N);
-        '%+08.1e' % N; '%.2s'|format(A); '{} λ {k!r}'.format(A, k=A); '{:λ^7.3}'.format(S); S|first; S|last;
-        '{0:06.2f}'.format(N); A|e|string ~ ''; rows|join(S, attribute='a')""",
+    "S": """S + S; A ~ A; S * I; S[I]; S[I:I]; S[I:I:I]; S.strip(); S.lstrip(S); S.rstrip(S); S|trim;
+        A|trim(S); S.upper(); S.lower(); S.title(); S.capitalize(); A|title; A|upper; A|lower;
+        A|capitalize; A|string; S.replace(S, S); S.replace(S, S, n); A|replace(A, A); L|join(S); A|join;
+        S.join(L); S|reverse|join; A|tojson; A|tojson(indent=I|int); A|tojson(B, sort_keys=B);
+        A|tojson(separators=(S ~ '', ': ')); S|indent; S|indent(n, B, B); S.removeprefix(S);
+        S.removesuffix(S); '%s λ %r' % (A, A); '%5.2f|%-4d' % (N, N); '%+08.1e' % N; '%.2s'|format(A);
+        '{} λ {k!r}'.format(A, k=A); '{:λ^7.3}'.format(S); S|first; S|last; '{0:06.2f}'.format(N);
+        A|e|string ~ ''; rows|join(S, attribute='a')""",
     "N": """N + N; N - N; N * N; N / N; N // N; N % N; N ** 2; -N; +N; A|length; A|int; A|float; N|abs;
         N|round; N|round(1); N|round(1, 'floor'); S.find(S); S.rfind(S, I, I); S.count(S, I); S.index(S);
         L.count(A); L.index(A); numbers|sum(start=N); L|min; L|max; S|int(7, 16); N + N * N - N""",
     "I": "S|length % 3",
     "L": """[A, A]; (A,); L + L; L * I; L[I:I]; L[I:I:I]; A|list; S.split(); S.split(S); S.rsplit(S, n);
-        S.split(none, 1); S.rsplit(none, 1); S.splitlines(not B); S.partition(S); S.rpartition(S); L|sort;
-        L|sort(not B, B); rows|sort(not B, attribute='a'); D|dictsort; D|dictsort(B, 'value'); D|items|list;
-        D.keys()|list; D.values()|list; D.items()|list; L|reverse|list; L|unique|list; L|select|list;
-        L|reject('string')|list; L|select('eq', A)|list; L|map('string')|list; L|map('default', A, B)|list;
-        L|map(attribute='a', default=A)|list; L|selectattr('a', 'in', L)|list; L|rejectattr('b')|list;
-        range(I, n)|list; range(n, I, -1)|list""",
+        S.split(none, 1); S.rsplit(none, 1); S.splitlines(not B); S.partition(S); S.rpartition(S);
+        L|sort; L|sort(not B, B); rows|sort(not B, attribute='a'); D|dictsort; D|dictsort(B, 'value');
+        D|items|list; D.keys()|list; D.values()|list; D.items()|list; L|reverse|list; L|unique|list;
+        L|select|list; L|reject('string')|list; L|select('eq', A)|list; L|map('string')|list;
+        L|map('default', A, B)|list; L|map(attribute='a', default=A)|list;
+        L|selectattr('a', 'in', L)|list; L|rejectattr('b')|list; range(I, n)|list; range(n, I, -1)|list""",
     "D": "{S: A, N: A}; dict(D, a=A); dict(D|items)",
     "B": """A == A; A != A; N < N; S <= S; L > L; N < N <= N; A >= A; A in A; S in S; S not in L; S in D;
-        not A; A is defined; A is none; A is string; A is mapping; A is iterable; A is sequence; A is number;
-        A is integer; A is float; A is boolean; A is not true; A is false; N is odd; N is divisibleby(N);
-        S is lower; S is upper; S.startswith(S); S.endswith((S, S)); S.startswith(S, I, I); S.isalpha();
-        S.isdigit(); S.isspace(); not B or B and B""",
-    "A": """A if A else A; A if B; A and A; A or A; A|default(A); A|default(A, true); L[I]; D[S]; D.a; A.b;
-        D.get(A); D.get(S, A); A|first; A|last; A + A; A - A; A * I; A[A]""",
+        not A; A is defined; A is none; A is string; A is mapping; A is iterable; A is sequence;
+        A is number; A is integer; A is float; A is boolean; A is not true; A is false; N is odd;
+        N is divisibleby(N); S is lower; S is upper; S.startswith(S); S.endswith((S, S));
+        S.startswith(S, I, I); S.isalpha(); S.isdigit(); S.isspace(); not B or B and B""",
+    "A": """A if A else A; A if B; A and A; A or A; A|default(A); A|default(A, true); L[I]; D[S]; D.a;
+        A.b; D.get(A); D.get(S, A); A|first; A|last; A + A; A - A; A * I; A[A]""",
 }
 
 
