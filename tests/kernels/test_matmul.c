@@ -93,7 +93,9 @@ static void check_product(const problem *task, const float *x, uint32_t n_rows) 
 
 static problem open_problem(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, uint32_t max_rows) {
     rig_open(rig, (lks_limits){.max_rows = max_rows, .max_cols = cols});
-    return (problem){rig, {make_weights(rig, type, rows, cols, RANDOM_CODES)}, .n_parts = 1};
+    problem task = {.rig = rig};
+    task.parts[task.n_parts++] = make_weights(rig, type, rows, cols, RANDOM_CODES);
+    return task;
 }
 
 /* The nearest width at or above `cols` that the type can have. */

@@ -61,17 +61,14 @@ static void score_tile(const lks_query_block *block, size_t page, key_range visi
     size_t key = first;
     for (; key < visible.end; key += TURN_KEYS)
         for (size_t i = 0; i < width; i += 8) {
-            /* Asks for the next keys, and for these keys' values, at the rate that keys are used. */
             LKS_UNROLL
-            for (size_t line = 0; line < 4; line++) {
-                size_t at = key * width + i * TURN_KEYS + line * 32;
-                __builtin_prefetch(keys + at + TURN_KEYS * width);
-                __builtin_prefetch(block->values + page + at * sizeof(uint16_t), 0, 2);
-            }
+            for (size_t line = 0; line < 4; line++)
+                __builtin_prefetch(keys + (key + TURN_KEYS) * width + i * TURN_KEYS + line * 32);
             turn_keys(&work->keys[i][key], keys + key * width + i, width);
         }
     memset(work->scores, 0, block->n_queries * sizeof work->scores[0]);
     lks_chains chains = {.weights = (const uint8_t *)&work->keys[0][first],
+                         .upcoming = block->values + page + first * width * sizeof(uint16_t),
                          .x = (const float *)block->q,
                          .sums = (float *)work->scores + first,
                          .weight_stride = TILE_KEYS,
@@ -121,7 +118,10 @@ static void attend_tile(const lks_query_block *block, size_t tile, workspace *wo
     for (size_t query = 0; query < block->n_queries; query++)
         weigh(work->scores[query], clip(tile, block->first_key[query], block->end_key[query]),
               &partials[query], &work->masses[query], width);
+    const bool is_last = (tile + 1) * TILE_KEYS >= block->end_key[block->n_queries - 1];
     lks_chains chains = {.weights = block->values + page + visible.begin * width * sizeof(uint16_t),
+                         .upcoming =
+                             is_last ? NULL : block->keys + block->pages[tile + 1] * block->page_bytes,
                          .x = (const float *)work->scores + visible.begin,
                          .sums = (float *)partials,
                          .weight_stride = width,

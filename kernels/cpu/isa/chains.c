@@ -29,10 +29,13 @@ LKS_INLINE void run_tile(lks_type type, size_t n_vectors, size_t n_rows, const l
     lks_lanes sums[LKS_CHAIN_ROWS * MAX_VECTORS], w[MAX_VECTORS];
     _Pragma("GCC unroll 12") for (size_t i = 0; i < n_rows * n_vectors; i++) sums[i] =
         lks_lanes_load(out + i / n_vectors * sums_stride + i % n_vectors * LKS_LANES);
-    for (; x < end; x++, weights += step) {
-        __builtin_prefetch(weights + LKS_PREFETCH_BYTES);
+    const uint8_t *ahead = chains->upcoming ? chains->upcoming + lane * chains->depth * element_bytes(type)
+                                            : weights + LKS_PREFETCH_BYTES;
+    const size_t ahead_step = chains->upcoming ? n_vectors * LKS_LANES * element_bytes(type) : step;
+    for (; x < end; x++, weights += step, ahead += ahead_step) {
+        __builtin_prefetch(ahead);
         if (type == LKS_TYPE_F32 && n_vectors == MAX_VECTORS)
-            __builtin_prefetch(weights + LKS_PREFETCH_BYTES + 64);
+            __builtin_prefetch(ahead + 64);
         LKS_UNROLL
         for (size_t v = 0; v < n_vectors; v++)
             w[v] = load_weights(type, weights, v);
@@ -93,6 +96,7 @@ static void run_f16(const lks_chains *chains) {
     const size_t n_lanes = chains->n_lanes, step = sizeof wide / sizeof wide[0] / n_lanes;
     lks_chains piece = *chains;
     piece.weights = (const uint8_t *)wide;
+    piece.upcoming = NULL;
     piece.weight_stride = n_lanes;
     for (size_t first = 0; first < chains->depth; first += step) {
         piece.x = chains->x + first;

@@ -12,6 +12,7 @@
 /* sums[row][lane] goes on as the chain of weights[k][lane] * x[row][k] over k < depth. */
 typedef struct {
     const uint8_t *weights;
+    const uint8_t *upcoming; /* as many bytes, to prefetch meanwhile; NULL for those just after the weights */
     const float *x;
     float *sums;
     size_t weight_stride, x_stride, sums_stride; /* in elements */

@@ -31,15 +31,14 @@ void LKS_ISA(rope_angles)(float *angles, uint32_t position, const float *frequen
 }
 
 void LKS_ISA(rotate)(float *restrict y, const float *x, const lks_rotation *rotation, float scale) {
-    float normed[LKS_MAX_HEAD_DIM];
     const size_t half = rotation->head_dim / 2;
-    if (rotation->norm) {
-        LKS_ISA(rms_norm)(normed, x, rotation->norm, 2 * half, rotation->norm_eps);
-        x = normed;
-    }
+    if (rotation->norm)
+        LKS_ISA(rms_norm)(y, x, rotation->norm, 2 * half, rotation->norm_eps);
+    else
+        memcpy(y, x, 2 * half * sizeof *y);
     const float *cosines = rotation->angles, *sines = cosines + half;
     for (size_t i = 0; i < half; i++) {
-        float a = x[i], b = x[half + i];
+        float a = y[i], b = y[half + i];
         y[i] = fmaf(a, cosines[i], -(b * sines[i])) * scale;
         y[half + i] = fmaf(b, cosines[i], a * sines[i]) * scale;
     }
