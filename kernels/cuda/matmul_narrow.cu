@@ -54,13 +54,7 @@ __device__ __forceinline__ void sum_segment(float (&sums)[2][Blocks][4], const o
     }
 }
 
-#if __CUDA_ARCH__ >= 900
-constexpr bool has_bulk_copies = true;
-#else
-constexpr bool has_bulk_copies = false;
-#endif
-
-template <int Blocks, bool Bulk>
+template <int Blocks>
 __global__ void __launch_bounds__(32 * max_segments, Blocks <= 2 ? 2 : 1)
     multiply(const __grid_constant__ matmul_job job) {
     extern __shared__ __align__(16) uint8_t rings[];
@@ -71,14 +65,12 @@ __global__ void __launch_bounds__(32 * max_segments, Blocks <= 2 ? 2 : 1)
     output_column column(job, part, first_row + lane);
     uint32_t first_k = segment * job.segment_tiles;
     uint32_t n_k = min(job.segment_tiles, job.k_tiles - first_k);
-    auto *barriers = reinterpret_cast<uint64_t *>(rings + job.n_segments * ring_bytes);
 
     float sums[2][Blocks][4] = {};
     with_tile_type(part.type, [&](auto tag) {
         using Tile = typename decltype(tag)::type;
-        tile_ring<Tile, Bulk && has_bulk_copies> ring(
-            rings + segment * ring_bytes, barriers + segment * ring_max_slots,
-            part.tiles + tile_index(first_row, first_k, job.k_tiles) * Tile::bytes, 2 * n_k);
+        tile_ring<Tile> ring(rings + segment * ring_bytes,
+                             part.tiles + tile_index(first_row, first_k, job.k_tiles) * Tile::bytes, 2 * n_k);
         sum_segment(sums, job.x, ring, first_k, n_k);
     });
 
@@ -104,17 +96,21 @@ __global__ void __launch_bounds__(32 * max_segments, Blocks <= 2 ? 2 : 1)
     }
 }
 
-template <bool Bulk> auto kernel_for(uint32_t rows) {
-    static_assert(narrow_max_rows == 32 && narrow_max_rows * sum_pitch * sizeof(float) <= ring_bytes);
-    return rows <= 8 ? multiply<1, Bulk> : rows <= 16 ? multiply<2, Bulk> : multiply<4, Bulk>;
+/* Blocks that start early go wherever there is room, and so crowd onto a few SMs. Asking for more shared
+ * memory than a block needs caps each SM at its fair share. */
+size_t spreading_bytes(const cudaDeviceProp &card, uint32_t blocks) {
+    size_t fair_share = ceil_div(blocks, (uint32_t)card.multiProcessorCount);
+    return card.sharedMemPerMultiprocessor / (fair_share + 1);
 }
 
 } // namespace
 
 void matmul_narrow(lks_device *device, const matmul_job &job) {
-    auto kernel = device->plain ? kernel_for<false>(job.x.rows) : kernel_for<true>(job.x.rows);
-    launch(device, kernel, job.padded_rows / block_rows, 32 * job.n_segments,
-           job.n_segments * (ring_bytes + ring_max_slots * sizeof(uint64_t)), job);
+    static_assert(narrow_max_rows == 32 && narrow_max_rows * sum_pitch * sizeof(float) <= ring_bytes);
+    auto kernel = job.x.rows <= 8 ? multiply<1> : job.x.rows <= 16 ? multiply<2> : multiply<4>;
+    uint32_t blocks = job.padded_rows / block_rows;
+    launch(device, kernel, blocks, 32 * job.n_segments,
+           max((size_t)job.n_segments * ring_bytes, spreading_bytes(device->properties, blocks)), job);
 }
 
 } // namespace lks
