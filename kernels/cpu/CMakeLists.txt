@@ -2,7 +2,13 @@ add_library(lks_backend_cpu STATIC attention.c backend.c choose.c host.c matmul.
 target_link_libraries(lks_backend_cpu PUBLIC lks_kernels Threads::Threads)
 
 # These let loops be vectorised and change no result.
-set(vector_options -O3 -fno-math-errno -fno-trapping-math -Wno-psabi)
+set(vector_options -fno-math-errno -fno-trapping-math -Wno-psabi)
+if(LOCKSTEP_SANITIZE)
+  # Unrolled and instrumented, the kernels take many minutes to compile.
+  list(APPEND vector_options -O1 -g1 -DLKS_SMALL_CODE)
+else()
+  list(APPEND vector_options -O3)
+endif()
 target_compile_options(lks_backend_cpu PRIVATE ${vector_options})
 
 # Compiles isa/ for one instruction set. Further arguments are compiler options.

@@ -83,8 +83,8 @@ LKS_INLINE void write_panel(lks_type_info type, uint8_t *panel, const uint8_t *r
 }
 
 /* Flattened, so that the choice of decoder folds away. */
-__attribute__((flatten)) static void write_any_panel(const lks_matrix *matrix, uint8_t *panel,
-                                                     const uint8_t *rows, size_t n_rows) {
+LKS_FLATTEN static void write_any_panel(const lks_matrix *matrix, uint8_t *panel, const uint8_t *rows,
+                                        size_t n_rows) {
     switch (matrix->info->type) {
 #define LKS_WITH_TRAITS(traits) write_panel(traits, panel, rows, n_rows, matrix->cols)
         LKS_QUANT_TYPES(LKS_TRAITS_CASE)

@@ -24,7 +24,14 @@
 
 /* For functions that are specialised by constant arguments. */
 #define LKS_INLINE static inline __attribute__((always_inline))
-#define LKS_UNROLL _Pragma("GCC unroll 8")
+#ifdef LKS_SMALL_CODE
+#define LKS_UNROLL
+#define LKS_FLATTEN
+#else
+#define LKS_UNROLL _Pragma("GCC unroll 12")
+#define LKS_FLATTEN __attribute__((flatten))
+#endif
+#define LKS_NO_UNROLL _Pragma("GCC unroll 1")
 #define LKS_KEEP_LOOP _Pragma("GCC unroll 4") /* for a short loop that is vectorised only as a loop */
 
 /* A switch's cases that call `function(traits, ...)` with each quantized type's traits as constants.

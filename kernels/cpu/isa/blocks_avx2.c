@@ -211,14 +211,25 @@ LKS_INLINE void add_block(lks_type_info type, const uint8_t *block, size_t index
     pass.index = index;
     if (type.block_weights == LKS_GROUP_WEIGHTS)
         load_factors(type, block, &pass.factors);
-    LKS_UNROLL
-    for (size_t g = 0; g < type.block_weights / LKS_GROUP_WEIGHTS; g++) {
-        load_group(type, block, g, n_rows > 1, &pass.group);
-        size_t row = 0;
-        for (; row + LKS_BLOCK_ROWS <= n_rows; row += LKS_BLOCK_ROWS)
-            add_rows(type, &pass, g, row, LKS_BLOCK_ROWS, products, segment);
-        for (; row < n_rows; row++)
-            add_rows(type, &pass, g, row, 1, products, segment);
+    const size_t n_groups = type.block_weights / LKS_GROUP_WEIGHTS;
+    if (n_rows == 1) {
+        LKS_UNROLL
+        for (size_t g = 0; g < n_groups; g++) {
+            load_group(type, block, g, false, &pass.group);
+            add_rows(type, &pass, g, 0, 1, products, segment);
+        }
+    } else {
+        LKS_NO_UNROLL
+        for (size_t g = 0; g < n_groups; g++) {
+            load_group(type, block, g, true, &pass.group);
+            size_t row = 0;
+            LKS_NO_UNROLL
+            for (; row + LKS_BLOCK_ROWS <= n_rows; row += LKS_BLOCK_ROWS)
+                add_rows(type, &pass, g, row, LKS_BLOCK_ROWS, products, segment);
+            LKS_NO_UNROLL
+            for (; row < n_rows; row++)
+                add_rows(type, &pass, g, row, 1, products, segment);
+        }
     }
     if (type.block_weights == LKS_GROUP_WEIGHTS)
         return;

@@ -27,8 +27,9 @@ LKS_INLINE void run_tile(lks_type type, size_t n_vectors, size_t n_rows, const l
     const float *x = chains->x + row * x_stride, *end = x + chains->depth;
     float *out = chains->sums + row * sums_stride + lane;
     lks_lanes sums[LKS_CHAIN_ROWS * MAX_VECTORS], w[MAX_VECTORS];
-    _Pragma("GCC unroll 12") for (size_t i = 0; i < n_rows * n_vectors; i++) sums[i] =
-        lks_lanes_load(out + i / n_vectors * sums_stride + i % n_vectors * LKS_LANES);
+    LKS_UNROLL
+    for (size_t i = 0; i < n_rows * n_vectors; i++)
+        sums[i] = lks_lanes_load(out + i / n_vectors * sums_stride + i % n_vectors * LKS_LANES);
     const uint8_t *ahead = chains->upcoming ? chains->upcoming + lane * chains->depth * element_bytes(type)
                                             : weights + LKS_PREFETCH_BYTES;
     const size_t ahead_step = chains->upcoming ? n_vectors * LKS_LANES * element_bytes(type) : step;
@@ -39,10 +40,12 @@ LKS_INLINE void run_tile(lks_type type, size_t n_vectors, size_t n_rows, const l
         LKS_UNROLL
         for (size_t v = 0; v < n_vectors; v++)
             w[v] = load_weights(type, weights, v);
-        _Pragma("GCC unroll 12") for (size_t i = 0; i < n_rows * n_vectors; i++) sums[i] =
-            lks_lanes_fma(w[i % n_vectors], lks_lanes_all(x[i / n_vectors * x_stride]), sums[i]);
+        LKS_UNROLL
+        for (size_t i = 0; i < n_rows * n_vectors; i++)
+            sums[i] = lks_lanes_fma(w[i % n_vectors], lks_lanes_all(x[i / n_vectors * x_stride]), sums[i]);
     }
-    _Pragma("GCC unroll 12") for (size_t i = 0; i < n_rows * n_vectors; i++)
+    LKS_UNROLL
+    for (size_t i = 0; i < n_rows * n_vectors; i++)
         lks_lanes_store(out + i / n_vectors * sums_stride + i % n_vectors * LKS_LANES, sums[i]);
 }
 

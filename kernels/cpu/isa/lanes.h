@@ -58,7 +58,7 @@ LKS_INLINE lks_two_doubles lks_add_to_odd(lks_two_doubles a, lks_two_doubles b) 
     return (lks_two_doubles)(((lks_two_masks)sum + nearer) | ((nearer | farther) & 1));
 }
 
-static inline lks_lanes lks_lanes_fma(lks_lanes a, lks_lanes b, lks_lanes c) {
+static __attribute__((noinline, unused)) lks_lanes lks_lanes_fma(lks_lanes a, lks_lanes b, lks_lanes c) {
     double products[LKS_LANES], addends[LKS_LANES];
     for (size_t i = 0; i < LKS_LANES; i++) {
         products[i] = (double)a[i] * b[i];
