@@ -8,6 +8,12 @@
 #define MAX_KEYS 704
 #define N_SEQUENCES 3
 #define N_SLOTS 320
+/* Sanitized kernels are about 40 times slower, so there the wide shapes run only once. */
+#ifdef __SANITIZE_ADDRESS__
+#define WIDEST_REPEATED 24
+#else
+#define WIDEST_REPEATED 1024
+#endif
 
 typedef struct {
     uint32_t n_heads, n_kv_heads, head_dim, window;
@@ -328,6 +334,8 @@ static void test_attention_has_the_same_bits_in_any_chunks_and_path(void **state
     (void)state;
     static const uint32_t widths[] = {3, 17, 64, 129, RIG_MAX_ROWS};
     for (const shape *s = shapes; s < shapes + COUNT(shapes); s++) {
+        if (s->n_heads * s->head_dim > WIDEST_REPEATED)
+            continue;
         bench b;
         open_bench(&b, *s);
         stream single = run_alone(&b, 0, 1), shorter = run_alone(&b, 1, 1);
@@ -348,6 +356,8 @@ static void test_attention_has_the_same_bits_among_other_sequences(void **state)
     (void)state;
     static const uint32_t mixes[][N_SEQUENCES] = {{2, 1, 1}, {70, 1, 13}, {5, 300, 2}};
     for (const shape *s = shapes; s < shapes + COUNT(shapes); s++) {
+        if (s->n_heads * s->head_dim > WIDEST_REPEATED)
+            continue;
         bench b;
         open_bench(&b, *s);
         stream alone[N_SEQUENCES], together[N_SEQUENCES];
