@@ -36,6 +36,16 @@ def test_bos_is_added_as_in_tokenizers(family, tool):
         assert tool.encode(text, add_special=True) == family.oracle.encode(text).ids
 
 
+@pytest.mark.parametrize(
+    ("name", "pre"),
+    [("llama3", "llama3"), ("llama3", "llama-v3"), ("llama3", "smaug-bpe"), ("qwen", "deepseek-r1-qwen")],
+)
+def test_other_names_of_a_pre_tokenizer(tool, name, pre):
+    family, text = families.trained(name), mixed_text(8, 20_000)
+    tool.open(family.vocabulary("gguf") | {"pre": pre})
+    assert_same_ids(tool.encode(text, add_special=True), family.oracle.encode(text).ids, family.oracle)
+
+
 def test_gguf_scores_give_the_ids_of_sentencepiece(tool):
     family = families.trained("llama2")
     tool.open(family.vocabulary("gguf"))

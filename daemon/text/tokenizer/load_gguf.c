@@ -13,13 +13,14 @@
 
 /* A GGUF only names its pre-tokenizer. These are the pipelines of those models' own tokenizer.json. */
 typedef struct {
-    const char *names[3];
+    const char *names[4];
     const char *split; /* NULL for GPT-2's */
     bool nfc, digits_first, ignore_merges, add_bos;
 } pipeline;
 
 static const pipeline pipelines[] = {
-    {.names = {"llama-bpe", "llama3", "llama-v3"},
+    /* The converter says smaug-bpe for a Llama 3 whose tokenizer.json forgets BOS, as 3.1's first did. */
+    {.names = {"llama-bpe", "llama3", "llama-v3", "smaug-bpe"},
      .split = WORDS "|\\p{N}{1,3}|" SIGNS "[\\r\\n]*|" SPACES,
      .ignore_merges = true,
      .add_bos = true},
