@@ -8,12 +8,9 @@ from tokenizer import families
 from tokenizer.tool import Tool
 
 CASES = [
-    *(
-        f"{name}-{form}"
-        for name in ("smollm", "llama2", "llama3", "tekken", "qwen", "gpt2")
-        for form in ("json", "gguf")
-    ),
-    "mistral-json",
+    f"{name}-{form}"
+    for name in ("smollm", "llama2", "llama3", "mistral", "tekken", "qwen", "gpt2")
+    for form in ("json", "gguf")
 ]
 
 

@@ -34,14 +34,14 @@ SEQUENCE_KEYS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", 
 @dataclass(frozen=True)
 class Family:
     file: Json
-    gguf: Vocabulary | None
+    gguf: Vocabulary
 
     @functools.cached_property
     def oracle(self) -> Any:
         return oracle_of(self.file)
 
     def vocabulary(self, form: str) -> Vocabulary:
-        return from_json(self.file) if form == "json" else dict(self.gguf or {})
+        return from_json(self.file) if form == "json" else dict(self.gguf)
 
 
 def oracle_of(file: Json) -> Any:
@@ -184,9 +184,7 @@ def _sentencepiece_family(normalizer: Json | None, pre_tokenizer: Json | None, s
     for content in ["<unk>", "<s>", "</s>", *special]:
         add_token(file, content, special=True)
     file["post_processor"] = template(file, ["<s>"], [])
-    if pre_tokenizer:  # a GGUF cannot express Metaspace
-        return Family(file, None)
-    scores = [model.get_score(token) for token in vocab.values()]
+    scores = [model.get_score(token) for token in vocab.values()] + [0.0] * len(special)
     gguf = gguf_of(file, model="llama", merges=[], scores=scores, unk_id=0, bos_id=1, eos_id=2)
     gguf["token_types"][:259] = [UNKNOWN, CONTROL, CONTROL, *256 * [BYTE]]
     return Family(file, gguf)

@@ -46,6 +46,17 @@ def test_other_names_of_a_pre_tokenizer(tool, name, pre):
     assert_same_ids(tool.encode(text, add_special=True), family.oracle.encode(text).ids, family.oracle)
 
 
+@pytest.mark.parametrize("space", ["", " "], ids=["first template", "later template"])
+def test_a_mistral_gguf_has_one_space_before_each_turn(tool, space):
+    """v0.1 and v0.2 have Llama 2's tokens. Their later template writes the space that the tokenizer added."""
+    family = families.trained("llama2")
+    template = "{{ bos_token }}{% for m in messages %}{{ '" + space + "[INST] ' + m.content }}{% endfor %}"
+    tool.open(family.vocabulary("gguf") | {"chat_template": template})
+    pieces = families.sentencepiece_model().encode
+    want = [1, *pieces("[INST] the [/INST] a"), 2, *pieces("[INST] b [/INST]")]
+    assert tool.encode(f"<s>{space}[INST] the [/INST] a</s>{space}[INST] b [/INST]") == want
+
+
 def test_gguf_scores_give_the_ids_of_sentencepiece(tool):
     family = families.trained("llama2")
     tool.open(family.vocabulary("gguf"))

@@ -71,6 +71,7 @@ static json_t *open_tokenizer(lks_tokenizer **tokenizer, const json_t *request) 
         .add_eos = setting(request, "add_eos"),
         .add_space_prefix = setting(request, "add_space_prefix"),
         .stop_ids = bytes_of(request, "stop_ids"),
+        .chat_template = bytes_of(request, "chat_template"),
     };
     lks_error err;
     lks_tokenizer_close(*tokenizer);

@@ -213,6 +213,14 @@ static bool derive_merges(lks_tokenizer *tokenizer, const lks_buffer *stored, lk
     return !tokenizer->bpe.pending.failed || lks_tokenizer_no_memory(err);
 }
 
+/* A GGUF cannot say that only the start of a text gets a space. Mistral's templates rely on that and write
+ * the other spaces themselves: since v0.3, which made [INST] a token, and in the later one of v0.1 and v0.2.
+ */
+static bool template_writes_spaces(const lks_tokenizer *tokenizer, const lks_buffer *template) {
+    return lks_table_traits(&tokenizer->table, lks_tokenizer_find(tokenizer, "[INST]")) & LKS_TRAIT_ADDED ||
+           (template->size > 0 && strstr(template->data, "' [INST] '"));
+}
+
 static bool load_sentencepiece(lks_tokenizer *tokenizer, const lks_vocabulary *vocabulary, lks_error *err) {
     if (!load_roles(tokenizer, vocabulary, true, true, err) ||
         !derive_merges(tokenizer, &vocabulary->scores, err))
@@ -224,6 +232,9 @@ static bool load_sentencepiece(lks_tokenizer *tokenizer, const lks_vocabulary *v
     tokenizer->bpe.unknown = tokenizer->roles[LKS_ROLE_UNK];
     tokenizer->decoding = (lks_decoding){.byte_fallback = true, .strip_first_space = add_space};
     lks_buffer_append(&tokenizer->decoding.space_marker, marker.data, marker.size);
+    if (add_space && template_writes_spaces(tokenizer, &vocabulary->chat_template))
+        return lks_steps_replace(&tokenizer->pre_tokenizer, lks_slice_of(" "), false, marker, err) &&
+               lks_steps_prepend(&tokenizer->pre_tokenizer, marker, true, true, err);
     return (!add_space || lks_steps_prepend(&tokenizer->normalizer, marker, false, false, err)) &&
            lks_steps_replace(&tokenizer->normalizer, lks_slice_of(" "), false, marker, err);
 }
