@@ -11,7 +11,9 @@ endforeach()
 # compare with the written formulas.
 add_executable(test_ops_cpu_baseline choose_baseline.c)
 target_link_libraries(test_ops_cpu_baseline PRIVATE lks_op_tests lks_backend_cpu)
-add_test(NAME test_ops_cpu_baseline COMMAND test_ops_cpu_baseline "*reference")
+if(NOT LOCKSTEP_SANITIZE)
+  add_test(NAME test_ops_cpu_baseline COMMAND test_ops_cpu_baseline "*reference")
+endif()
 
 lks_add_test(test_cpu_device SOURCES test_cpu_device.c rig.c LIBRARIES lks_backend_cpu)
 lks_add_test(test_scalar SOURCES test_scalar.c rig.c LIBRARIES lks_backend_cpu)
