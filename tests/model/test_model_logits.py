@@ -1,5 +1,6 @@
 """Logits against transformers in fp32, and against the same weights stored another way."""
 
+import json
 from dataclasses import replace
 
 import gguf
@@ -131,3 +132,15 @@ def test_the_stated_context_changes_no_bit(logits, tmp_path):
     spec = Spec("mistral", window=32)
     short = logits(tiny_models.write_gguf(tmp_path / "short.gguf", replace(spec, context=32)))
     assert_same_bits(logits(tiny_models.write_gguf(tmp_path / "long.gguf", spec)), short)
+
+
+def test_scaling_added_to_a_new_config_keeps_its_rope_base(logits, tmp_path):
+    """Qwen's instructions for long texts add rope_scaling, and transformers 5 saves the base elsewhere."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    spec = Spec("qwen3", rope_theta=1e6, rope_scaling=yarn)
+    folder = tiny_models.write_folder(tmp_path / "model", spec)
+    want = logits(folder)
+    config = tiny_models.config(spec)
+    config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_same_bits(logits(folder), want)

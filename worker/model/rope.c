@@ -52,6 +52,16 @@ static void read_yarn(const lks_settings *group, uint32_t context, lks_rope *rop
     rope->gain = lks_setting_positive(group, "attention_factor", gain);
 }
 
+/* Someone who adds rope_scaling to a config with rope_parameters does not mean to lose the base. */
+static double read_theta(const lks_settings *config, const lks_settings *group) {
+    lks_settings parameters = lks_setting_group(config, "rope_parameters");
+    const lks_settings *places[] = {group, config, &parameters};
+    for (size_t i = 0; i < LKS_COUNT(places); i++)
+        if (lks_setting(places[i], "rope_theta"))
+            return lks_setting_positive(places[i], "rope_theta", LKS_REQUIRED);
+    return DEFAULT_THETA;
+}
+
 lks_rope lks_rope_from_config(const lks_settings *config, uint32_t context) {
     static const char original[] = "original_max_position_embeddings", partial[] = "partial_rotary_factor";
     lks_settings group = lks_setting_group(config, "rope_scaling");
@@ -69,8 +79,7 @@ lks_rope lks_rope_from_config(const lks_settings *config, uint32_t context) {
     const char *type = lks_setting_text(&group, "rope_type", lks_setting_text(&group, "type", "default"));
     lks_rope rope = {
         .scaling = find_scaling(config, type),
-        .theta = lks_setting_positive(lks_setting(&group, "rope_theta") ? &group : config, "rope_theta",
-                                      DEFAULT_THETA),
+        .theta = read_theta(config, &group),
         .factor = 1,
         .gain = 1,
         .original_context = lks_setting_count(lks_setting(config, original) ? config : &group, original,
