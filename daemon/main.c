@@ -25,7 +25,8 @@ typedef struct {
     uv_work_t preparation;
     lks_served_model model;
     lks_error model_error;
-    bool has_reported; /* to the owner */
+    bool has_text, has_weights; /* the tokenizer and templates are prepared while the worker loads */
+    bool has_reported;          /* to the owner */
     bool stopping;
     int exit_status;
 } supervisor;
@@ -128,13 +129,9 @@ static void prepare_model(uv_work_t *work) {
         lks_error_set(err, err->code, "%s: %s", options->model, err->text);
 }
 
-static void after_preparing(uv_work_t *work, int status) {
-    (void)status; /* it is never cancelled */
-    supervisor *self = work->data;
+static void serve_if_loaded(supervisor *self) {
     const lks_served_model *model = &self->model;
-    if (self->model_error.code != LKS_OK)
-        fail(self, &self->model_error);
-    if (self->stopping)
+    if (self->stopping || !self->has_text || !self->has_weights)
         return;
     if (model->tokenizer && model->facts->vocabulary->chat_template.size > 0 && !model->chat.compiled)
         lks_log(LKS_LOG_WARN, "%s: %s", self->options.model, model->chat.error.text);
@@ -142,11 +139,26 @@ static void after_preparing(uv_work_t *work, int status) {
     announce(self);
 }
 
-static void on_engine_ready(void *context) {
+static void after_preparing(uv_work_t *work, int status) {
+    (void)status; /* it is never cancelled */
+    supervisor *self = work->data;
+    if (self->model_error.code != LKS_OK)
+        fail(self, &self->model_error);
+    self->has_text = true;
+    serve_if_loaded(self);
+}
+
+static void on_model_described(void *context) {
     supervisor *self = context;
     self->model.facts = lks_engine_get_model(self->api.engine);
     self->preparation.data = self;
     uv_queue_work(&self->loop, &self->preparation, prepare_model, after_preparing);
+}
+
+static void on_engine_ready(void *context) {
+    supervisor *self = context;
+    self->has_weights = true;
+    serve_if_loaded(self);
 }
 
 /* ---- Starting ---- */
@@ -167,7 +179,8 @@ static bool start_listening(supervisor *self, lks_error *err) {
 }
 
 static bool start(supervisor *self, lks_error *err) {
-    lks_engine_events events = {.context = self, .ready = on_engine_ready, .failed = fail};
+    lks_engine_events events = {
+        .context = self, .described = on_model_described, .ready = on_engine_ready, .failed = fail};
     return (!self->options.is_private || watch_owner(self, err)) && start_listening(self, err) &&
            lks_engine_open(&self->api.engine, &self->loop, &self->options, events, err);
 }

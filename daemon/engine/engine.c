@@ -43,7 +43,8 @@ static void on_failed(void *context, const lks_error *error) {
     engine->events.failed(engine->events.context, error);
 }
 
-static void describe_model(lks_engine *engine) {
+static void on_described(void *context) {
+    lks_engine *engine = context;
     const lks_model_message *model = &engine->supervisor.model;
     engine->model = (lks_engine_model){
         .name = model->name,
@@ -59,6 +60,8 @@ static void describe_model(lks_engine *engine) {
         .kv_bytes_per_token = model->page_bytes / LKS_PAGE_ROWS,
         .vocabulary = &model->vocabulary,
     };
+    if (!engine->is_stopping)
+        engine->events.described(engine->events.context);
 }
 
 static void announce(const lks_engine *engine) {
@@ -87,7 +90,6 @@ static void on_serving(void *context) {
         on_failed(engine, &err);
         return;
     }
-    describe_model(engine);
     announce(engine);
     engine->events.ready(engine->events.context);
 }
@@ -103,7 +105,8 @@ bool lks_engine_open(lks_engine **out, uv_loop_t *loop, const lks_options *optio
     lks_engine *engine = *out = calloc(1, sizeof *engine);
     if (!engine)
         return lks_fail(err, LKS_ENOMEM, "no host memory for the engine");
-    lks_supervisor_events handlers = {engine, on_serving, lks_dispatch_receive, on_lost, on_failed};
+    lks_supervisor_events handlers = {engine,  on_described, on_serving, lks_dispatch_receive,
+                                      on_lost, on_failed};
     if (!lks_supervisor_open(&engine->supervisor, loop, options, handlers, err)) {
         free(engine);
         *out = NULL;
@@ -136,7 +139,7 @@ void lks_engine_free(lks_engine *engine) {
 }
 
 const lks_engine_model *lks_engine_get_model(const lks_engine *engine) {
-    return engine->sched ? &engine->model : NULL;
+    return engine->model.vocabulary ? &engine->model : NULL;
 }
 
 static void add_schedule(const lks_engine *engine, lks_engine_status *status) {

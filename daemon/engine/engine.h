@@ -19,6 +19,8 @@ typedef struct lks_request lks_request;
 
 typedef struct {
     void *context;
+    void (*described)(
+        void *context);           /* once, when the model's facts are known and its weights start to load */
     void (*ready)(void *context); /* once, when the model can first serve */
     /* At most once: the model did not load, or its worker cannot be brought back. Call lks_engine_stop. */
     void (*failed)(void *context, const lks_error *error);
@@ -51,7 +53,7 @@ typedef struct {
     const lks_vocabulary *vocabulary; /* never NULL, even for a file without a tokenizer */
 } lks_engine_model;
 
-/* NULL before `ready`, then constant. */
+/* NULL before `described`, then constant. */
 const lks_engine_model *lks_engine_get_model(const lks_engine *engine);
 
 typedef enum { LKS_ROLE_PREFILL = 1, LKS_ROLE_DRAFT = 2, LKS_ROLE_VERIFY = 4 } lks_role;

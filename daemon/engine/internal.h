@@ -30,8 +30,9 @@ struct lks_engine {
     uv_timer_t patience; /* for a slow reader of logits */
     bool is_stopping;
 
+    lks_engine_model model; /* from the first time that a worker describes it */
+
     /* From the first time that the worker serves. */
-    lks_engine_model model;
     lks_kv_pool *pool;
     lks_sched *sched;
     uint64_t prompt_tokens, generated_tokens;

@@ -95,6 +95,8 @@ static bool take_model(lks_supervisor *self, lks_link *link, lks_error *err) {
             : !lks_link_read(link, LKS_MESSAGE_MODEL, &self->model, err) || !size_memory(self, err))
         return false;
     lks_process_send(self->process, LKS_CHANNEL_JOBS, LKS_MESSAGE_LOAD, &self->sizes);
+    if (!self->has_served)
+        self->events.described(self->events.context);
     return true;
 }
 

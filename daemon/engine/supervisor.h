@@ -8,6 +8,8 @@
 
 typedef struct {
     void *context;
+    /* The first process has described the model, and `sizes` is set. */
+    void (*described)(void *context);
     /* A process can take steps: the first, or a replacement. */
     void (*serving)(void *context);
     /* A message from a serving process, as in lks_process_events. */

@@ -90,6 +90,13 @@ def test_a_load_error_is_the_loaders_line(rig):
     assert "tiny.gguf" in refusal(rig)
 
 
+def test_a_bad_tokenizer_is_refused_without_waiting_for_the_weights(rig):
+    write_gguf(rig.model, Spec(tokenizer=True))
+    rig.model.write_bytes(rig.model.read_bytes().replace(b"gpt-2", b"gpt-9"))
+    rig.set("hold-load")
+    assert 'tiny.gguf: the pre-tokenizer "gpt-9"' in refusal(rig)
+
+
 def test_the_arena_is_touched_only_as_it_is_used(rig):
     daemon = rig.serve("--worker", "cpu", "--kv-size", "64M")
     arena = Path(f"/proc/{worker_pid(daemon)}/fd/3")
