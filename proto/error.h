@@ -25,7 +25,8 @@ typedef struct {
     char text[512]; /* one line of valid UTF-8, without control characters */
 } lks_error;
 
-/* Fills in err, which may be NULL. Arguments may point into err->text, to add context to a cause. */
+/* Fills in err, which may be NULL. Arguments may point into err->text, to add context to a cause.
+ * A line that is too long loses its middle. */
 void lks_error_set(lks_error *err, lks_code code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 

@@ -282,3 +282,11 @@ def test_weights_that_cannot_be_quantized(refused, tmp_path):
         tmp_path, tensors={"blk.0.ffn_up.weight": Tensor("F32", values.shape, values.tobytes())}
     )
     refused(file, file, "blk.0.ffn_up.weight", "row 70", flags=("--quant", "q8_0"))
+
+
+def test_a_long_path_does_not_crowd_out_the_cause(lockstep, tmp_path):
+    model = tmp_path.joinpath(*["é" * 100] * 5, "model.gguf")
+    model.parent.mkdir(parents=True)
+    model.touch()
+    (line,) = lockstep("run", model, "Hi", "--worker", "cpu", status=1).stderr.splitlines()
+    assert line.endswith("é/model.gguf is empty (0 bytes)")
