@@ -77,16 +77,17 @@ static void release(lks_process *process) {
 
 static void on_child_exit(uv_process_t *child, int64_t status, int signal_number) {
     lks_process *process = child->data;
-    if (process->cause.code == LKS_OK && signal_number != 0)
+    bool is_unexplained = process->cause.code == LKS_OK;
+    if (is_unexplained && signal_number != 0)
         lks_error_set(&process->cause, LKS_EDEVICE, "the %s worker was killed by signal %d (%s)",
                       process->device, signal_number, strsignal(signal_number));
-    else if (process->cause.code == LKS_OK)
+    else if (is_unexplained)
         lks_error_set(&process->cause, LKS_EDEVICE, "the %s worker exited with status %d", process->device,
                       (int)status);
     if (process->is_quitting && status != 0)
         lks_log(LKS_LOG_DEBUG, "%s", process->cause.text);
     release(process);
-    process->events.ended(process->events.context, &process->cause);
+    process->events.ended(process->events.context, &process->cause, is_unexplained);
 }
 
 static bool open_links(lks_process *process, uv_loop_t *loop, lks_error *err) {

@@ -15,8 +15,8 @@ typedef struct {
     /* Returning false kills the process with that error. FAILURE is not passed on: it does the same. */
     bool (*message)(void *context, lks_link *link, lks_message_kind kind, lks_error *err);
     /* The last call, once the process is reaped; the handle dies with it. `cause` is the first error, or else
-     * says how the process ended. */
-    void (*ended)(void *context, const lks_error *cause);
+     * says how the process ended, and then is_unexplained is set. */
+    void (*ended)(void *context, const lks_error *cause, bool is_unexplained);
 } lks_process_events;
 
 /* `device` names the worker in errors, and is borrowed. On failure no event follows. */

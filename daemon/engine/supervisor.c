@@ -130,7 +130,16 @@ static void respawn_later(lks_supervisor *self, const lks_error *cause) {
                    ((uint64_t)FIRST_BACKOFF_MS << doublings) - FIRST_BACKOFF_MS, 0);
 }
 
-static void on_ended(void *context, const lks_error *cause) {
+/* The usual killer is the kernel, short of memory. */
+static void fail_while_loading(lks_supervisor *self, const lks_error *death) {
+    lks_error error;
+    lks_error_set(&error, death->code, "%s: %s while loading %s of weights; %s of host memory is available",
+                  self->options->model, death->text, lks_size_as_text(self->model.weight_bytes).text,
+                  lks_size_as_text(lks_host_memory_read("").available).text);
+    self->events.failed(self->events.context, &error);
+}
+
+static void on_ended(void *context, const lks_error *cause, bool is_unexplained) {
     lks_supervisor *self = context;
     lks_worker_phase reached = self->phase;
     self->process = NULL;
@@ -149,6 +158,8 @@ static void on_ended(void *context, const lks_error *cause) {
         self->may_fall_back = false;
         choose(self, cpu_worker);
         uv_timer_start(&self->respawn, start_process, 0, 0);
+    } else if (is_unexplained && reached == LKS_WORKER_LOADING) {
+        fail_while_loading(self, cause);
     } else {
         self->events.failed(self->events.context, cause);
     }
@@ -164,7 +175,7 @@ static void start_process(uv_timer_t *timer) {
     if (!find_program(&self->choice, program, &err) ||
         !lks_process_start(&self->process, timer->loop, program, self->device, self->arena_fd, events,
                            &err)) {
-        on_ended(self, &err);
+        on_ended(self, &err, false);
         return;
     }
     lks_open_message request = {

@@ -1,6 +1,7 @@
 """Choosing, refusing, losing and replacing workers."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -95,6 +96,17 @@ def test_a_bad_tokenizer_is_refused_without_waiting_for_the_weights(rig):
     rig.model.write_bytes(rig.model.read_bytes().replace(b"gpt-2", b"gpt-9"))
     rig.set("hold-load")
     assert 'tiny.gguf: the pre-tokenizer "gpt-9"' in refusal(rig)
+
+
+def test_a_worker_killed_while_it_loads_is_reported_with_the_model(rig):
+    """This is how a model ends that fits the machine, but not beside what else is running."""
+    rig.set("hold-load")
+    daemon = rig.serve(wait=False)
+    rig.wait_until_holding()
+    os.kill(worker_pid(daemon), signal.SIGKILL)
+    daemon.process.wait(60)
+    daemon.stop(status=1)
+    assert re.search(r"tiny.gguf: .* killed by signal 9 .* while loading [\d.]+ KiB", daemon.log())
 
 
 def test_the_arena_is_touched_only_as_it_is_used(rig):
