@@ -97,15 +97,14 @@ __device__ __forceinline__ void sum_segment(float (&sums)[16][4], uint32_t n_k, 
                 wgmma(sums, a[f], x + (half * x_half_bytes + 32 * f) / 16, k + half + f > 0);
             commit_wgmmas();
             await_wgmmas<1>();
-            if (half == 0 && k > 0 && lane == 0)
+            if (half == 0 && k > 0)
                 arrive(in_use);
         }
         in_use = pipe.drained + pipe.stage;
     }
     await_wgmmas<0>();
     pin_sums(sums);
-    if (lane == 0)
-        arrive(in_use);
+    arrive(in_use);
 }
 
 template <class Tile>
@@ -132,7 +131,7 @@ __global__ void __launch_bounds__(threads, 1)
     __shared__ uint64_t filled[ring_shape<Tile>::stages], drained[ring_shape<Tile>::stages];
     if (threadIdx.x < ring_shape<Tile>::stages) {
         init_barrier(filled + threadIdx.x, 1);
-        init_barrier(drained + threadIdx.x, math_warps);
+        init_barrier(drained + threadIdx.x, 32 * math_warps);
     }
     __syncthreads();
     await_earlier_kernels();

@@ -58,7 +58,6 @@ template <int Blocks>
 __global__ void __launch_bounds__(32 * max_segments, Blocks <= 2 ? 2 : 1)
     multiply(const __grid_constant__ matmul_job job) {
     extern __shared__ __align__(16) uint8_t rings[];
-    start_next_kernel();
     uint32_t segment = __shfl_sync(all_lanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     uint32_t first_row = blockIdx.x * block_rows;
     matmul_part part = job.locate(first_row);
@@ -73,6 +72,9 @@ __global__ void __launch_bounds__(32 * max_segments, Blocks <= 2 ? 2 : 1)
                              part.tiles + tile_index(first_row, first_k, job.k_tiles) * Tile::bytes, 2 * n_k);
         sum_segment(sums, job.x, ring, first_k, n_k);
     });
+
+    /* Any sooner, the next matmul would compete with this one for memory. */
+    start_next_kernel();
 
     /* The drained rings now carry the sums. The warps share out the rows of x. */
     auto sums_of = [&](uint32_t owner) { return reinterpret_cast<float *>(rings + owner * ring_bytes); };

@@ -352,6 +352,18 @@ static void test_attention_has_the_same_bits_in_any_chunks_and_path(void **state
     }
 }
 
+/* The second chunk is short and starts past a part's edge, so a GPU spreads it over blocks. */
+static void test_sweep_of_attention(void **state) {
+    (void)state;
+    for (const shape *s = shapes; s < shapes + COUNT(shapes); s++) {
+        bench b;
+        open_bench(&b, *s);
+        stream whole = run_alone(&b, 1, RIG_MAX_ROWS);
+        expect_same_run(&b, run_alone(&b, 1, 280), whole);
+        rig_close(&b.rig);
+    }
+}
+
 static void test_attention_has_the_same_bits_among_other_sequences(void **state) {
     (void)state;
     static const uint32_t mixes[][N_SEQUENCES] = {{2, 1, 1}, {70, 1, 13}, {5, 300, 2}};
@@ -390,6 +402,7 @@ int run_attention_tests(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_attention_matches_the_reference),
         cmocka_unit_test(test_attention_has_the_same_bits_in_any_chunks_and_path),
+        cmocka_unit_test(test_sweep_of_attention),
         cmocka_unit_test(test_attention_has_the_same_bits_among_other_sequences),
         cmocka_unit_test(test_attention_stays_finite_on_huge_inputs),
     };

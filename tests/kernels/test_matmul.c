@@ -227,6 +227,26 @@ static void test_a_row_has_the_same_bits_in_any_batch_and_path(void **state) {
     }
 }
 
+/* The sweeps reach every kernel in few launches, for sanitizers that slow each one. K wraps every ring. */
+static void test_sweep_of_matmuls(void **state) {
+    (void)state;
+    enum { ROWS = 19, COLS = 6400, MOST = 40 };
+    static const uint32_t batches[] = {1, 9, 17};
+    test_rig rig;
+    rig_open(&rig, (lks_limits){.max_rows = MOST, .max_cols = COLS});
+    const float *x = rig_randoms(&rig, (size_t)MOST * COLS, 0, 2);
+    for (size_t t = 0; t < COUNT(all_types); t++) {
+        problem task = {&rig, {make_weights(&rig, all_types[t], ROWS, COLS, RANDOM_CODES)}, .n_parts = 1};
+        rig.path.plain = true;
+        const float *want = multiply(&task, x, MOST);
+        rig.path.plain = false;
+        check_batch(&task, x, want, 0, MOST);
+        for (size_t i = 0; i < COUNT(batches); i++)
+            check_batch(&task, x, want, 2, batches[i]);
+    }
+    rig_close(&rig);
+}
+
 static void test_a_nan_row_spoils_no_other(void **state) {
     (void)state;
     for (size_t t = 0; t < COUNT(all_types); t++) {
@@ -250,6 +270,7 @@ int run_matmul_tests(void) {
         cmocka_unit_test(test_huge_tiny_and_zero_rows_side_by_side),
         cmocka_unit_test(test_extreme_codes_do_not_overflow),
         cmocka_unit_test(test_a_row_has_the_same_bits_in_any_batch_and_path),
+        cmocka_unit_test(test_sweep_of_matmuls),
         cmocka_unit_test(test_a_nan_row_spoils_no_other),
     };
     return cmocka_run_group_tests_name("matmul", tests, NULL, NULL);

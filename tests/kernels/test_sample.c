@@ -183,6 +183,11 @@ static void test_sampling_equals_the_sorted_reference(void **state) {
     check_random_rows(151936, 18);
 }
 
+static void test_sweep_of_samplers(void **state) {
+    (void)state;
+    check_random_rows(1500, 24);
+}
+
 /* Draws at many positions under one seed, against probabilities worked out by hand. */
 static void test_draws_follow_the_softmax(void **state) {
     (void)state;
@@ -257,6 +262,7 @@ static void test_logprobs_are_the_log_softmax(void **state) {
 int run_sample_tests(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_sampling_equals_the_sorted_reference),
+        cmocka_unit_test(test_sweep_of_samplers),
         cmocka_unit_test(test_draws_follow_the_softmax),
         cmocka_unit_test(test_logprobs_are_the_log_softmax),
     };
