@@ -38,3 +38,40 @@ void lks_row_to_f32(lks_type type, const void *row, size_t cols, float *out) {
         }
     }
 }
+
+#define F16_EXPONENT 0x7C00u
+#define BF16_EXPONENT 0x7F80u /* also that of an F32's upper half */
+
+/* Adding one to an exponent of all ones carries into the sign bit, so four words are tested at once. */
+static bool exponents_are_finite(const uint8_t *bytes, size_t size, uint64_t exponents) {
+    uint64_t ones = exponents & ~(exponents << 1), carries = 0, words = 0;
+    size_t at = 0;
+    for (; at + sizeof words <= size; at += sizeof words) {
+        memcpy(&words, bytes + at, sizeof words);
+        carries |= (words & exponents) + ones;
+    }
+    words = 0;
+    memcpy(&words, bytes + at, size - at);
+    return ((carries | ((words & exponents) + ones)) & 0x8000800080008000u) == 0;
+}
+
+/* Flattened, so that nothing but the block's two floats is decoded. */
+__attribute__((flatten)) bool lks_row_is_finite(lks_type type, const void *row, size_t cols) {
+    switch (type) {
+#define FINITE_CASE(name, id, weights, ...)                                                                  \
+    case LKS_TYPE_##name:                                                                                    \
+        for (size_t g = 0; g < cols / LKS_GROUP_WEIGHTS; g += (weights) / LKS_GROUP_WEIGHTS) {               \
+            lks_group group;                                                                                 \
+            lks_decode_group(LKS_TYPE_##name, row, g, &group);                                               \
+            if ((group.d & F16_EXPONENT) == F16_EXPONENT || (group.dmin & F16_EXPONENT) == F16_EXPONENT)     \
+                return false;                                                                                \
+        }                                                                                                    \
+        return true;
+        LKS_QUANT_TYPES(FINITE_CASE)
+    case LKS_TYPE_F32:
+        return exponents_are_finite(row, 4 * cols, BF16_EXPONENT * 0x0001000000010000u);
+    default:
+        return exponents_are_finite(
+            row, 2 * cols, (type == LKS_TYPE_F16 ? F16_EXPONENT : BF16_EXPONENT) * 0x0001000100010001u);
+    }
+}

@@ -50,6 +50,8 @@ const lks_type_info *lks_type_find(uint32_t id);
 size_t lks_row_bytes(lks_type type, size_t cols);
 /* Widens a row in the file's layout to f32. The row may be unaligned. */
 void lks_row_to_f32(lks_type type, const void *row, size_t cols, float *out);
+/* False if a weight of the row is NaN or infinite. */
+bool lks_row_is_finite(lks_type type, const void *row, size_t cols);
 
 #ifdef __cplusplus
 }

@@ -126,10 +126,10 @@ def test_requests_that_did_not_share_steps_prove_nothing(lockstep, small_model):
     assert all("did not all share steps" in report["paths"][name]["reason"] for name in CROWDS)
 
 
-def test_logits_that_are_all_nan_prove_nothing(lockstep, tmp_path):
+def test_logits_that_are_all_alike_prove_nothing(lockstep, tmp_path):
     tensors = weights(Spec())
     kind, shape, data = tensors["model.norm.weight"]
-    tensors["model.norm.weight"] = Tensor(kind, shape, b"\xff" * len(data))
+    tensors["model.norm.weight"] = Tensor(kind, shape, bytes(len(data)))
     write_safetensors(write_folder(tmp_path, Spec()) / "model.safetensors", tensors)
     assert lockstep("check", tmp_path, "--tokens", "20", status=1).stdout == ""
 

@@ -185,6 +185,25 @@ def test_a_bad_config(refused, folder, changes, cause):
     refused(edit_config(folder, changes), folder / "config.json", cause)
 
 
+@pytest.mark.parametrize("kind", tiny_models.FLOAT_TYPES + tiny_models.QUANT_TYPES)
+def test_a_nan_in_the_last_block_of_a_matrix(refused, tmp_path, kind):
+    spec, name = Spec(**tiny_models.WIDE, layers=1, types=(kind,)), "blk.0.attn_k.weight"
+    tensors = tiny_models.gguf_tensors(spec)
+    _, shape, data = tensors[name]
+    block = gguf_writer.byte_count(kind, 1 if kind in tiny_models.FLOAT_TYPES else 256)
+    tensors[name] = Tensor(kind, shape, data[:-block] + b"\xff" * block)
+    model = gguf_writer.write(tmp_path / "m.gguf", tiny_models.gguf_metadata(spec), tensors)
+    refused(model, model, name, "NaN")
+
+
+def test_an_infinity_in_a_norm(refused, tmp_path):
+    values = np.append(np.ones(SPEC.hidden - 1), -np.inf).astype(np.float32)
+    model = write_gguf(
+        tmp_path, tensors={"output_norm.weight": Tensor("F32", values.shape, values.tobytes())}
+    )
+    refused(model, model, "output_norm.weight", "infinity")
+
+
 def test_a_config_for_other_weights(refused, tmp_path):
     def with_config(spec, **changes):
         return edit_config(tiny_models.write_folder(tmp_path, spec), changes)
@@ -275,9 +294,10 @@ def test_a_bad_safetensors_entry(refused, folder, tensor, cause):
     refused(folder, file, "model.norm.weight", cause)
 
 
-def test_weights_that_cannot_be_quantized(refused, tmp_path):
+@pytest.mark.parametrize("value", [np.nan, 1e30])
+def test_weights_that_cannot_be_quantized(refused, tmp_path, value):
     values = np.ones((160, 96), np.float32)
-    values[70, 5] = np.nan
+    values[70, 5] = value
     file = write_gguf(
         tmp_path, tensors={"blk.0.ffn_up.weight": Tensor("F32", values.shape, values.tobytes())}
     )

@@ -54,6 +54,14 @@ static size_t stored_row(uint32_t row, uint32_t paired_head_dim) {
     return row - within + within % half * 2 + within / half;
 }
 
+/* Kernels saturate some NaNs and spread others, so a damaged weight would give nonsense and no error. */
+static bool check_finite(const lks_file *file, const lks_tensor *tensor, size_t index, const void *row,
+                         size_t cols, lks_error *err) {
+    return lks_row_is_finite(tensor->type->type, row, cols) ||
+           lks_fail(err, LKS_EFORMAT, "%s is damaged: row %zu of tensor %s holds a NaN or an infinity",
+                    file->path, index, tensor->name);
+}
+
 bool lks_read_vector(const lks_source *source, const lks_weight *weight, float *out, lks_error *err) {
     bool ok = true;
     for (uint32_t p = 0; ok && p < weight->n_parts; p++) {
@@ -62,7 +70,9 @@ bool lks_read_vector(const lks_source *source, const lks_weight *weight, float *
         float *widened = malloc(rows * sizeof *widened + tensor->bytes);
         if (!widened)
             return lks_fail(err, LKS_ENOMEM, "no memory to read tensor %s", tensor->name);
-        ok = lks_file_read(&source->files[tensor->file], tensor->offset, widened + rows, tensor->bytes, err);
+        const lks_file *file = &source->files[tensor->file];
+        ok = lks_file_read(file, tensor->offset, widened + rows, tensor->bytes, err) &&
+             check_finite(file, tensor, 0, widened + rows, rows, err);
         if (ok)
             lks_row_to_f32(tensor->type->type, widened + rows, rows, widened);
         for (uint32_t i = 0; ok && i < rows; i++)
@@ -95,12 +105,15 @@ static void *fill_slice(void *argument) {
     size_t to_bytes = lks_row_bytes(weight->type, weight->cols);
     bool ok = lks_file_read(job->file, tensor->offset + job->first_row * from_bytes, job->stored,
                             job->n_rows * from_bytes, &job->err);
+    for (size_t row = 0; ok && row < job->n_rows; row++)
+        ok = check_finite(job->file, tensor, job->first_row + row, job->stored + row * from_bytes,
+                          weight->cols, &job->err);
     for (uint32_t row = 0; ok && job->converted && row < job->n_rows; row++) {
         size_t from = stored_row(row, weight->parts[0].paired_head_dim);
         ok = convert_row(tensor->type->type, job->stored + from * from_bytes, weight->type,
                          job->converted + row * to_bytes, weight->cols) ||
              lks_fail(&job->err, LKS_EFORMAT,
-                      "%s: cannot quantize tensor %s: row %zu holds a NaN, an infinity or a huge value",
+                      "%s: cannot quantize tensor %s: row %zu holds a value too large for its scale",
                       job->file->path, tensor->name, job->first_row + from);
     }
     return NULL;
