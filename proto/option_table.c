@@ -13,7 +13,8 @@
 const lks_flag lks_flags[] = {
     FLAG("max-tokens", "N", COUNT, LKS_ON(RUN), max_tokens, 1, MAX_TOKENS,
          "end an answer after N tokens (default: when the context is full)"),
-    FLAG("temperature", "T", REAL, LKS_ON(RUN), temperature, 0, 100, "0 is greedy (default: the model's)"),
+    FLAG("temperature", "T", REAL, LKS_ON(RUN), temperature, 0, 100,
+         "0 is greedy (default: the model's, else 0.3)"),
     FLAG("top-k", "N", INTEGER, LKS_ON(RUN), top_k, 0, MAX_TOKENS, "keep the N likeliest tokens; 0 is off"),
     FLAG("top-p", "P", REAL, LKS_ON(RUN), top_p, 0, 1, "keep the likeliest tokens that hold this share"),
     FLAG("min-p", "P", REAL, LKS_ON(RUN), min_p, 0, 1, "drop tokens below this share of the likeliest"),

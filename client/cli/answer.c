@@ -6,6 +6,10 @@
 
 #include "client/cli/io.h"
 
+#define CAUTIOUS_TEMPERATURE 0.3
+#define CAUTIOUS_TOP_P 0.9
+#define CAUTIOUS_REPETITION_PENALTY 1.05
+
 typedef struct {
     lks_buffer *text;
     bool to_terminal, was_cut;
@@ -30,6 +34,18 @@ bool lks_answer_prepare(json_t *body, const lks_options *options, lks_error *err
                          err)) &&
            (!options->system ||
             lks_json_add_message(body, "system", options->system, strlen(options->system), err));
+}
+
+/* Drawing from the whole distribution soon derails a small model, and a low temperature alone makes it loop.
+ */
+bool lks_answer_temper(json_t *body, const lks_options *options, const lks_facts *facts, lks_error *err) {
+    bool chosen =
+        options->temperature >= 0 || options->top_k >= 0 || options->top_p >= 0 || options->min_p >= 0;
+    if (chosen || !facts->samples_unshaped)
+        return true;
+    return set_real(body, "temperature", CAUTIOUS_TEMPERATURE, err) &&
+           set_real(body, "top_p", CAUTIOUS_TOP_P, err) &&
+           set_real(body, "repetition_penalty", CAUTIOUS_REPETITION_PENALTY, err);
 }
 
 static bool print_event(void *context, const struct lockstep_event *event, lks_error *err) {

@@ -6,6 +6,17 @@ static bool is_true(const json_t *object, const char *key) {
     return json_is_true(json_object_get(object, key));
 }
 
+static bool is_unshaped(const json_t *sampling) {
+    static const struct {
+        const char *key;
+        double neutral;
+    } fields[] = {{"temperature", 1}, {"top_k", 0}, {"top_p", 1}, {"min_p", 0}, {"repetition_penalty", 1}};
+    for (size_t i = 0; i < LKS_COUNT(fields); i++)
+        if (json_number_value(json_object_get(sampling, fields[i].key)) != fields[i].neutral)
+            return false;
+    return true;
+}
+
 lks_label lks_worker_label(const json_t *worker) {
     lks_label label = lks_text_label(worker, "device");
     size_t used = strlen(label.text);
@@ -41,6 +52,7 @@ void lks_facts_read(lks_facts *facts, const json_t *status) {
         .has_model = json_is_object(model),
         .has_tokenizer = is_true(model, "has_tokenizer"),
         .has_chat_template = is_true(model, "has_chat_template"),
+        .samples_unshaped = is_unshaped(json_object_get(model, "sampling")),
         .name = lks_text_label(model, "name"),
         .vocabulary = (uint32_t)lks_json_count(model, "vocabulary"),
         .context = (uint32_t)lks_json_count(model, "context"),

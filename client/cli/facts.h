@@ -9,6 +9,7 @@
 typedef struct {
     uint64_t pid;
     bool has_model, has_tokenizer, has_chat_template;
+    bool samples_unshaped; /* by default at temperature 1, with no cut and no penalty */
     lks_label name;
     uint32_t vocabulary, context;
     uint64_t weight_bytes, weight_bytes_per_token, kv_bytes_per_token;

@@ -60,6 +60,7 @@ bool lks_command_run(const lks_options *options, lks_error *err) {
         ok = read_prompt(options, &prompt, err) &&
              lks_json_add_message(body, "user", prompt.data, prompt.size, err);
     ok = ok && lks_session_open(&session, options, err) && check_model(&session, options, chats, err) &&
+         lks_answer_temper(body, options, &session.facts, err) &&
          (chats ? lks_chat(&session, body, err) : answer_once(&session, body, &prompt, err));
     lks_session_close(&session);
     lks_buffer_free(&prompt);

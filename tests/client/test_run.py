@@ -4,11 +4,13 @@ import subprocess
 
 import pytest
 
-from support.mock_daemon import DONE, Reply, event, mock_daemon
+from support.mock_daemon import DONE, STATUS, Reply, event, mock_daemon
 from support.scripted_model import update_files
 from support.tiny_models import Spec, write_folder, write_gguf
 
 SHORT = ("--max-tokens", "9", "--temperature", "0")
+NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+CAUTIOUS = {"temperature": 0.3, "top_p": 0.9, "repetition_penalty": 1.05}
 
 
 def as_printed(text):
@@ -26,14 +28,15 @@ def test_the_answer_is_the_chat_routes(lockstep, chat_model, running):
     assert lockstep("run", "--connect", running.socket, "héllo", *flags).stdout == private.stdout
 
 
-def sent_body(lockstep, *args, **options):
+def sent_body(lockstep, *args, sampling=None, **options):
     bodies = []
+    status = STATUS | {"model": STATUS["model"] | {"sampling": sampling}}
 
     def answer(_, body):
         bodies.append(body)
         return Reply([event("ok", "stop"), DONE])
 
-    with mock_daemon(answer) as socket:
+    with mock_daemon(answer, lambda: status) as socket:
         done = lockstep("run", "--connect", socket, *args, **options)
     assert (done.stdout, done.stderr) == ("ok\n", "")
     return bodies[0]
@@ -46,6 +49,30 @@ def test_only_the_flags_given_are_sent(lockstep):
     body = sent_body(lockstep, "hi", "--top-p=0.5", "--min-p=0", "--top-k=0", "--seed=0", "--think=off")
     assert (body["top_p"], body["min_p"], body["top_k"], body["seed"]) == (0.5, 0, 0, 0)
     assert body["chat_template_kwargs"] == {"enable_thinking": False}
+
+
+@pytest.mark.parametrize(
+    ("stated", "flags", "sent"),
+    [
+        ({}, [], CAUTIOUS),
+        ({}, ["--seed=1", "--max-tokens=5"], CAUTIOUS),
+        *(({}, [f"--{key.replace('_', '-')}=0"], {key: 0}) for key in NEUTRAL if key != "repetition_penalty"),
+        *(({key: value + 1}, [], {}) for key, value in NEUTRAL.items()),
+    ],
+)
+def test_sampling_is_cautious_only_if_nobody_chose(lockstep, stated, flags, sent):
+    body = sent_body(lockstep, "hi", *flags, sampling=NEUTRAL | stated)
+    assert {key: body[key] for key in NEUTRAL if key in body} == sent
+
+
+def test_a_model_without_sampling_defaults_is_run_cautiously(lockstep, running):
+    body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 30, "seed": 3}
+    plain, cautious = (
+        running.call("/v1/chat/completions", body | fields)["choices"][0]["message"]["content"]
+        for fields in ({}, CAUTIOUS)
+    )
+    done = lockstep("run", "--connect", running.socket, "hi", "--max-tokens=30", "--seed=3")
+    assert done.stdout == as_printed(cautious) != as_printed(plain)
 
 
 @pytest.mark.parametrize(
