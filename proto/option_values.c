@@ -104,15 +104,18 @@ static const char *canonical_choice(const char *text) {
     return text;
 }
 
+static bool is_backend(const char *text, size_t length) {
+    return (length == 3 && strncmp(text, "cpu", length) == 0) ||
+           (length == 4 && strncmp(text, "cuda", length) == 0);
+}
+
 static bool read_worker(const char *text, lks_worker_list *list) {
     lks_worker_option worker = {0};
     size_t length = strcspn(text, ":");
-    if (length >= sizeof worker.backend || list->count == LKS_MAX_WORKER_OPTIONS)
+    if (!is_backend(text, length) || list->count == LKS_MAX_WORKER_OPTIONS)
         return false;
     memcpy(worker.backend, text, length);
     bool is_cpu = strcmp(worker.backend, "cpu") == 0;
-    if (!is_cpu && strcmp(worker.backend, "cuda") != 0)
-        return false;
     const char *end = text + length;
     uint64_t index = 0;
     if (*end == ':' && !read_whole(end + 1, &end, &index))
@@ -179,7 +182,7 @@ static void describe_value(const lks_flag *flag, char *text, size_t size) {
     else if (flag->kind == LKS_FLAG_SIZE)
         words = "a size such as 512M or 16G";
     else if (flag->kind == LKS_FLAG_WORKER)
-        words = "cpu or cuda:N, at most 16 times";
+        words = "cpu or cuda:N";
     else if (flag->kind == LKS_FLAG_COUNT || flag->kind == LKS_FLAG_INTEGER)
         numbers = "a whole number";
     else if (flag->kind == LKS_FLAG_COUNTS)
@@ -192,12 +195,32 @@ static void describe_value(const lks_flag *flag, char *text, size_t size) {
         snprintf(text, size, "%s", words);
 }
 
+static bool refuse_worker(const char *text, const lks_worker_list *list, lks_error *err) {
+    if (list->count == LKS_MAX_WORKER_OPTIONS)
+        return lks_fail(err, LKS_EINVAL, "--worker is given more than %d times", LKS_MAX_WORKER_OPTIONS);
+    int kind = (int)strcspn(text, ":,");
+    if (!is_backend(text, (size_t)kind))
+        return lks_fail(err, LKS_EINVAL,
+                        "--worker %s: there is no worker for '%.*s' devices; use cpu or cuda:N", text, kind,
+                        text);
+    const char *settings = strchr(text, ',');
+    if (settings)
+        return lks_fail(
+            err, LKS_EINVAL,
+            "--worker %s: '%s' is not supported; a worker is one device that runs the whole model", text,
+            settings);
+    return lks_fail(err, LKS_EINVAL, "--worker takes cpu or cuda:N, with N from 0 to %d, not '%s'",
+                    MAX_DEVICE_INDEX, text);
+}
+
 bool lks_flag_read(const lks_flag *flag, const char *value, lks_options *options, lks_error *err) {
     lks_options changed = *options;
     if (read_value(flag, value, (char *)&changed + flag->offset)) {
         *options = changed;
         return true;
     }
+    if (flag->kind == LKS_FLAG_WORKER && value && *value)
+        return refuse_worker(value, &options->workers, err);
     char wanted[128];
     describe_value(flag, wanted, sizeof wanted);
     if (!value)
