@@ -4,8 +4,11 @@
 #include <histedit.h>
 #include <langinfo.h>
 #include <locale.h>
+#include <poll.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/signalfd.h>
 #include <unistd.h>
 #include <wchar.h>
 
@@ -19,6 +22,9 @@ struct lks_editor {
     EditLine *line;
     History *history;
     lks_cancel cancel;
+    /* Not left to libedit, whose handlers work once and pass each signal on to the whole process group. */
+    sigset_t terminal_signals;
+    int signal_fd;
     bool marks_pastes;
     lks_buffer message;
 };
@@ -29,13 +35,52 @@ static char *prompt(EditLine *line) {
     return text;
 }
 
+static void mark_pastes(const lks_editor *editor, bool on) {
+    if (editor->marks_pastes)
+        fputs(on ? "\033[?2004h" : "\033[?2004l", stderr);
+}
+
+/* The shell gets the terminal as it left it. */
+static void suspend(const lks_editor *editor) {
+    mark_pastes(editor, false);
+    el_set(editor->line, EL_PREP_TERM, 0);
+    raise(SIGTSTP);
+    sigprocmask(SIG_UNBLOCK, &editor->terminal_signals, NULL);
+    sigprocmask(SIG_BLOCK, &editor->terminal_signals, NULL);
+    el_set(editor->line, EL_PREP_TERM, 1);
+    mark_pastes(editor, true);
+    el_resize(editor->line);
+    el_set(editor->line, EL_REFRESH);
+}
+
+/* False if the wait was cancelled. */
+static bool await_key(const lks_editor *editor) {
+    struct pollfd watches[] = {{.fd = STDIN_FILENO, .events = POLLIN},
+                               {.fd = editor->signal_fd, .events = POLLIN},
+                               {.fd = editor->cancel.fd, .events = POLLIN}};
+    while (poll(watches, LKS_COUNT(watches), -1) >= 0 || errno == EINTR) {
+        struct signalfd_siginfo info;
+        if (!lks_cancel_check(editor->cancel, NULL))
+            return false;
+        if (read(editor->signal_fd, &info, sizeof info) == sizeof info) {
+            if (info.ssi_signo == SIGTSTP)
+                suspend(editor);
+            else
+                el_resize(editor->line);
+        } else if (watches[0].revents) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* In place of libedit's reader, which misses a signal that comes just before it blocks. */
 static int read_character(EditLine *line, wchar_t *character) {
     lks_editor *editor = NULL;
     el_get(line, EL_CLIENTDATA, &editor);
     mbstate_t state = {0};
     *character = L'\0';
-    while (lks_cancel_wait(editor->cancel, STDIN_FILENO, NULL)) {
+    while (await_key(editor)) {
         char byte = 0;
         ssize_t count = read(STDIN_FILENO, &byte, 1);
         if (count < 0 && (errno == EINTR || errno == EAGAIN))
@@ -85,7 +130,6 @@ static void configure(lks_editor *editor) {
     EditLine *line = editor->line;
     el_set(line, EL_CLIENTDATA, editor);
     el_set(line, EL_EDITOR, "emacs");
-    el_set(line, EL_SIGNAL, 1);
     el_set(line, EL_PROMPT, prompt);
     el_set(line, EL_HIST, history, editor->history);
     el_set(line, EL_GETCFN, read_character);
@@ -98,14 +142,27 @@ static void configure(lks_editor *editor) {
         isatty(STDOUT_FILENO) && isatty(STDERR_FILENO) && terminal && strcmp(terminal, "dumb") != 0;
 }
 
+static bool acquire(lks_editor *editor, lks_error *err) {
+    sigemptyset(&editor->terminal_signals);
+    sigaddset(&editor->terminal_signals, SIGTSTP);
+    sigaddset(&editor->terminal_signals, SIGWINCH);
+    editor->signal_fd = signalfd(-1, &editor->terminal_signals, SFD_CLOEXEC | SFD_NONBLOCK);
+    if (editor->signal_fd < 0)
+        return lks_fail(err, LKS_EIO, "cannot create a signalfd: %s", strerror(errno));
+    editor->history = history_init();
+    editor->line = el_init("lockstep", stdin, stderr, stderr);
+    return (editor->history && editor->line) || lks_out_of_memory(err);
+}
+
 bool lks_editor_open(lks_editor **out, lks_cancel cancel, lks_error *err) {
     use_utf8();
     lks_editor *editor = *out = calloc(1, sizeof *editor);
-    if (!editor || !(editor->history = history_init()) ||
-        !(editor->line = el_init("lockstep", stdin, stderr, stderr))) {
+    if (!editor)
+        return lks_out_of_memory(err);
+    if (!acquire(editor, err)) {
         lks_editor_close(editor);
         *out = NULL;
-        return lks_out_of_memory(err);
+        return false;
     }
     editor->cancel = cancel;
     configure(editor);
@@ -113,12 +170,12 @@ bool lks_editor_open(lks_editor **out, lks_cancel cancel, lks_error *err) {
 }
 
 const char *lks_editor_read(lks_editor *editor) {
-    if (editor->marks_pastes)
-        fputs("\033[?2004h", stderr);
+    sigprocmask(SIG_BLOCK, &editor->terminal_signals, NULL);
+    mark_pastes(editor, true);
     int size = 0;
     const char *typed = el_gets(editor->line, &size);
-    if (editor->marks_pastes)
-        fputs("\033[?2004l", stderr);
+    mark_pastes(editor, false);
+    sigprocmask(SIG_UNBLOCK, &editor->terminal_signals, NULL);
     if (!lks_cancel_check(editor->cancel, NULL))
         return "";
     lks_buffer *message = &editor->message;
@@ -142,6 +199,8 @@ void lks_editor_close(lks_editor *editor) {
         el_end(editor->line);
     if (editor->history)
         history_end(editor->history);
+    if (editor->signal_fd >= 0)
+        close(editor->signal_fd);
     lks_buffer_free(&editor->message);
     free(editor);
 }

@@ -17,7 +17,7 @@ from support.daemon import assert_no_sanitizer_report, environment
 from support.mock_daemon import DONE, Reply, event, mock_daemon
 
 PATIENCE_SECONDS = 60
-CTRL_C, CTRL_D, UP, LEFT, BACKSPACE = "\x03", "\x04", "\x1b[A", "\x1b[D", "\x7f"
+CTRL_C, CTRL_D, CTRL_Z, UP, LEFT, BACKSPACE = "\x03", "\x04", "\x1a", "\x1b[A", "\x1b[D", "\x7f"
 
 
 def take_terminal():
@@ -26,12 +26,12 @@ def take_terminal():
 
 
 class Terminal:
-    def __init__(self, program, *args):
+    def __init__(self, *command):
         self.master, self.slave = os.openpty()
         self.modes = termios.tcgetattr(self.slave)
         self.unread = b""
         self.process = subprocess.Popen(
-            [program, "run", *args],
+            command,
             stdin=self.slave,
             stdout=self.slave,
             stderr=self.slave,
@@ -78,7 +78,13 @@ class Terminal:
 @pytest.fixture
 def terminal(programs):
     with contextlib.ExitStack() as stack:
-        yield lambda *args: stack.enter_context(contextlib.closing(Terminal(programs.lockstep, *args)))
+
+        def start(*args, script=None):
+            """A script runs in a shell that has the command as its arguments."""
+            shell = ["bash", "-c", script, "bash"] if script else []
+            return stack.enter_context(contextlib.closing(Terminal(*shell, programs.lockstep, "run", *args)))
+
+        yield start
 
 
 @pytest.fixture
@@ -143,6 +149,31 @@ def test_sigterm_at_the_prompt_restores_the_terminal(terminal, parrot):
     chat.expect("a")
     chat.process.terminate()
     chat.assert_exit(-signal.SIGTERM)
+
+
+def test_sigterm_at_the_prompt_spares_the_calling_script(terminal, parrot):
+    script = """sh -c 'echo "pid $$."; exec "$@"' sh "$@"; echo "status $?" """
+    chat = terminal("--connect", parrot[0], script=script)
+    chat.expect("pid ")
+    pid = int(chat.expect("."))
+    chat.type("a")
+    chat.expect("a")
+    os.kill(pid, signal.SIGTERM)
+    chat.assert_exit(0)
+    chat.expect("status 143")
+
+
+def test_ctrl_z_keeps_the_line_and_the_editor_every_time(terminal, parrot):
+    socket, conversations = parrot
+    chat = terminal("--connect", socket, script='set -m; "$@"; fg; fg; fg')
+    for key in "abc":
+        chat.type(key)
+        chat.expect(key)
+        chat.press(CTRL_Z)
+    chat.type(LEFT + "-\r")
+    chat.type(CTRL_D)
+    chat.assert_exit()
+    assert conversations == [["ab-c"]]
 
 
 def test_a_model_cannot_drive_the_terminal(terminal):
