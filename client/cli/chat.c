@@ -6,6 +6,24 @@
 #include "client/cli/editor.h"
 #include "client/cli/signals.h"
 
+#define BLANKS " \t\n"
+#define KEYS "Ctrl-C stops an answer, /clear starts over, Ctrl-D or /exit leaves."
+
+typedef enum { MESSAGE, NOTHING, CLEAR, EXIT, HELP } line_kind;
+
+/* A lone /word is meant for the program, even one that it does not know, such as /quit. */
+static line_kind classify(const char *line) {
+    line += strspn(line, BLANKS);
+    if (*line != '/')
+        return *line ? MESSAGE : NOTHING;
+    size_t length = 1 + strspn(line + 1, "abcdefghijklmnopqrstuvwxyz?");
+    if (line[length + strspn(line + length, BLANKS)])
+        return MESSAGE;
+    if (length == strlen("/clear") && strncmp(line, "/clear", length) == 0)
+        return CLEAR;
+    return length == strlen("/exit") && strncmp(line, "/exit", length) == 0 ? EXIT : HELP;
+}
+
 static size_t count_messages(const json_t *body) {
     return json_array_size(json_object_get(body, "messages"));
 }
@@ -36,18 +54,20 @@ bool lks_chat(lks_session *session, json_t *body, lks_error *err) {
     lks_editor *editor = NULL;
     if (!lks_editor_open(&editor, session->channel.cancel, err))
         return false;
-    fprintf(stderr, "Chatting with %s. Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves.\n",
-            session->facts.name.text);
+    fprintf(stderr, "Chatting with %s.\n" KEYS "\n", session->facts.name.text);
     size_t opening = count_messages(body);
     bool ok = true;
     while (ok && lks_signals_forgive_interrupt()) {
         fputc('\n', stderr);
         const char *line = lks_editor_read(editor);
-        if (!line || strcmp(line, "/exit") == 0)
+        line_kind kind = line ? classify(line) : EXIT;
+        if (kind == EXIT)
             break;
-        if (strcmp(line, "/clear") == 0)
+        if (kind == CLEAR)
             keep_messages(body, opening);
-        else if (line[strspn(line, " \t\n")])
+        else if (kind == HELP)
+            fputs(KEYS "\n", stderr);
+        else if (kind == MESSAGE)
             ok = take_turn(session, body, line, err);
     }
     lks_editor_close(editor);

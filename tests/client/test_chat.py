@@ -118,6 +118,17 @@ def test_turns_history_and_clear(terminal, parrot):
     assert conversations == [["S", "one"], ["S", "one", "<one>", "twé€"], ["S", "twé€"]]
 
 
+def test_commands_may_have_blanks_and_unknown_ones_are_not_sent(terminal, parrot):
+    socket, conversations = parrot
+    chat = terminal("--connect", socket)
+    for keys in ("/usr/bin\r", "/clear \r", "/quit\r"):
+        chat.type(keys)
+    assert "/exit leaves" in chat.type("/clear the table\r")
+    chat.type(" /exit \r")
+    chat.assert_exit()
+    assert conversations == [["/usr/bin"], ["/clear the table"]]
+
+
 def test_ctrl_c_stops_an_answer_or_drops_a_line(terminal, parrot):
     socket, conversations = parrot
     chat = terminal("--connect", socket)
