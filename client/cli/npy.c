@@ -1,6 +1,7 @@
 #include "client/cli/npy.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,18 +30,37 @@ bool lks_npy_prepare(lks_npy *npy, const char *path, lks_error *err) {
     if (!realpath(path, npy->target) &&
         (size_t)snprintf(npy->target, sizeof npy->target, "%s", path) >= sizeof npy->target)
         return cannot_write(npy, ENAMETOOLONG, err);
-    char folder[sizeof npy->target];
-    memcpy(folder, npy->target, sizeof folder);
-    return access(dirname(folder), W_OK | X_OK) == 0 || cannot_write(npy, errno, err);
+    char copy[sizeof npy->target];
+    memcpy(copy, npy->target, sizeof copy);
+    snprintf(npy->folder, sizeof npy->folder, "%s", dirname(copy));
+    return access(npy->folder, W_OK | X_OK) == 0 || cannot_write(npy, errno, err);
+}
+
+/* A file without a name vanishes even if the process is killed. Not every file system has them. */
+static FILE *create_unnamed(const lks_npy *npy) {
+    int fd = open(npy->folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+    FILE *file = fd >= 0 ? fdopen(fd, "wb") : NULL;
+    if (fd >= 0 && !file)
+        close(fd);
+    return file;
+}
+
+static bool give_name(lks_npy *npy) {
+    char source[32];
+    snprintf(source, sizeof source, "/proc/self/fd/%d", fileno(npy->file));
+    npy->has_name = linkat(AT_FDCWD, source, AT_FDCWD, npy->temporary, AT_SYMLINK_FOLLOW) == 0;
+    return npy->has_name;
 }
 
 static FILE *create(lks_npy *npy) {
     if (npy->in_place)
         return fopen(npy->name, "wbe");
     snprintf(npy->temporary, sizeof npy->temporary, "%s.%d.part", npy->target, (int)getpid());
-    FILE *file = fopen(npy->temporary, "wbxe");
-    if (!file)
-        npy->temporary[0] = '\0';
+    FILE *file = access("/proc/self/fd", X_OK) == 0 ? create_unnamed(npy) : NULL;
+    if (!file) {
+        file = fopen(npy->temporary, "wbxe");
+        npy->has_name = file != NULL;
+    }
     return file;
 }
 
@@ -61,17 +81,19 @@ bool lks_npy_write_row(void *context, const lks_logits_row *row, lks_error *err)
 }
 
 bool lks_npy_commit(lks_npy *npy, lks_error *err) {
+    if (!npy->in_place && !npy->has_name && !give_name(npy))
+        return cannot_write(npy, errno, err);
     FILE *file = npy->file;
     npy->file = NULL;
     if (fclose(file) != 0 || (!npy->in_place && rename(npy->temporary, npy->target) != 0))
         return cannot_write(npy, errno, err);
-    npy->temporary[0] = '\0';
+    npy->has_name = false;
     return true;
 }
 
 void lks_npy_close(lks_npy *npy) {
     if (npy->file)
         fclose(npy->file);
-    if (npy->temporary[0])
+    if (npy->has_name)
         unlink(npy->temporary);
 }

@@ -11,6 +11,8 @@ typedef struct {
     char target[LKS_PATH_BYTES], temporary[LKS_PATH_BYTES + 16];
     bool in_place; /* a pipe or a device cannot be replaced */
     FILE *file;
+    char folder[LKS_PATH_BYTES]; /* of target */
+    bool has_name;               /* the file exists as `temporary` */
 } lks_npy;
 
 /* Checks that path can be written, and creates nothing yet. */

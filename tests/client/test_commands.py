@@ -2,10 +2,12 @@
 
 import io
 import json
+import os
 import re
 import resource
 import socket
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -145,6 +147,29 @@ def test_logits_that_break_off_leave_the_old_file(lockstep, tmp_path, size, caus
         done = lockstep("logits", "--connect", address, "--ids=-", "--out", out, input="1 2 3", status=1)
     assert cause in done.stderr
     assert list(tmp_path.iterdir()) == [out] and out.read_text() == "old"
+
+
+def test_logits_that_are_killed_leave_no_file(programs, tmp_path):
+    try:
+        os.close(os.open(tmp_path, os.O_TMPFILE | os.O_WRONLY))
+    except OSError:
+        pytest.skip("the file system has no unnamed files")
+    written, killed = threading.Event(), threading.Event()
+
+    def half():
+        yield bytes(8 << 20)  # More than a socket holds, so rows have reached the file.
+        written.set()
+        killed.wait()
+
+    reply = Reply(half(), {"Lockstep-Rows": "4096", "Lockstep-Vocabulary": "1024"})
+    (tmp_path / "ids").write_text("1")
+    with mock_daemon(lambda *_: reply) as address:
+        command = [programs.lockstep, "logits", "--connect", address, "--ids=ids", "--out=out.npy"]
+        with subprocess.Popen(command, cwd=tmp_path) as process:
+            began = written.wait(60)
+            process.kill()
+        killed.set()
+    assert began and [path.name for path in tmp_path.iterdir()] == ["ids"]
 
 
 def test_logits_that_do_not_fit_the_disk_leave_no_file(programs, running, tmp_path):
