@@ -55,6 +55,12 @@ bool lks_options_given(const lks_options *options, const char *name) {
     return flag && was_given(options, flag);
 }
 
+bool lks_is_engine_flag(const char *name) {
+    const lks_flag *flag = find_flag(name, strlen(name));
+    return flag && belongs(flag, LKS_COMMAND_DAEMON) && belongs(flag, LKS_COMMAND_RUN) &&
+           !belongs(flag, LKS_COMMAND_NONE);
+}
+
 static bool set_flag(lks_options *options, const lks_flag *flag, const char *value, lks_error *err) {
     if (!lks_flag_read(flag, value, options, err))
         return false;

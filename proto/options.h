@@ -103,6 +103,8 @@ bool lks_options_parse(lks_options *options, lks_command command, int argc, char
 /* Sets one flag of options->command, named without its dashes. value is NULL for a flag that takes none. */
 bool lks_options_set(lks_options *options, const char *name, const char *value, lks_error *err);
 bool lks_options_given(const lks_options *options, const char *name);
+/* Whether a command that starts a private daemon passes this flag on to it. */
+bool lks_is_engine_flag(const char *name);
 
 void lks_options_print_help(lks_command command, FILE *stream);
 /* "lockstep run", "lockstepd" */

@@ -83,8 +83,8 @@ lockstep_code lockstep_options_set(lockstep_options *options, const char *name, 
     bool ok = true;
     if (strcmp(name, "daemon") == 0)
         options->program = kept->text;
-    else if (strcmp(name, "socket") == 0)
-        ok = lks_fail(&err, LKS_EINVAL, "a private daemon chooses its own socket");
+    else if (!lks_is_engine_flag(name))
+        ok = lks_fail(&err, LKS_EINVAL, "'%s' is not an engine flag, api-key or daemon", name);
     else
         ok = lks_options_set(&options->flags, name, kept->text, &err);
     return lks_public_result(ok, &err);

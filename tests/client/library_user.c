@@ -216,6 +216,10 @@ static void test_failures_have_codes_and_causes(void **state) {
     lockstep_options *options = NULL;
     assert_ok(lockstep_options_new(&options));
     assert_int_equal(lockstep_options_set(options, "colour", "red"), LOCKSTEP_INVALID);
+    assert_int_equal(lockstep_options_set(options, "port", "0"), LOCKSTEP_INVALID);
+    assert_int_equal(lockstep_options_set(options, "socket", "s"), LOCKSTEP_INVALID);
+    assert_ok(lockstep_options_set(options, "api-key", "sesame"));
+    assert_ok(lockstep_options_set(options, "log-level", "error"));
     assert_int_equal(lockstep_options_set(options, "ctx", "many"), LOCKSTEP_INVALID);
     assert_ok(lockstep_options_set(options, "daemon", "./no-such-daemon"));
     lockstep_client *other = client;
