@@ -113,7 +113,8 @@ lockstep_code lockstep_logits(lockstep_client *client, const lockstep_request *r
 /* The reply of /lockstep/status. The caller frees *json. */
 lockstep_code lockstep_status(lockstep_client *client, char **json);
 /* POSTs the JSON `body` to a route such as "/detokenize", or GETs it if body is NULL. The caller frees
- * *reply, which is NULL on failure. */
+ * *reply, which is NULL on failure. A reply that holds a NUL, as binary logits may, is LOCKSTEP_UNSUPPORTED.
+ */
 lockstep_code lockstep_call(lockstep_client *client, const char *route, const char *body, char **reply);
 
 #ifdef __cplusplus

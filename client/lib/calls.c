@@ -19,6 +19,8 @@ bool lks_call_text(lks_channel channel, const char *route, const char *body, cha
                              .context = &text,
                              .on_body = collect};
     bool ok = lks_http_run(channel, &exchange, 1, err);
+    if (ok && text.size > 0 && memchr(text.data, '\0', text.size))
+        ok = lks_fail(err, LKS_EUNSUPPORTED, "the reply to %s is not text", route);
     *reply = ok ? strdup(text.data ? text.data : "") : NULL;
     lks_buffer_free(&text);
     return ok && (*reply || lks_out_of_memory(err));

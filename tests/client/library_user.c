@@ -197,6 +197,10 @@ static void test_tokenize_and_a_raw_call(void **state) {
     lockstep_free(reply);
     assert_int_equal(lockstep_call(client, "/nowhere", NULL, &reply), LOCKSTEP_INVALID);
     assert_null(reply);
+    const char *binary = "{\"format\": \"f32\", \"sequences\": [{\"ids\": [5, 6, 7, 8, 9, 10, 11, 12], "
+                         "\"prompt_rows\": true}]}";
+    assert_int_equal(lockstep_call(client, "/lockstep/logits", binary, &reply), LOCKSTEP_UNSUPPORTED);
+    assert_null(reply);
     assert_int_equal(lockstep_call(client, "health", NULL, &reply), LOCKSTEP_INVALID);
 }
 
