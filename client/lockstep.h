@@ -87,7 +87,7 @@ lockstep_code lockstep_complete(lockstep_client *client, const lockstep_request 
 
 /* New text, often one token's and possibly empty. It ends in a NUL but may hold others. size may be NULL. */
 const char *lockstep_event_text(const lockstep_event *event, size_t *size);
-/* The ids generated since the choice's last event. */
+/* The ids generated since the choice's last event. count may be NULL. */
 const uint32_t *lockstep_event_ids(const lockstep_event *event, size_t *count);
 uint32_t lockstep_event_choice(const lockstep_event *event);
 /* NULL, but for a choice's last event: then "stop" or "length". */
@@ -97,7 +97,7 @@ const char *lockstep_event_json(const lockstep_event *event);
 
 /* ---- Tokens and logits ---- */
 
-/* With add_special, the model's BOS comes first. The caller frees *ids. */
+/* With add_special, the model's BOS comes first. The caller frees *ids, which is NULL on failure. */
 lockstep_code lockstep_tokenize(lockstep_client *client, const char *text, size_t size, bool add_special,
                                 uint32_t **ids, size_t *count);
 

@@ -181,6 +181,10 @@ lockstep_code lockstep_status(lockstep_client *client, char **json) {
 
 lockstep_code lockstep_tokenize(lockstep_client *client, const char *text, size_t size, bool add_special,
                                 uint32_t **ids, size_t *count) {
+    if (ids)
+        *ids = NULL;
+    if (count)
+        *count = 0;
     if (!client || (!text && size > 0) || !ids || !count)
         return lks_public_null(__func__);
     lks_error err;

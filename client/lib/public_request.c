@@ -150,7 +150,8 @@ const char *lockstep_event_text(const lockstep_event *event, size_t *size) {
 }
 
 const uint32_t *lockstep_event_ids(const lockstep_event *event, size_t *count) {
-    *count = event->n_ids;
+    if (count)
+        *count = event->n_ids;
     return event->ids;
 }
 

@@ -39,6 +39,8 @@ static bool hear(void *context, const lockstep_event *event) {
     heard *h = context;
     size_t count = 0, size = 0;
     const uint32_t *ids = lockstep_event_ids(event, &count);
+    if (lockstep_event_ids(event, NULL) != ids)
+        return false;
     for (size_t i = 0; i < count && lockstep_event_choice(event) == 0; i++)
         h->ids[h->n_ids++] = ids[i];
     lockstep_event_text(event, &size);
@@ -192,6 +194,8 @@ static void test_tokenize_and_a_raw_call(void **state) {
     char body[64], *reply = NULL;
     snprintf(body, sizeof body, "{\"tokens\": [%u, %u]}", ids[0], ids[2]);
     lockstep_free(ids);
+    assert_int_equal(lockstep_tokenize(NULL, "Z", 1, false, &ids, &count), LOCKSTEP_INVALID);
+    assert_true(!ids && count == 0);
     assert_ok(lockstep_call(client, "/detokenize", body, &reply));
     assert_non_null(strstr(reply, "\"ZZ\""));
     lockstep_free(reply);
