@@ -34,6 +34,13 @@ static bool check_model(const lks_session *session, const lks_options *options, 
     return true;
 }
 
+/* `run MODEL --connect ADDRESS` is valid usage, but rarely what was meant. */
+static void warn_of_model_as_prompt(const lks_options *options, const lks_facts *facts) {
+    const char *prompt = options->prompt;
+    if (options->connect && prompt && strcmp(prompt, facts->name.text) == 0)
+        lks_log(LKS_LOG_WARN, "--connect stands in place of the model, so '%s' is the prompt", prompt);
+}
+
 static bool answer_once(lks_session *session, json_t *body, const lks_buffer *prompt, lks_error *err) {
     const char *route = LKS_CHAT_ROUTE;
     if (!session->facts.has_chat_template) {
@@ -59,8 +66,10 @@ bool lks_command_run(const lks_options *options, lks_error *err) {
     if (ok && !chats)
         ok = read_prompt(options, &prompt, err) &&
              lks_json_add_message(body, "user", prompt.data, prompt.size, err);
-    ok = ok && lks_session_open(&session, options, err) && check_model(&session, options, chats, err) &&
-         lks_answer_temper(body, options, &session.facts, err) &&
+    ok = ok && lks_session_open(&session, options, err) && check_model(&session, options, chats, err);
+    if (ok)
+        warn_of_model_as_prompt(options, &session.facts);
+    ok = ok && lks_answer_temper(body, options, &session.facts, err) &&
          (chats ? lks_chat(&session, body, err) : answer_once(&session, body, &prompt, err));
     lks_session_close(&session);
     lks_buffer_free(&prompt);

@@ -28,6 +28,11 @@ def test_the_answer_is_the_chat_routes(lockstep, chat_model, running):
     assert lockstep("run", "--connect", running.socket, "héllo", *flags).stdout == private.stdout
 
 
+def test_a_model_beside_connect_is_pointed_out(lockstep, chat_model, running):
+    done = lockstep("run", chat_model, "--connect", running.socket, *SHORT, input="not read")
+    assert f"warning: --connect stands in place of the model, so '{chat_model}' is the prompt" in done.stderr
+
+
 def sent_body(lockstep, *args, sampling=None, **options):
     bodies = []
     status = STATUS | {"model": STATUS["model"] | {"sampling": sampling}}
