@@ -53,9 +53,10 @@ bool lks_session_open(lks_session *session, const lks_options *options, lks_erro
     if (options->model)
         return start_private(session, options, err) && lks_session_refresh(session, err);
     bool needs_model = options->command != LKS_COMMAND_STATUS && options->command != LKS_COMMAND_STOP;
-    const char *address = options->connect ? options->connect : options->socket;
-    return lks_endpoint_parse(&session->endpoint, address, options->api_key, err) &&
-           lks_signals_catch(&session->channel.cancel, err) && lks_session_refresh(session, err) &&
+    bool ok = options->connect
+                  ? lks_endpoint_parse(&session->endpoint, options->connect, options->api_key, err)
+                  : lks_endpoint_of_socket(&session->endpoint, options->socket, options->api_key, err);
+    return ok && lks_signals_catch(&session->channel.cancel, err) && lks_session_refresh(session, err) &&
            (!needs_model || await_model(session, err));
 }
 

@@ -71,9 +71,17 @@ static bool set_key(lks_endpoint *endpoint, const char *key, lks_error *err) {
     return true;
 }
 
-bool lks_endpoint_parse(lks_endpoint *endpoint, const char *address, const char *api_key, lks_error *err) {
+static bool begin(lks_endpoint *endpoint, const char *api_key, lks_error *err) {
     *endpoint = (lks_endpoint){0};
-    if (api_key && !set_key(endpoint, api_key, err))
+    return !api_key || set_key(endpoint, api_key, err);
+}
+
+bool lks_endpoint_of_socket(lks_endpoint *endpoint, const char *path, const char *api_key, lks_error *err) {
+    return begin(endpoint, api_key, err) && set_socket(endpoint, path, err);
+}
+
+bool lks_endpoint_parse(lks_endpoint *endpoint, const char *address, const char *api_key, lks_error *err) {
+    if (!begin(endpoint, api_key, err))
         return false;
     if (!address || strcmp(address, "default") == 0)
         return set_socket(endpoint, NULL, err);

@@ -14,6 +14,8 @@ typedef struct {
 
 /* address is a socket's path, a URL or HOST:PORT; NULL and "default" are the default socket. */
 bool lks_endpoint_parse(lks_endpoint *endpoint, const char *address, const char *api_key, lks_error *err);
+/* path is a path however it is spelled, or NULL for the default socket. */
+bool lks_endpoint_of_socket(lks_endpoint *endpoint, const char *path, const char *api_key, lks_error *err);
 const char *lks_endpoint_name(const lks_endpoint *endpoint);
 
 #endif

@@ -66,6 +66,12 @@ def test_the_default_socket(lockstep, programs, chat_model, runtime):
             daemon.kill()
 
 
+def test_socket_is_a_path_as_it_is_for_serve(lockstep, running, runtime, tmp_path):
+    (tmp_path / "default").symlink_to(running.socket)
+    status = json.loads(lockstep("status", "--socket", "default", "--json", cwd=tmp_path).stdout)
+    assert status["pid"] == running.process.pid
+
+
 def test_tcp_with_a_key_and_a_proxy_that_must_not_be_used(lockstep, serve, chat_model):
     daemon = serve(chat_model, "--port", "0", "--api-key", "sesame")
     assert "key" in lockstep("status", "--socket", daemon.socket, status=1).stderr
