@@ -5,19 +5,24 @@
  *           LOAD    ->  READY
  *           STEP    ->  one or more RESULTs    the next STEP may be sent before they come
  *           QUIT
- *   copies  STORE   ->  STORED                 only for a device with its own memory
+ *   copies  COPY    ->  COPIED                 in order; only for a device with its own memory
+ *                       PINNED, HASHED         unasked, and possibly before READY is read
  *
  * FAILURE may take the place of any reply, and the worker then does no more work. */
 #ifndef LKS_PROTO_MESSAGES_H
 #define LKS_PROTO_MESSAGES_H
 
 #include "proto/codec.h"
+#include "proto/digest.h"
 #include "proto/job.h"
 #include "proto/paths.h"
 #include "proto/vocabulary.h"
 
-/* A worker starts as `lockstep-worker-NAME FOLDER DAEMON_PID`, with the arena open at LKS_ARENA_FD. */
+/* A worker starts as `lockstep-worker-NAME FOLDER DAEMON_PID`, with the arena open at LKS_ARENA_FD. From its
+ * start, a thread of its own writes a byte to LKS_PULSE_FD every LKS_PULSE_MS. */
 #define LKS_ARENA_FD 3
+#define LKS_PULSE_FD 4
+#define LKS_PULSE_MS 250
 #define LKS_JOBS_SOCKET "jobs"
 #define LKS_COPIES_SOCKET "copies"
 
@@ -29,17 +34,20 @@ typedef enum {
     LKS_MESSAGE_DEVICE,
     LKS_MESSAGE_MODEL,
     LKS_MESSAGE_LOAD,
-    LKS_MESSAGE_READY, /* lks_device_message again, since thresholds depend on the model */
+    LKS_MESSAGE_READY,
     LKS_MESSAGE_STEP,
     LKS_MESSAGE_RESULT,
-    LKS_MESSAGE_STORE,  /* lks_page_copy */
-    LKS_MESSAGE_STORED, /* lks_page_copy */
+    LKS_MESSAGE_COPY,
+    LKS_MESSAGE_COPIED, /* no fields */
+    LKS_MESSAGE_PINNED,
+    LKS_MESSAGE_HASHED, /* lks_digest: of the content of the model's files */
     LKS_MESSAGE_QUIT,   /* no fields */
     LKS_MESSAGE_KINDS,
 } lks_message_kind;
 
 typedef struct {
     uint32_t device_index, threads, log_level;
+    uint32_t n_sharing; /* workers on this device, at least 1: they divide the default threads among them */
     char math[16]; /* empty: whichever the device has */
     char model[LKS_PATH_BYTES], quant[16];
     uint32_t chunk, context; /* 0: the device's default, the model's limit */
@@ -56,18 +64,43 @@ typedef struct {
 } lks_device_message;
 
 typedef struct {
+    uint64_t weight_bytes; /* in the back end's layout */
+    uint64_t page_bytes;   /* a page holds its layers in order */
+} lks_layer_size;
+
+/* The whole model, as this device would hold it. */
+typedef struct {
     char name[256], family[32], weight_type[16];
     uint32_t n_layers, vocab, context;
     uint32_t chunk; /* the row budget that the worker has room for */
     uint64_t parameters, page_bytes, weight_bytes, bytes_per_token;
-    uint64_t device_bytes; /* weights and scratch: all but the pages */
+    lks_buffer layers; /* lks_layer_size */
+    /* What comes with the first layer and with the last, and how much of that is one table that they share. */
+    uint64_t first_bytes, last_bytes, tied_bytes;
+    uint64_t scratch_bytes;     /* all device memory but weights and pages */
+    uint64_t handoff_row_bytes; /* what one row takes from a layer range to the next */
+    lks_digest stamp;           /* of the files' identities, sizes and times */
     lks_vocabulary vocabulary;
 } lks_model_message;
 
+/* The arena holds arena_slots whole pages, and hand-off buffers from there to arena_bytes. A device slot holds
+ * only this worker's layers of a page. */
 typedef struct {
+    uint32_t first_layer, n_layers; /* no layers: it loads nothing, and gets no step or copy */
     uint32_t arena_slots, device_slots;
+    uint64_t arena_bytes;
     uint32_t context;
+    bool pins_all; /* the whole arena from the start; otherwise it keeps a little ahead of the slots in use */
+    /* Not empty: hash the model's files in the background, or find the hash remembered in this folder. */
+    char hash_folder[LKS_PATH_BYTES];
 } lks_load_message;
+
+typedef struct {
+    lks_device_message device; /* again, since thresholds depend on the model */
+    lks_digest loaded;         /* of the settings and the weights that it read */
+    bool has_hash;             /* then no HASHED follows */
+    lks_digest hash;
+} lks_ready_message;
 
 /* What penalties and bias need to know about one token. */
 typedef struct {
@@ -96,13 +129,25 @@ typedef struct {
     uint32_t arena_slot, device_slot;
 } lks_page_copy;
 
+/* Moves the worker's layers of some pages, and leaves the other layers in the arena alone. */
+typedef struct {
+    bool to_arena;
+    lks_buffer pages; /* lks_page_copy */
+} lks_copy_message;
+
+typedef struct {
+    uint32_t arena_slots; /* so far */
+} lks_pinned_message;
+
+/* Each layer range gets the same step with its own slots. One that lacks the first layer reads its rows from
+ * the hand-off buffer. One that lacks the last writes them there, and its one RESULT has no outputs. */
 typedef struct {
     uint64_t id;
     lks_kernel_path path;
-    lks_buffer loads;  /* lks_page_copy: from the arena to the device, in order, before any row runs */
+    uint64_t handoff; /* the buffer's offset in the arena */
     lks_buffer jobs;   /* lks_job */
     lks_buffer tokens; /* uint32_t: n_rows a job */
-    lks_buffer slots;  /* uint32_t: a job's pages, from position 0 to its last row */
+    lks_buffer slots;  /* uint32_t: a job's pages, from position 0 to its last row; jobs may share some */
     lks_buffer uses;   /* lks_token_use: n_uses a job, with distinct tokens */
 } lks_step_message;
 

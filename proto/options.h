@@ -10,7 +10,7 @@
 #include "proto/log.h"
 
 #define LKS_EXIT_USAGE 2
-#define LKS_MAX_WORKER_OPTIONS 16
+#define LKS_MAX_WORKERS 16
 #define LKS_MAX_LIST 16
 #define LKS_DEFAULT_PARALLEL 64
 
@@ -30,13 +30,20 @@ typedef enum {
     LKS_COMMAND_NONE,   /* lockstep, before it has met a command's name */
 } lks_command;
 
+typedef enum { LKS_ROLE_PREFILL = 1, LKS_ROLE_DRAFT = 2, LKS_ROLE_VERIFY = 4, LKS_ALL_ROLES = 7 } lks_role;
+
+typedef enum { LKS_LAYERS_ALL, LKS_LAYERS_AUTO, LKS_LAYERS_GIVEN } lks_layer_choice;
+
 typedef struct {
     char backend[8]; /* "cpu" or "cuda" */
     uint32_t index;
+    unsigned roles; /* lks_role bits */
+    lks_layer_choice layers;
+    uint32_t first_layer, last_layer; /* with LKS_LAYERS_GIVEN */
 } lks_worker_option;
 
 typedef struct {
-    lks_worker_option items[LKS_MAX_WORKER_OPTIONS];
+    lks_worker_option items[LKS_MAX_WORKERS];
     uint32_t count;
 } lks_worker_list;
 
@@ -61,6 +68,9 @@ typedef struct {
     uint32_t parallel; /* requests that run at once */
     bool graphs;       /* true by default */
     uint64_t kv_size, kv_device_size;
+    const char *kv_dir; /* NULL: no disk tier */
+    uint64_t kv_dir_size;
+    uint32_t job_timeout; /* seconds; by default it follows from the size of the job */
     lks_log_level log_level; /* info by default; warn for a private daemon */
 
     /* The server. */

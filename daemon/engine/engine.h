@@ -22,7 +22,7 @@ typedef struct {
     void (*described)(
         void *context);           /* once, when the model's facts are known and its weights start to load */
     void (*ready)(void *context); /* once, when the model can first serve */
-    /* At most once: the model did not load, or its worker cannot be brought back. Call lks_engine_stop. */
+    /* At most once, before `ready`: the model did not load. Call lks_engine_stop. */
     void (*failed)(void *context, const lks_error *error);
 } lks_engine_events;
 
@@ -30,8 +30,8 @@ typedef struct {
  * options must outlive the engine. On failure *out is NULL and nothing is left on the loop. */
 bool lks_engine_open(lks_engine **out, uv_loop_t *loop, const lks_options *options, lks_engine_events events,
                      lks_error *err);
-/* Ends every request with LKS_EUNAVAILABLE, reaps the workers and closes the engine's handles, so that the
- * loop can end. Accepts NULL, and may be called twice. */
+/* Ends every request with LKS_EUNAVAILABLE, flushes the cache to --kv-dir, reaps the workers and closes the
+ * engine's handles, so that the loop can end. Accepts NULL, and may be called twice. */
 void lks_engine_stop(lks_engine *engine);
 /* Call after lks_engine_stop, once uv_run has returned. Until then the model's facts stay valid, for work on
  * other threads. Accepts NULL. */
@@ -56,7 +56,12 @@ typedef struct {
 /* NULL before `described`, then constant. */
 const lks_engine_model *lks_engine_get_model(const lks_engine *engine);
 
-typedef enum { LKS_ROLE_PREFILL = 1, LKS_ROLE_DRAFT = 2, LKS_ROLE_VERIFY = 4 } lks_role;
+typedef struct {
+    uint64_t bytes; /* budgeted, not resident */
+    uint32_t pages;
+    uint32_t pages_used;   /* by requests, jobs and copies */
+    uint32_t pages_cached; /* kept only for later requests */
+} lks_kv_status;
 
 typedef struct {
     int pid;               /* 0 while there is no process */
@@ -71,31 +76,44 @@ typedef struct {
     uint32_t threads; /* 0 where threads do not apply */
     bool has_graphs, has_plain, own_memory;
     uint32_t thresholds[LKS_THRESHOLDS], n_thresholds; /* n for which n and n + 1 rows take different code */
+    lks_kv_status mirror;  /* zero unless it has its own memory */
+    uint32_t pages_pinned; /* of the arena */
+    uint64_t steps, rows;  /* that it has finished, its predecessors' included */
 } lks_worker_status;
 
 typedef struct {
-    uint64_t bytes; /* budgeted, not resident */
-    uint32_t pages, pages_used;
-} lks_kv_status;
-
-#define LKS_MAX_WORKERS 8
+    bool is_on;
+    bool is_ready;            /* the weights' hash is known, so pages are read and written */
+    uint64_t bytes, limit;    /* of the whole folder */
+    uint64_t entries;         /* of every model */
+    uint32_t pending;         /* pages in the arena that wait to be written */
+    uint64_t read, written;   /* pages, since the start */
+    uint64_t damaged, failed; /* entries that were dropped, and writes that failed */
+} lks_disk_status;
 
 typedef struct {
-    bool ready; /* false while loading, while a worker is being replaced, and once stopping */
+    bool ready; /* false while loading, while no workers for some role are up, and once stopping */
     lks_worker_status workers[LKS_MAX_WORKERS];
     uint32_t n_workers;
     uint32_t chunk, parallel, page_rows;
-    lks_kv_status arena, device;            /* device is zero unless the worker has its own memory */
+    lks_kv_status arena, device; /* device is the sum of the workers' mirrors */
+    lks_disk_status disk;
+    uint32_t pages_copying; /* between a device and the arena, or waiting to be */
     uint64_t pages_written, pages_reloaded; /* from a device to the arena, and back */
     uint32_t running, waiting;              /* requests */
     uint64_t steps, preemptions;
     uint64_t prompt_tokens, generated_tokens; /* since the start */
+    uint64_t cached_tokens;     /* of prompts, which were not computed */
+    uint64_t recomputed_tokens; /* after a preemption or the loss of a worker */
+    uint32_t most_stages_busy;  /* the most layer ranges of one pipeline that have worked at once */
     uint32_t largest_batch;                   /* the most sequences that have shared a step */
 } lks_engine_status;
 
 void lks_engine_get_status(const lks_engine *engine, lks_engine_status *status);
 
 /* ---- Requests ---- */
+
+typedef enum { LKS_TIER_DEVICE, LKS_TIER_ARENA, LKS_TIER_DISK } lks_tier;
 
 /* The way that a request is computed, for `lockstep check`. Zero is the default way. */
 typedef struct {
@@ -104,6 +122,8 @@ typedef struct {
     /* On a device with its own memory: each time pages have filled, move them to other slots by way of the
      * arena before going on. Elsewhere the pages are in the arena already, and nothing moves. */
     bool reload;
+    uint32_t preempt; /* it is preempted each time it has got this many rows further; 0 is never */
+    lks_tier from;    /* the tiers before this one forget its prompt when it arrives */
 } lks_request_path;
 
 typedef struct {
@@ -122,6 +142,10 @@ typedef struct {
     uint32_t n_top; /* at most LKS_TOP_LOGPROBS; needs logprobs */
     lks_logits_mode logits;
     bool prompt_rows; /* report the prompt's rows too, with the same logprobs and logits */
+    /* Requests share pages only under the same salt. One that bypasses the cache shares none, and leaves none. */
+    const char *cache_salt;
+    size_t cache_salt_size;
+    bool bypasses_cache;
     lks_request_path path;
 } lks_request_params;
 
@@ -149,6 +173,7 @@ typedef struct {
     lks_error error; /* with LKS_FINISH_ERROR */
     uint64_t seed;
     uint32_t prompt_tokens, generated_tokens;
+    uint32_t cached_tokens; /* of the prompt: whole pages, and never its last token or a row that is reported */
     double prefill_seconds; /* from submission to the end of the prompt */
     double decode_seconds;  /* from there to the last token */
 } lks_outcome;
@@ -161,7 +186,8 @@ typedef struct {
 } lks_request_events;
 
 /* Says whether submit would accept these: LKS_EINVAL, LKS_ECONTEXT, or LKS_EUNAVAILABLE before `ready` and
- * once stopping. While a worker is being replaced, requests are accepted and wait. */
+ * once stopping, or while workers that it needs keep failing to start. During an ordinary replacement,
+ * requests are accepted and wait. */
 bool lks_engine_check(const lks_engine *engine, const lks_request_params *params, lks_error *err);
 /* Copies params and all that they point to. Requests submitted in one turn of the loop start together. */
 bool lks_engine_submit(lks_engine *engine, const lks_request_params *params, lks_request_events events,
