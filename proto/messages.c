@@ -24,9 +24,13 @@ static const lks_record nothing = {0};
 RECORD(failure, ENUM(code, LKS_EINTERNAL), TEXT(text));
 #undef OWNER
 
+#define OWNER lks_digest
+RECORD(digest, PLAIN(low, U64), PLAIN(high, U64));
+#undef OWNER
+
 #define OWNER lks_open_message
-RECORD(opening, U32(device_index), U32(threads), ENUM(log_level, LKS_LOG_DEBUG), TEXT(math), TEXT(model),
-       TEXT(quant), U32(chunk), U32(context), U32(parallel), PLAIN(want_vocabulary, BOOL));
+RECORD(opening, U32(device_index), U32(threads), ENUM(log_level, LKS_LOG_DEBUG), U32(n_sharing), TEXT(math),
+       TEXT(model), TEXT(quant), U32(chunk), U32(context), U32(parallel), PLAIN(want_vocabulary, BOOL));
 #undef OWNER
 
 #define OWNER lks_device_message
@@ -65,11 +69,18 @@ RECORD(vocabulary, ENUM(kind, LKS_VOCABULARY_GGUF), BLOB(tokenizer_json, char),
 #define OWNER lks_model_message
 RECORD(model, TEXT(name), TEXT(family), TEXT(weight_type), U32(n_layers), U32(vocab), U32(context),
        U32(chunk), PLAIN(parameters, U64), PLAIN(page_bytes, U64), PLAIN(weight_bytes, U64),
-       PLAIN(bytes_per_token, U64), PLAIN(device_bytes, U64), NESTED(vocabulary, vocabulary));
+       PLAIN(bytes_per_token, U64), BLOB(layers, lks_layer_size), PLAIN(first_bytes, U64),
+       PLAIN(last_bytes, U64), PLAIN(tied_bytes, U64), PLAIN(scratch_bytes, U64),
+       PLAIN(handoff_row_bytes, U64), NESTED(stamp, digest), NESTED(vocabulary, vocabulary));
 #undef OWNER
 
 #define OWNER lks_load_message
-RECORD(load, U32(arena_slots), U32(device_slots), U32(context));
+RECORD(load, U32(first_layer), U32(n_layers), U32(arena_slots), U32(device_slots), PLAIN(arena_bytes, U64),
+       U32(context), PLAIN(pins_all, BOOL), TEXT(hash_folder));
+#undef OWNER
+
+#define OWNER lks_ready_message
+RECORD(ready, NESTED(device, device), NESTED(loaded, digest), PLAIN(has_hash, BOOL), NESTED(hash, digest));
 #undef OWNER
 
 #define OWNER lks_sampling
@@ -89,8 +100,8 @@ RECORD(path, U32(threads), PLAIN(no_graphs, BOOL), PLAIN(plain, BOOL));
 #undef OWNER
 
 #define OWNER lks_step_message
-RECORD(step, PLAIN(id, U64), NESTED(path, path), BLOB(loads, lks_page_copy), LIST(jobs, job),
-       BLOB(tokens, uint32_t), BLOB(slots, uint32_t), BLOB(uses, lks_token_use));
+RECORD(step, PLAIN(id, U64), NESTED(path, path), PLAIN(handoff, U64), LIST(jobs, job), BLOB(tokens, uint32_t),
+       BLOB(slots, uint32_t), BLOB(uses, lks_token_use));
 #undef OWNER
 
 #define OWNER lks_result_message
@@ -98,16 +109,21 @@ RECORD(result, PLAIN(step, U64), PLAIN(is_last, BOOL), BLOB(outputs, lks_output)
        BLOB(top_logprobs, float), BLOB(logits, float));
 #undef OWNER
 
-#define OWNER lks_page_copy
-RECORD(copy, U32(arena_slot), U32(device_slot));
+#define OWNER lks_copy_message
+RECORD(copy, PLAIN(to_arena, BOOL), BLOB(pages, lks_page_copy));
+#undef OWNER
+
+#define OWNER lks_pinned_message
+RECORD(pinned, U32(arena_slots));
 #undef OWNER
 
 const lks_record *lks_message_record(lks_message_kind kind) {
     static const lks_record *const records[LKS_MESSAGE_KINDS] = {
         [LKS_MESSAGE_FAILURE] = &failure, [LKS_MESSAGE_OPEN] = &opening,  [LKS_MESSAGE_DEVICE] = &device,
-        [LKS_MESSAGE_MODEL] = &model,     [LKS_MESSAGE_LOAD] = &load,     [LKS_MESSAGE_READY] = &device,
-        [LKS_MESSAGE_STEP] = &step,       [LKS_MESSAGE_RESULT] = &result, [LKS_MESSAGE_STORE] = &copy,
-        [LKS_MESSAGE_STORED] = &copy,     [LKS_MESSAGE_QUIT] = &nothing,
+        [LKS_MESSAGE_MODEL] = &model,     [LKS_MESSAGE_LOAD] = &load,     [LKS_MESSAGE_READY] = &ready,
+        [LKS_MESSAGE_STEP] = &step,       [LKS_MESSAGE_RESULT] = &result, [LKS_MESSAGE_COPY] = &copy,
+        [LKS_MESSAGE_COPIED] = &nothing,  [LKS_MESSAGE_PINNED] = &pinned, [LKS_MESSAGE_HASHED] = &digest,
+        [LKS_MESSAGE_QUIT] = &nothing,
     };
     return records[kind];
 }
