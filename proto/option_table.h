@@ -41,6 +41,9 @@ extern const lks_flag lks_flags[];
 extern const size_t lks_n_flags;
 extern const lks_command_row lks_commands[LKS_COMMAND_NONE + 1];
 
+/* Reads the digits that text starts with, and points *end past them. */
+bool lks_read_whole(const char *text, const char **end, uint64_t *value);
+bool lks_worker_list_add(lks_worker_list *list, const char *text, lks_error *err);
 bool lks_flag_read(const lks_flag *flag, const char *value, lks_options *options, lks_error *err);
 /* Appends the flag as arguments, each with its NUL, and returns how many. */
 size_t lks_flag_write(const lks_flag *flag, const lks_options *options, lks_buffer *words);

@@ -9,9 +9,8 @@
 #include "proto/option_table.h"
 
 #define DIGITS "0123456789"
-#define MAX_DEVICE_INDEX 1023
 
-static bool read_whole(const char *text, const char **end, uint64_t *value) {
+bool lks_read_whole(const char *text, const char **end, uint64_t *value) {
     if (!isdigit((unsigned char)*text))
         return false;
     char *after = NULL;
@@ -32,7 +31,7 @@ static bool read_unit(const char *text, unsigned *shift) {
 
 bool lks_parse_size(const char *text, uint64_t *bytes) {
     uint64_t whole = 0;
-    if (!read_whole(text, &text, &whole))
+    if (!lks_read_whole(text, &text, &whole))
         return false;
     /* Not strtod: a program that uses the library may have set a locale with a decimal comma. */
     double fraction = 0;
@@ -56,7 +55,7 @@ static bool in_range(const lks_flag *flag, uint64_t value) {
 /* Counts of tokens are often written as 8K. */
 static bool read_count(const lks_flag *flag, const char *text, const char **end, uint32_t *count) {
     uint64_t value = 0;
-    if (!read_whole(text, end, &value) || value > UINT32_MAX)
+    if (!lks_read_whole(text, end, &value) || value > UINT32_MAX)
         return false;
     int unit = toupper((unsigned char)**end);
     if (unit == 'K' || unit == 'M') {
@@ -104,29 +103,6 @@ static const char *canonical_choice(const char *text) {
     return text;
 }
 
-static bool is_backend(const char *text, size_t length) {
-    return (length == 3 && strncmp(text, "cpu", length) == 0) ||
-           (length == 4 && strncmp(text, "cuda", length) == 0);
-}
-
-static bool read_worker(const char *text, lks_worker_list *list) {
-    lks_worker_option worker = {0};
-    size_t length = strcspn(text, ":");
-    if (!is_backend(text, length) || list->count == LKS_MAX_WORKER_OPTIONS)
-        return false;
-    memcpy(worker.backend, text, length);
-    bool is_cpu = strcmp(worker.backend, "cpu") == 0;
-    const char *end = text + length;
-    uint64_t index = 0;
-    if (*end == ':' && !read_whole(end + 1, &end, &index))
-        return false;
-    if (*end || index > (is_cpu ? 0 : MAX_DEVICE_INDEX))
-        return false;
-    worker.index = (uint32_t)index;
-    list->items[list->count++] = worker;
-    return true;
-}
-
 static bool read_real(const lks_flag *flag, const char *text, double *value) {
     char *end = NULL;
     *value = strtod(text, &end);
@@ -162,7 +138,7 @@ static bool read_value(const lks_flag *flag, const char *text, void *field) {
     case LKS_FLAG_COUNTS:
         return read_counts(flag, text, field);
     case LKS_FLAG_INTEGER:
-        if (!read_whole(text, &end, &whole) || *end || !in_range(flag, whole))
+        if (!lks_read_whole(text, &end, &whole) || *end || !in_range(flag, whole))
             return false;
         *(int64_t *)field = (int64_t)whole;
         return true;
@@ -171,7 +147,7 @@ static bool read_value(const lks_flag *flag, const char *text, void *field) {
     case LKS_FLAG_REAL:
         return read_real(flag, text, field);
     default:
-        return read_worker(text, field);
+        return false; /* an empty --worker */
     }
 }
 
@@ -195,32 +171,14 @@ static void describe_value(const lks_flag *flag, char *text, size_t size) {
         snprintf(text, size, "%s", words);
 }
 
-static bool refuse_worker(const char *text, const lks_worker_list *list, lks_error *err) {
-    if (list->count == LKS_MAX_WORKER_OPTIONS)
-        return lks_fail(err, LKS_EINVAL, "--worker is given more than %d times", LKS_MAX_WORKER_OPTIONS);
-    int kind = (int)strcspn(text, ":,");
-    if (!is_backend(text, (size_t)kind))
-        return lks_fail(err, LKS_EINVAL,
-                        "--worker %s: there is no worker for '%.*s' devices; use cpu or cuda:N", text, kind,
-                        text);
-    const char *settings = strchr(text, ',');
-    if (settings)
-        return lks_fail(
-            err, LKS_EINVAL,
-            "--worker %s: '%s' is not supported; a worker is one device that runs the whole model", text,
-            settings);
-    return lks_fail(err, LKS_EINVAL, "--worker takes cpu or cuda:N, with N from 0 to %d, not '%s'",
-                    MAX_DEVICE_INDEX, text);
-}
-
 bool lks_flag_read(const lks_flag *flag, const char *value, lks_options *options, lks_error *err) {
+    if (flag->kind == LKS_FLAG_WORKER && value && *value)
+        return lks_worker_list_add(&options->workers, value, err);
     lks_options changed = *options;
     if (read_value(flag, value, (char *)&changed + flag->offset)) {
         *options = changed;
         return true;
     }
-    if (flag->kind == LKS_FLAG_WORKER && value && *value)
-        return refuse_worker(value, &options->workers, err);
     char wanted[128];
     describe_value(flag, wanted, sizeof wanted);
     if (!value)
@@ -235,7 +193,7 @@ static void write_value(const lks_flag *flag, const void *field, size_t item, lk
         lks_buffer_printf(words, "=%.*s", (int)strcspn(word, "|"), word);
     } else if (flag->kind == LKS_FLAG_WORKER) {
         const lks_worker_option *worker = &((const lks_worker_list *)field)->items[item];
-        lks_buffer_printf(words, "=%s:%" PRIu32, worker->backend, worker->index);
+        lks_buffer_printf(words, "=%s", lks_worker_as_text(worker).text);
     } else if (flag->kind == LKS_FLAG_COUNT) {
         lks_buffer_printf(words, "=%" PRIu32, *(const uint32_t *)field);
     } else if (flag->kind == LKS_FLAG_INTEGER || flag->kind == LKS_FLAG_SIZE) {

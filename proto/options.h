@@ -124,6 +124,13 @@ const char *lks_command_title(lks_command command);
  * that were given. One allocation, which the caller frees; NULL if memory ran out. */
 char **lks_options_daemon_argv(const lks_options *options, const char *program);
 
+typedef struct {
+    char text[80];
+} lks_worker_text;
+
+lks_worker_text lks_device_as_text(const lks_worker_option *worker); /* "cpu", "cuda:0" */
+lks_worker_text lks_worker_as_text(const lks_worker_option *worker); /* as --worker takes it */
+
 /* Reads "4096", "1.5G", "16GB" or "16 GiB". K, M, G and T are powers of 1024 in every spelling. */
 bool lks_parse_size(const char *text, uint64_t *bytes);
 

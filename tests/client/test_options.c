@@ -75,6 +75,32 @@ static void test_lists_and_spellings(void **state) {
     assert_string_equal(options.workers.items[2].backend, "cpu");
 }
 
+static void test_workers_are_read_and_written(void **state) {
+    (void)state;
+    static const struct {
+        const char *given, *written;
+        lks_worker_option want;
+    } cases[] = {
+        {"cuda", "cuda:0", {"cuda", 0, LKS_ALL_ROLES, LKS_LAYERS_ALL, 0, 0}},
+        {"cpu:0,layers=auto", "cpu,layers=auto", {"cpu", 0, LKS_ALL_ROLES, LKS_LAYERS_AUTO, 0, 0}},
+        {"cpu,layers=7", "cpu,layers=7-7", {"cpu", 0, LKS_ALL_ROLES, LKS_LAYERS_GIVEN, 7, 7}},
+        {"cpu,roles=verify+draft+prefill", "cpu", {"cpu", 0, LKS_ALL_ROLES, LKS_LAYERS_ALL, 0, 0}},
+        {"cuda:12,roles=verify+draft,layers=24-42",
+         "cuda:12,layers=24-42,roles=draft+verify",
+         {"cuda", 12, LKS_ROLE_DRAFT | LKS_ROLE_VERIFY, LKS_LAYERS_GIVEN, 24, 42}},
+    };
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        lks_options options =
+            parsed((arguments){"run", "m", "--worker", cases[i].given, "--worker", cases[i].written});
+        assert_memory_equal(&options.workers.items[0], &cases[i].want, sizeof cases[i].want);
+        assert_memory_equal(&options.workers.items[1], &cases[i].want, sizeof cases[i].want);
+        assert_string_equal(lks_worker_as_text(&cases[i].want).text, cases[i].written);
+    }
+    lks_options options = parsed((arguments){"run", "m"});
+    for (int i = 0; i <= LKS_MAX_WORKERS; i++)
+        assert_int_equal(lks_options_set(&options, "worker", "cpu", NULL), i < LKS_MAX_WORKERS);
+}
+
 static void test_wrong_usage_names_the_cause(void **state) {
     (void)state;
     static const struct {
@@ -108,9 +134,27 @@ static void test_wrong_usage_names_the_cause(void **state) {
         {{"run", "m", "--worker", "hip:0"}, "no worker for 'hip' devices; use cpu or cuda:N"},
         {{"run", "m", "--worker", "cud"}, "no worker for 'cud'"},
         {{"run", "m", "--worker", ""}, "--worker takes cpu or cuda:N, not ''"},
-        {{"run", "m", "--worker", "cpu,roles=draft"}, "',roles=draft' is not supported"},
         {{"run", "m", "--worker", "cuda:"}, "N from 0 to 1023, not 'cuda:'"},
-        {{"run", "m", "--worker", "cuda:0,layers=0-3"}, "',layers=0-3' is not supported"},
+        {{"run", "m", "--worker", "cpu:1,layers=0"}, "not 'cpu:1'"},
+        {{"run", "m", "--worker", "layers=0-3"}, "no worker for 'layers=0-3' devices"},
+        {{"run", "m", "--worker", "cpu,"}, "'' is not a setting"},
+        {{"run", "m", "--worker", "cpu,layer=1"}, "--worker cpu,layer=1: 'layer=1' is not a setting"},
+        {{"run", "m", "--worker", "cpu,layers"}, "'layers' is not a setting"},
+        {{"run", "m", "--worker", "cpu,roles=prefill,verify"}, "'verify' is not a setting"},
+        {{"run", "m", "--worker", "cpu,layers="}, "or auto, not ''"},
+        {{"run", "m", "--worker", "cpu,layers=3-"}, "not '3-'"},
+        {{"run", "m", "--worker", "cpu,layers=-3"}, "not '-3'"},
+        {{"run", "m", "--worker", "cpu,layers=1-2-3,roles=verify"}, "not '1-2-3'"},
+        {{"run", "m", "--worker", "cpu,layers=0-4294967296"}, "not '0-4294967296'"},
+        {{"run", "m", "--worker", "cpu,layers=3-1"}, "3-1 ends before it starts"},
+        {{"run", "m", "--worker", "cpu,layers=1,layers=auto"}, "layers is given twice"},
+        {{"run", "m", "--worker", "cpu,roles=draft,roles=verify"}, "roles is given twice"},
+        {{"run", "m", "--worker", "cpu,roles=prefill+decode"}, "joined by +, not 'decode'"},
+        {{"run", "m", "--worker", "cpu,roles=verify+"}, "joined by +, not ''"},
+        {{"run", "m", "--worker", "cpu,roles=draft,layers=0-3"}, "only drafts holds no layers"},
+        {{"run", "m", "--kv-dir-size", "1G"}, "--kv-dir-size needs --kv-dir"},
+        {{"run", "m", "--kv-dir", ""}, "--kv-dir"},
+        {{"run", "m", "--job-timeout", "0"}, "--job-timeout takes a whole number from 1"},
         {{"run", "m", "--kv-size", "0"}, "--kv-size"},
         {{"bench", "m", "--streams", "1,"}, "--streams"},
         {{"bench", "m", "--depth", "1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1"}, "--depth"},
@@ -160,10 +204,10 @@ static void test_sizes(void **state) {
 
 static void sample_value(const lks_flag *flag, char *value, size_t size) {
     const char *last_choice = flag->value ? strrchr(flag->value, '|') : NULL;
-    const char *text = last_choice                     ? last_choice + 1
-                       : flag->kind == LKS_FLAG_WORKER ? "cuda:2"
-                       : flag->kind == LKS_FLAG_NAME   ? "--odd = text"
-                                                       : "17";
+    const char *text = flag->kind == LKS_FLAG_WORKER ? "cuda:2,layers=1-3,roles=verify"
+                       : last_choice                 ? last_choice + 1
+                       : flag->kind == LKS_FLAG_NAME ? "--odd = text"
+                                                     : "17";
     snprintf(value, size, "%s", text);
 }
 
@@ -268,6 +312,7 @@ int main(void) {
         cmocka_unit_test(test_flags_stand_anywhere),
         cmocka_unit_test(test_text_that_looks_like_a_flag),
         cmocka_unit_test(test_lists_and_spellings),
+        cmocka_unit_test(test_workers_are_read_and_written),
         cmocka_unit_test(test_wrong_usage_names_the_cause),
         cmocka_unit_test(test_sizes),
         cmocka_unit_test(test_every_daemon_flag_reaches_the_daemon),
