@@ -27,7 +27,6 @@ typedef struct {
     lks_error model_error;
     bool has_text, has_weights; /* the tokenizer and templates are prepared while the worker loads */
     bool has_reported;          /* to the owner */
-    bool stopping;
     int exit_status;
 } supervisor;
 
@@ -35,9 +34,9 @@ typedef struct {
 
 static void stop(void *context) {
     supervisor *self = context;
-    if (self->stopping)
+    if (self->api.is_stopping)
         return;
-    self->stopping = true;
+    self->api.is_stopping = true;
     lks_http_stop(self->api.server);
     lks_engine_stop(self->api.engine);
     if (self->watches_owner)
@@ -46,7 +45,7 @@ static void stop(void *context) {
 
 static void fail(void *context, const lks_error *error) {
     supervisor *self = context;
-    if (self->stopping)
+    if (self->api.is_stopping)
         return;
     if (self->options.is_private && !self->has_reported)
         lks_private_report(error);
@@ -100,6 +99,25 @@ static bool watch_owner(supervisor *self, lks_error *err) {
 
 /* ---- Loading ---- */
 
+/* "cpu (AMD EPYC) with layers 0-11, cuda:0 (H100) with layers 12-35" */
+static void name_workers(const supervisor *self, lks_buffer *out) {
+    lks_engine_status status;
+    lks_engine_get_status(self->api.engine, &status);
+    for (uint32_t i = 0; i < status.n_workers; i++) {
+        const lks_worker_status *worker = &status.workers[i];
+        unsigned roles = worker->roles & (LKS_ROLE_PREFILL | LKS_ROLE_VERIFY);
+        lks_buffer_printf(out, "%s%s (%s)", i > 0 ? ", " : "", worker->device, worker->device_name);
+        if (roles != (LKS_ROLE_PREFILL | LKS_ROLE_VERIFY))
+            lks_buffer_printf(out, " to %s",
+                              roles == LKS_ROLE_PREFILL ? "prefill"
+                              : roles                   ? "verify"
+                                                        : "draft");
+        if (worker->n_layers > 0 && worker->n_layers < self->model.facts->n_layers)
+            lks_buffer_printf(out, " with layers %u-%u", worker->first_layer,
+                              worker->first_layer + worker->n_layers - 1);
+    }
+}
+
 static void announce(supervisor *self) {
     const lks_http_address *address = lks_http_get_address(self->api.server);
     if (self->options.is_private)
@@ -110,11 +128,12 @@ static void announce(supervisor *self) {
     if (address->host[0])
         snprintf(url, sizeof url, " and http://%s%s%s:%u", is_v6 ? "[" : "", address->host, is_v6 ? "]" : "",
                  address->port);
-    lks_engine_status status;
-    lks_engine_get_status(self->api.engine, &status);
-    lks_log(LKS_LOG_INFO, "serving %s (%s, context %u) on %s (%s), at %s%s", self->model.name,
-            self->model.facts->weight_type, self->model.facts->context, status.workers[0].device,
-            status.workers[0].device_name, address->socket, url);
+    lks_buffer workers = {0};
+    name_workers(self, &workers);
+    lks_log(LKS_LOG_INFO, "serving %s (%s, context %u) on %s, at %s%s", self->model.name,
+            self->model.facts->weight_type, self->model.facts->context, workers.data ? workers.data : "",
+            address->socket, url);
+    lks_buffer_free(&workers);
     if (address->host[0] && !address->loopback && !self->options.api_key)
         lks_log(LKS_LOG_WARN, "anyone who can reach %s port %u can use or stop the daemon; see --api-key",
                 address->host, address->port);
@@ -131,7 +150,7 @@ static void prepare_model(uv_work_t *work) {
 
 static void serve_if_loaded(supervisor *self) {
     const lks_served_model *model = &self->model;
-    if (self->stopping || !self->has_text || !self->has_weights)
+    if (self->api.is_stopping || !self->has_text || !self->has_weights)
         return;
     if (model->tokenizer && model->facts->vocabulary->chat_template.size > 0 && !model->chat.compiled)
         lks_log(LKS_LOG_WARN, "%s: %s", self->options.model, model->chat.error.text);

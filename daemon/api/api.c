@@ -10,11 +10,26 @@
 
 #define RETRY_HEADER "Retry-After: 1\r\n"
 
+static void explain_outage(const lks_engine_status *status, lks_http_exchange *exchange) {
+    lks_buffer absent = {0};
+    for (uint32_t i = 0; i < status->n_workers; i++)
+        if (strcmp(status->workers[i].state, "ready") != 0)
+            lks_buffer_printf(&absent, "%s worker %u (%s) is %s", absent.size ? "," : ":", i,
+                              status->workers[i].device, status->workers[i].state);
+    lks_reply_status(exchange, 503, RETRY_HEADER, "nothing can serve until a worker is replaced%s",
+                     absent.data ? absent.data : "");
+    lks_buffer_free(&absent);
+}
+
 static void health(lks_api *api, lks_http_exchange *exchange) {
     lks_engine_status status;
     lks_engine_get_status(api->engine, &status);
+    if (api->is_stopping) {
+        lks_reply_status(exchange, 503, "", "the daemon is stopping");
+        return;
+    }
     if (!status.ready) {
-        lks_reply_status(exchange, 503, RETRY_HEADER, "a worker is being replaced");
+        explain_outage(&status, exchange);
         return;
     }
     lks_buffer body = {0};

@@ -144,6 +144,7 @@ static void take_token(lks_choice *choice, const lks_row *row) {
 static void on_row(void *context, const lks_row *row) {
     lks_choice *choice = context;
     lks_call *call = choice->call;
+    choice->n_cached = row->cached_tokens;
     if (!row->in_prompt)
         take_token(choice, row);
     call->dialect->event(call, choice, row);
@@ -156,6 +157,7 @@ static void on_done(void *context, const lks_outcome *outcome) {
     lks_choice *choice = context;
     lks_call *call = choice->call;
     choice->request = NULL;
+    choice->n_cached = outcome->cached_tokens;
     call->n_running--;
     if (choice->end == LKS_END_NOT_YET && outcome->reason == LKS_FINISH_ERROR) {
         call->problem.error = outcome->error;
@@ -168,6 +170,17 @@ static void on_done(void *context, const lks_outcome *outcome) {
         call->dialect->event(call, choice, NULL);
     }
     advance(call);
+}
+
+uint64_t lks_call_cached_tokens(const lks_call *call) {
+    uint64_t total = 0;
+    for (size_t first = 0; first < call->n_choices; first += call->task.n_choices) {
+        uint32_t least = UINT32_MAX;
+        for (size_t i = first; i < first + call->task.n_choices; i++)
+            least = call->choices[i].n_cached < least ? call->choices[i].n_cached : least;
+        total += least;
+    }
+    return total;
 }
 
 /* ---- Starting ---- */

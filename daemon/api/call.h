@@ -29,6 +29,7 @@ typedef struct {
     lks_output output;
     bool has_text; /* a generated token has had bytes */
     uint32_t n_generated;
+    uint32_t n_cached; /* of the prompt's tokens */
     lks_end end;
     lks_buffer text; /* settled, and not yet taken by the dialect */
 
@@ -74,6 +75,9 @@ struct lks_call {
 /* Answers the exchange, sooner or later. engine and model must last until the loop ends. */
 void lks_call_start(uv_loop_t *loop, lks_engine *engine, const lks_served_model *model,
                     const lks_dialect *dialect, lks_http_exchange *exchange);
+
+/* Prompt tokens that came from the cache. A prompt counts once, by the choice that found the least of it. */
+uint64_t lks_call_cached_tokens(const lks_call *call);
 
 extern const lks_dialect lks_completions_dialect, lks_chat_dialect, lks_logits_dialect;
 extern const lks_dialect lks_tokenize_dialect, lks_detokenize_dialect;

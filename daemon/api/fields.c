@@ -1,4 +1,4 @@
-/* The fields that limit, sample and end a reply. */
+/* The fields that limit, sample, cache and end a reply. */
 #include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
@@ -9,6 +9,16 @@
 #define MOST_BIAS 100
 #define MOST_STOPS 256
 #define MOST_STOP_BYTES 4096
+#define MOST_SALT_BYTES 1024
+
+/* Zeroed, and freed with the task. NULL if memory ran out. */
+static void *allocate(lks_task *task, size_t count, size_t size) {
+    void *memory = calloc(count, size);
+    if (memory && lks_buffer_append(&task->allocations, (const void *)&memory, sizeof memory))
+        return memory;
+    free(memory);
+    return NULL;
+}
 
 bool lks_read_max_tokens(lks_task *task, const json_t *object, const char *name, lks_problem *problem) {
     int64_t limit = task->params.max_tokens;
@@ -39,11 +49,9 @@ static bool read_logit_bias(lks_task *task, const json_t *object, lks_problem *p
         return false;
     if (json_object_size(map) == 0)
         return true;
-    lks_logit_bias *list = calloc(json_object_size(map), sizeof *list);
-    if (!list || !lks_buffer_append(&task->bias_lists, (const void *)&list, sizeof(void *))) {
-        free(list);
+    lks_logit_bias *list = allocate(task, json_object_size(map), sizeof *list);
+    if (!list)
         return lks_no_memory(problem);
-    }
     task->params.logit_bias = list;
     task->params.n_logit_bias = json_object_size(map);
     for (void *at = json_object_iter(map); at; at = json_object_iter_next(map, at))
@@ -70,6 +78,27 @@ bool lks_read_sampling(lks_task *task, const json_t *object, lks_problem *proble
     sampling->seed = (uint64_t)seed;
     task->params.has_seed = lks_field(object, "seed") != NULL;
     return read_logit_bias(task, object, problem);
+}
+
+bool lks_read_caching(lks_task *task, const json_t *object, lks_problem *problem) {
+    json_t *salt = NULL;
+    bool caches = !task->params.bypasses_cache;
+    if (!lks_read_typed(object, "cache_salt", JSON_STRING, &salt, problem) ||
+        !lks_read_bool(object, "cache_prompt", &caches, problem))
+        return false;
+    task->params.bypasses_cache = !caches;
+    size_t size = json_string_length(salt);
+    if (size > MOST_SALT_BYTES)
+        return lks_invalid(problem, "cache_salt", "cache_salt may have at most %d bytes, not %zu",
+                           MOST_SALT_BYTES, size);
+    if (size == 0)
+        return true;
+    char *copy = allocate(task, size, 1);
+    if (!copy)
+        return lks_no_memory(problem);
+    task->params.cache_salt = memcpy(copy, json_string_value(salt), size);
+    task->params.cache_salt_size = size;
+    return true;
 }
 
 static bool add_stop(lks_task *task, const json_t *stop, const char *name, lks_problem *problem) {

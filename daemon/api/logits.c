@@ -9,6 +9,14 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "rows are sent as they
 
 enum { TOKENS, DIGESTS };
 
+static bool read_tier(lks_tier *tier, const json_t *name, lks_problem *problem) {
+    *tier = lks_is_text(name, "disk")    ? LKS_TIER_DISK
+            : lks_is_text(name, "arena") ? LKS_TIER_ARENA
+                                         : LKS_TIER_DEVICE;
+    return !name || *tier != LKS_TIER_DEVICE || lks_is_text(name, "device") ||
+           lks_invalid(problem, "from", "from must be \"device\", \"arena\" or \"disk\"");
+}
+
 static bool read_path(lks_request_path *path, const json_t *sequence, lks_problem *problem) {
     json_t *given = NULL;
     bool graphs = true;
@@ -17,7 +25,9 @@ static bool read_path(lks_request_path *path, const json_t *sequence, lks_proble
               lks_read_count(given, "threads", 0, UINT32_MAX, &path->kernels.threads, problem) &&
               lks_read_bool(given, "graphs", &graphs, problem) &&
               lks_read_bool(given, "plain", &path->kernels.plain, problem) &&
-              lks_read_bool(given, "reload", &path->reload, problem);
+              lks_read_bool(given, "reload", &path->reload, problem) &&
+              lks_read_count(given, "preempt", 0, UINT32_MAX, &path->preempt, problem) &&
+              read_tier(&path->from, lks_field(given, "from"), problem);
     path->kernels.no_graphs = !graphs;
     return ok;
 }
@@ -25,9 +35,10 @@ static bool read_path(lks_request_path *path, const json_t *sequence, lks_proble
 static bool add_sequence(lks_task *task, const json_t *sequence, lks_problem *problem) {
     lks_request_params *params = &task->params;
     *params = (lks_request_params){.sampling = LKS_SAMPLING_GREEDY,
-                                   .logits = task->stream ? LKS_LOGITS_FULL : LKS_LOGITS_DIGEST};
+                                   .logits = task->stream ? LKS_LOGITS_FULL : LKS_LOGITS_DIGEST,
+                                   .bypasses_cache = !lks_field(sequence, "cache_salt")};
     return lks_read_max_tokens(task, sequence, "max_tokens", problem) &&
-           lks_read_sampling(task, sequence, problem) &&
+           lks_read_sampling(task, sequence, problem) && lks_read_caching(task, sequence, problem) &&
            lks_read_bool(sequence, "prompt_rows", &params->prompt_rows, problem) &&
            read_path(&params->path, sequence, problem) &&
            lks_task_add_ids(task, lks_field(sequence, "ids"), "ids", problem);
@@ -88,7 +99,8 @@ static void end(lks_call *call) {
     for (size_t i = 0; i < call->n_choices; i++) {
         lks_choice *choice = &call->choices[i];
         lks_write_list(out, i > 0 ? ",{\"tokens\":" : "{\"tokens\":", &choice->lists[TOKENS]);
-        lks_buffer_printf(out, ",\"first_row\":%zu", first_row(&choice->prompt->params));
+        lks_buffer_printf(out, ",\"first_row\":%zu,\"cached_tokens\":%u", first_row(&choice->prompt->params),
+                          choice->n_cached);
         lks_write_list(out, ",\"digests\":", &choice->lists[DIGESTS]);
         lks_buffer_puts(out, "}");
     }

@@ -98,6 +98,15 @@ static void put_roles(lks_buffer *out, unsigned roles) {
     lks_buffer_free(&list);
 }
 
+static void put_pool(lks_buffer *out, const char *name, const lks_kv_status *pool) {
+    put_json(out, name, "{");
+    put_count(out, "bytes", pool->bytes);
+    put_count(out, "pages", pool->pages);
+    put_count(out, "pages_used", pool->pages_used);
+    put_count(out, "pages_cached", pool->pages_cached);
+    lks_buffer_puts(out, "}");
+}
+
 static void write_worker(lks_buffer *out, const lks_worker_status *worker) {
     uint32_t layers[] = {worker->first_layer, worker->first_layer + worker->n_layers - 1};
     lks_buffer_puts(out, "{");
@@ -115,15 +124,27 @@ static void write_worker(lks_buffer *out, const lks_worker_status *worker) {
     put_json(out, "has_plain", lks_json_bool(worker->has_plain));
     put_json(out, "own_memory", lks_json_bool(worker->own_memory));
     lks_write_ids(member(out, "thresholds"), worker->thresholds, worker->n_thresholds);
+    put_pool(out, "mirror", &worker->mirror);
+    put_count(out, "pages_pinned", worker->pages_pinned);
+    put_count(out, "steps", worker->steps);
+    put_count(out, "rows", worker->rows);
     put_memory(out, worker->pid);
     lks_buffer_puts(out, "}");
 }
 
-static void put_pool(lks_buffer *out, const char *name, const lks_kv_status *pool) {
-    put_json(out, name, "{");
-    put_count(out, "bytes", pool->bytes);
-    put_count(out, "pages", pool->pages);
-    put_count(out, "pages_used", pool->pages_used);
+static void put_disk(lks_buffer *out, const lks_disk_status *disk) {
+    put_json(out, "disk", disk->is_on ? "{" : "null");
+    if (!disk->is_on)
+        return;
+    put_json(out, "ready", lks_json_bool(disk->is_ready));
+    put_count(out, "bytes", disk->bytes);
+    put_count(out, "limit", disk->limit);
+    put_count(out, "entries", disk->entries);
+    put_count(out, "pending", disk->pending);
+    put_count(out, "read", disk->read);
+    put_count(out, "written", disk->written);
+    put_count(out, "damaged", disk->damaged);
+    put_count(out, "failed", disk->failed);
     lks_buffer_puts(out, "}");
 }
 
@@ -133,6 +154,8 @@ static void put_engine(lks_buffer *out, const lks_engine_status *status) {
     put_count(out, "page_rows", status->page_rows);
     put_pool(out, "arena", &status->arena);
     put_pool(out, "device", &status->device);
+    put_disk(out, &status->disk);
+    put_count(out, "pages_copying", status->pages_copying);
     put_count(out, "pages_written", status->pages_written);
     put_count(out, "pages_reloaded", status->pages_reloaded);
     put_count(out, "running", status->running);
@@ -141,6 +164,9 @@ static void put_engine(lks_buffer *out, const lks_engine_status *status) {
     put_count(out, "preemptions", status->preemptions);
     put_count(out, "prompt_tokens", status->prompt_tokens);
     put_count(out, "generated_tokens", status->generated_tokens);
+    put_count(out, "cached_tokens", status->cached_tokens);
+    put_count(out, "recomputed_tokens", status->recomputed_tokens);
+    put_count(out, "most_stages_busy", status->most_stages_busy);
     put_count(out, "largest_batch", status->largest_batch);
 }
 

@@ -20,9 +20,9 @@ void lks_task_free(lks_task *task) {
         lks_buffer_free(&task->prompts[i].echo);
     }
     free(task->prompts);
-    for (size_t i = 0; i < task->bias_lists.size / sizeof(void *); i++)
-        free(((void **)task->bias_lists.data)[i]);
-    lks_buffer_free(&task->bias_lists);
+    for (size_t i = 0; i < task->allocations.size / sizeof(void *); i++)
+        free(((void **)task->allocations.data)[i]);
+    lks_buffer_free(&task->allocations);
     lks_buffer_free(&task->stop_tokens);
     lks_stops_free(&task->stops);
 }

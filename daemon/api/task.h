@@ -22,7 +22,7 @@ typedef struct {
     uint32_t n_choices; /* for each prompt */
     lks_stops stops;
     lks_buffer stop_tokens;
-    lks_buffer bias_lists; /* pointers from malloc */
+    lks_buffer allocations; /* pointers from malloc, to which the prompts' params refer */
     bool wants_text;
     bool starts_text; /* the reply is a text of its own, not a continuation */
     bool stream, include_usage, return_token_ids, echo;
@@ -54,6 +54,8 @@ bool lks_need_tokenizer(const lks_served_model *model, const char *field, lks_pr
 bool lks_read_max_tokens(lks_task *task, const json_t *object, const char *name, lks_problem *problem);
 /* temperature, top_k, top_p, min_p, seed, the penalties and logit_bias. */
 bool lks_read_sampling(lks_task *task, const json_t *object, lks_problem *problem);
+/* cache_salt, and cache_prompt, whose default is task->params as they are. */
+bool lks_read_caching(lks_task *task, const json_t *object, lks_problem *problem);
 /* Stop strings under `name`, stop_token_ids and ignore_eos. */
 bool lks_read_stops(lks_task *task, const json_t *object, const char *name, lks_problem *problem);
 
