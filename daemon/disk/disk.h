@@ -24,24 +24,28 @@ typedef struct {
     uint64_t damaged, failed;       /* entries that were dropped, and writes that failed */
 } lks_disk_counts;
 
-/* Creates the folder if need be, and refuses one that cannot be used. A limit of 0 picks the default. On failure
- * *out is NULL and nothing is left on the loop. */
-bool lks_disk_open(lks_disk **out, uv_loop_t *loop, const char *folder, uint64_t limit, lks_disk_events events,
-                   lks_error *err);
-/* Where workers may remember the hashes of weights. It exists. */
+/* Creates the folder if need be, and refuses one that cannot be used. A limit of 0 picks the default. On
+ * failure *out is NULL and nothing is left on the loop. */
+bool lks_disk_open(lks_disk **out, uv_loop_t *loop, const char *folder, uint64_t limit,
+                   lks_disk_events events, lks_error *err);
+/* Where workers may remember the hashes of weights. It exists, unless the disk is full or a user deleted it.
+ */
 const char *lks_disk_hash_folder(const lks_disk *disk);
 lks_disk_counts lks_disk_get_counts(const lks_disk *disk);
 
-/* An entry is named by `model`, which stands for the weights and the arithmetic, and by `key`. The rest of these
- * functions are for after `listed`. */
+/* An entry is named by `model`, which stands for the weights and the arithmetic, and by `key`. The rest of
+ * these functions are for after `listed`. */
 bool lks_disk_has(const lks_disk *disk, lks_digest model, lks_digest key);
-/* `bytes` is borrowed until `ended`. False means that nothing was started, and no event follows. A failed read
- * may have written to `bytes`. */
-bool lks_disk_read(lks_disk *disk, lks_digest model, lks_digest key, void *bytes, size_t size, uint32_t ticket);
-/* `depth` is the page's index in its sequence. */
+/* `bytes` is borrowed until `ended`. False means that nothing was started, and no event follows. A failed
+ * read may have written to `bytes`. */
+bool lks_disk_read(lks_disk *disk, lks_digest model, lks_digest key, void *bytes, size_t size,
+                   uint32_t ticket);
+/* `depth` is the page's index in its sequence. False is final: the page is there or on its way, the limit has
+ * no room for it, or writes are paused after a failure. */
 bool lks_disk_write(lks_disk *disk, lks_digest model, lks_digest key, uint32_t depth, const void *bytes,
                     size_t size, uint32_t ticket);
-/* A request has used these pages, first to last. Some may not be written yet, or ever. */
+/* A request has used these pages, first to last. Some may not be written yet, or ever. Call it when the
+ * request starts, so that its own writes do not evict the pages that it found, and again when it ends. */
 void lks_disk_note_use(lks_disk *disk, lks_digest model, const lks_digest *keys, size_t n);
 
 /* No event follows. The work under way ends, and then the handles close. Accepts NULL. */
