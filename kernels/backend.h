@@ -1,6 +1,6 @@
 /* kernels/backend.h: the operations that a model is written in, once for every device.
- * Use a device from one thread, except for copy_page. A `float *` is device memory unless it says otherwise,
- * and rows are contiguous. The formulas are in docs/arithmetic.md. */
+ * Use a device from one thread, except for copy_pages and pin. A `float *` is device memory unless it says
+ * otherwise, and rows are contiguous. The formulas are in docs/arithmetic.md. */
 #ifndef LKS_KERNELS_BACKEND_H
 #define LKS_KERNELS_BACKEND_H
 
@@ -54,8 +54,7 @@ typedef struct {
 /* What the device's scratch memory must hold. */
 typedef struct {
     uint32_t max_rows, max_outputs;
-    uint32_t max_cols;         /* of any matrix */
-    uint32_t max_page_entries; /* of all the spans of one step */
+    uint32_t max_cols; /* of any matrix */
     uint32_t vocab;
     uint32_t n_heads, n_kv_heads, head_dim; /* head_dim is even */
 } lks_limits;
@@ -70,7 +69,7 @@ LKS_SHARED size_t lks_kv_layer_bytes(uint32_t n_kv_heads, uint32_t head_dim) {
     return (size_t)2 * n_kv_heads * LKS_KV_PAGE_ROWS * lks_kv_row_width(head_dim) * sizeof(uint16_t);
 }
 
-/* Consecutive rows of one sequence. Spans lie in the step's rows in order. */
+/* Consecutive rows of one sequence. Spans lie in the step's rows in order, and may share pages. */
 typedef struct {
     uint32_t n_rows;
     uint32_t position;     /* of the first row */
@@ -94,6 +93,13 @@ typedef struct {
         bool plain; /* the code for the oldest supported hardware: no AVX2, no wgmma */
     } path;
 } lks_step;
+
+/* A page in the device's own memory, and its place in the host's. */
+typedef struct {
+    uint32_t slot;
+    bool is_pinned; /* all of `host` lies in the range of one call of `pin` */
+    void *host;
+} lks_page_move;
 
 typedef enum { LKS_ALL_ROWS, LKS_OUTPUT_ROWS } lks_row_set;
 
@@ -121,8 +127,8 @@ typedef void (*lks_pass)(void *model, const lks_step *step);
 typedef struct {
     const char *name; /* "cpu" or "cuda" */
 
-    /* threads of 0 picks a default. *out is NULL on failure. */
-    bool (*open)(lks_device **out, uint32_t index, uint32_t threads, lks_fault *fault);
+    /* threads of 0 picks a default, which n_sharing processes divide among them. *out is NULL on failure. */
+    bool (*open)(lks_device **out, uint32_t index, uint32_t threads, uint32_t n_sharing, lks_fault *fault);
     void (*close)(lks_device *device); /* Frees all that the device allocated. Accepts NULL. */
     void (*describe)(lks_device *device, lks_device_info *info);
 
@@ -143,14 +149,21 @@ typedef struct {
      * is at arena + s * page_bytes. */
     bool (*attach_pages)(lks_device *device, void *arena, size_t page_bytes, uint32_t n_slots,
                          lks_fault *fault);
-    /* Only with own_memory. Copies a whole page and returns when it is done. One other thread may store
-     * (to_host) while steps that do not write the slot run. */
-    bool (*copy_page)(lks_device *device, uint32_t slot, void *host_page, bool to_host, lks_fault *fault);
+    /* Only with own_memory. Returns when every page is copied. One other thread may call it while steps run,
+     * if neither writes a slot that the other uses. */
+    bool (*copy_pages)(lks_device *device, const lks_page_move *moves, uint32_t n_moves, bool to_host,
+                       lks_fault *fault);
+    /* Only with own_memory. Lets copies reach host memory directly, until the device is closed. Ranges are
+     * whole pages of the system and do not overlap. One other thread may call it; a failure harms nothing. */
+    bool (*pin)(lks_device *device, void *host, size_t bytes, lks_fault *fault);
 
     /* Runs the pass and waits for it. samples, in host memory, gets n_outputs entries. */
     bool (*run)(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
                 lks_fault *fault);
+    /* Between runs. `host` is not in a range given to `pin`. */
     bool (*read_floats)(lks_device *device, float *host, const float *source, size_t count, lks_fault *fault);
+    bool (*write_floats)(lks_device *device, float *target, const float *host, size_t count,
+                         lks_fault *fault);
 
     /* The operations, valid only inside a pass; `run` reports their faults. The device holds one operand,
      * the input of the next matmul, in the form that its arithmetic needs. */

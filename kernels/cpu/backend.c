@@ -16,7 +16,13 @@ static void close_device(lks_device *device) {
     free(device);
 }
 
-static bool open_device(lks_device **out, uint32_t index, uint32_t threads, lks_fault *fault) {
+static uint32_t default_threads(uint32_t n_sharing) {
+    uint32_t share = lks_host_cores() / (n_sharing ? n_sharing : 1);
+    return share ? (uint32_t)lks_min_size(share, LKS_POOL_MAX_THREADS) : 1;
+}
+
+static bool open_device(lks_device **out, uint32_t index, uint32_t threads, uint32_t n_sharing,
+                        lks_fault *fault) {
     *out = NULL;
     if (index != 0)
         return lks_fault_set(fault, LKS_STATUS_NO_DEVICE, "there is no cpu:%u; all cores are one device",
@@ -24,7 +30,7 @@ static bool open_device(lks_device **out, uint32_t index, uint32_t threads, lks_
     lks_device *device = calloc(1, sizeof *device);
     if (!device)
         return lks_fault_set(fault, LKS_STATUS_NO_MEMORY, "cpu: no memory to open the device");
-    device->threads = threads ? threads : (uint32_t)lks_min_size(lks_host_cores(), LKS_POOL_MAX_THREADS);
+    device->threads = threads ? threads : default_threads(n_sharing);
     device->fast_kernels = lks_cpu_choose_kernels(false);
     device->plain_kernels = lks_cpu_choose_kernels(true);
     if (!lks_pool_open(&device->pool, device->threads, fault)) {
@@ -194,11 +200,6 @@ static bool attach_pages(lks_device *device, void *arena, size_t page_bytes, uin
     return true;
 }
 
-static bool copy_page(lks_device *device, uint32_t slot, void *host_page, bool to_host, lks_fault *fault) {
-    (void)device, (void)host_page, (void)to_host;
-    return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED, "cpu: page %u is in the arena and has no copy", slot);
-}
-
 static bool sampler_fits(const lks_sampler *sampler, const lks_step *step, uint32_t vocab) {
     if ((uint64_t)sampler->first_adjustment + sampler->n_adjustments > step->n_adjustments)
         return false;
@@ -254,11 +255,10 @@ static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *m
     return !lks_cpu_failed(device) || lks_fault_set(fault, device->fault.status, "%s", device->fault.text);
 }
 
-static bool read_floats(lks_device *device, float *host, const float *source, size_t count,
-                        lks_fault *fault) {
+static bool copy_floats(lks_device *device, float *to, const float *from, size_t count, lks_fault *fault) {
     (void)device, (void)fault;
     if (count > 0)
-        memcpy(host, source, count * sizeof *host);
+        memcpy(to, from, count * sizeof *to);
     return true;
 }
 
@@ -275,9 +275,9 @@ const lks_backend *lks_backend_get(void) {
         .matrix = new_matrix,
         .write_rows = write_rows,
         .attach_pages = attach_pages,
-        .copy_page = copy_page,
         .run = run,
-        .read_floats = read_floats,
+        .read_floats = copy_floats,
+        .write_floats = copy_floats,
         .embed = lks_cpu_embed,
         .rope = lks_cpu_rope,
         .rms_norm = lks_cpu_rms_norm,

@@ -118,7 +118,7 @@ bool start(lks_device *device, lks_fault *fault) {
     return device->upload != nullptr;
 }
 
-bool open(lks_device **out, uint32_t index, uint32_t, lks_fault *fault) {
+bool open(lks_device **out, uint32_t index, uint32_t, uint32_t, lks_fault *fault) {
     *out = nullptr;
     if (!find_card(index, fault))
         return false;
@@ -210,9 +210,11 @@ const lks_backend *lks_backend_get(void) {
         .matrix = lks::create_matrix,
         .write_rows = lks::write_rows,
         .attach_pages = lks::attach_pages,
-        .copy_page = lks::copy_page,
+        .copy_pages = lks::copy_pages,
+        .pin = lks::pin,
         .run = lks::run,
         .read_floats = lks::copy_floats,
+        .write_floats = lks::copy_floats,
         .embed = lks::embed,
         .rope = lks::rope,
         .rms_norm = lks::rms_norm,

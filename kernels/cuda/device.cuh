@@ -70,10 +70,11 @@ struct graph_entry {
     cudaGraphExec_t graph; /* NULL until the shape has been seen twice */
 };
 
+/* Belongs to the thread that copies pages. */
 struct copy_lane {
     cudaStream_t stream;
     cudaEvent_t done;
-    void *pinned;
+    void *bounce; /* one page of pinned memory */
 };
 
 struct allocation {
@@ -111,7 +112,8 @@ struct lks_device {
     uint8_t *pages;
     size_t page_bytes;
     uint32_t n_slots;
-    lks::copy_lane lanes[2]; /* to the device, to the host */
+    lks::copy_lane lane;
+    lks::allocation *pinned; /* host ranges; belongs to the thread that pins */
 
     uint8_t *plan_host, *plan_device;
     size_t plan_capacity;

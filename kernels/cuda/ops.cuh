@@ -11,7 +11,9 @@ bool write_rows(lks_device *device, lks_matrix *matrix, uint32_t first_row, uint
                 lks_fault *fault);
 
 bool attach_pages(lks_device *device, void *arena, size_t page_bytes, uint32_t n_slots, lks_fault *fault);
-bool copy_page(lks_device *device, uint32_t slot, void *host_page, bool to_host, lks_fault *fault);
+bool copy_pages(lks_device *device, const lks_page_move *moves, uint32_t n_moves, bool to_host,
+                lks_fault *fault);
+bool pin(lks_device *device, void *host, size_t bytes, lks_fault *fault);
 void close_pages(lks_device *device);
 
 bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault);

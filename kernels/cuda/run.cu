@@ -11,7 +11,7 @@ void forget(graph_entry *entry) {
 }
 
 cudaGraphExec_t record(lks_device *device, const lks_step *step, lks_pass pass, void *model) {
-    /* Thread-local mode lets the thread that writes pages through carry on meanwhile. */
+    /* Thread-local mode lets the threads that copy and pin pages carry on meanwhile. */
     if (!note(device, cudaStreamBeginCapture(device->stream, cudaStreamCaptureModeThreadLocal)))
         return nullptr;
     pass(model, step);

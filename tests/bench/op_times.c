@@ -65,7 +65,7 @@ static bool build(model *m, lks_type base, lks_type high) {
     m->wide = m->ops->floats(m->device, (size_t)MAX_ROWS * 2 * m->ffn, NULL, &m->fault);
     m->logits = m->ops->floats(m->device, (size_t)MAX_STREAMS * VOCAB, NULL, &m->fault);
     m->ones = m->ops->floats(m->device, dim, ones, &m->fault);
-    lks_limits limits = {MAX_ROWS, MAX_STREAMS, m->ffn, MAX_PAGES, VOCAB, m->n_heads, KV_HEADS, HEAD_DIM};
+    lks_limits limits = {MAX_ROWS, MAX_STREAMS, m->ffn, VOCAB, m->n_heads, KV_HEADS, HEAD_DIM};
     return m->fault.status == LKS_STATUS_OK && m->ops->reserve(m->device, &limits, &m->fault);
 }
 
@@ -179,7 +179,7 @@ int main(int argc, char **argv) {
     for (int op = 0; op <= ALL_OPS; op++)
         selections[op] = (selection){&m, op};
     bool ok = (arena || lks_fault_set(&m.fault, LKS_STATUS_NO_MEMORY, "no memory for the KV pages")) &&
-              m.ops->open(&m.device, 0, 0, &m.fault) &&
+              m.ops->open(&m.device, 0, 0, 1, &m.fault) &&
               build(&m, base, base == LKS_TYPE_Q4_K ? LKS_TYPE_Q6_K : base) &&
               m.ops->attach_pages(m.device, arena, page_bytes, MAX_PAGES, &m.fault);
     if (ok)

@@ -1,14 +1,22 @@
 /* The CPU back end, posing as a device with its own memory. The tests steer it with files in the folder
- * $MIRROR_CONTROLS; a file's presence is the switch, and some hold a number.
+ * $MIRROR_CONTROLS; a file's presence is the switch, and some hold a number. A name that ends in `.N`, such
+ * as `hold-at.1`, applies only to cuda:N. Whatever waits first creates `holding` and `holding.N`.
  *   no-device      opening fails
  *   free-bytes N   the size of its memory
- *   hold-load      loading waits
- *   hold-stores    stores wait
- *   hold-at N      a step that reaches position N waits, and creates `holding`
+ *   math           its arithmetic is called "tensor"
+ *   hold-load      loading the model waits
+ *   hold-stores    copies to the arena wait
+ *   hold-loads     copies to the device wait
+ *   hold-pins      pinning waits
+ *   no-pins        pinning fails
+ *   hold-at N      a step that reaches position N waits
  *   spoil-stores   stores write zeros
  *   fault-on N     a step that holds token N reports a fault
- *   runs           gets a line for each run: rows, spans, outputs, threads, plain */
+ *   runs           gets a line for each run: rows, spans, outputs, threads, plain
+ *   copies         gets a line for each batch: to the arena, pages, pinned pages
+ * It reports a fault wherever its caller breaks a rule about pinned memory. */
 #include <limits.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,19 +30,46 @@
 const lks_backend *__real_lks_backend_get(void);
 const lks_backend *__wrap_lks_backend_get(void);
 
+typedef struct pinned_range {
+    struct pinned_range *next;
+    uintptr_t start, end;
+} pinned_range;
+
+static uint32_t device_index;
 static char *pages;
 static size_t bytes_per_page;
+static pinned_range *pinned;
+static pthread_mutex_t pinned_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static FILE *open_control(const char *name, const char *mode) {
+static FILE *open_file(const char *name, bool of_this_device, const char *mode) {
     const char *folder = getenv("MIRROR_CONTROLS");
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", folder ? folder : ".", name);
+    char path[PATH_MAX], suffix[16] = "";
+    if (of_this_device)
+        snprintf(suffix, sizeof suffix, ".%u", device_index);
+    snprintf(path, sizeof path, "%s/%s%s", folder ? folder : ".", name, suffix);
     return fopen(path, mode);
+}
+
+static FILE *open_control(const char *name) {
+    FILE *file = open_file(name, true, "r");
+    return file ? file : open_file(name, false, "r");
+}
+
+/* NULL unless a test has created it. */
+static FILE *open_log(const char *name) {
+    for (int of_this_device = 1; of_this_device >= 0; of_this_device--) {
+        FILE *file = open_file(name, of_this_device, "r");
+        if (file) {
+            fclose(file);
+            return open_file(name, of_this_device, "a");
+        }
+    }
+    return NULL;
 }
 
 /* Leaves *number alone if the file holds none. */
 static bool read_control(const char *name, uint64_t *number) {
-    FILE *file = open_control(name, "r");
+    FILE *file = open_control(name);
     char text[32];
     if (!file)
         return false;
@@ -45,28 +80,40 @@ static bool read_control(const char *name, uint64_t *number) {
 }
 
 static void wait_while(const char *name) {
-    FILE *mark = read_control(name, NULL) ? open_control("holding", "w") : NULL;
-    if (mark)
-        fclose(mark);
+    for (int of_this_device = 1; of_this_device >= 0 && read_control(name, NULL); of_this_device--) {
+        FILE *mark = open_file("holding", of_this_device, "w");
+        if (mark)
+            fclose(mark);
+    }
     while (read_control(name, NULL))
         usleep(POLL_MICROSECONDS);
 }
 
-static bool open_device(lks_device **out, uint32_t index, uint32_t threads, lks_fault *fault) {
+static bool open_device(lks_device **out, uint32_t index, uint32_t threads, uint32_t n_sharing,
+                        lks_fault *fault) {
     *out = NULL;
+    device_index = index;
     if (read_control("no-device", NULL))
         return lks_fault_set(fault, LKS_STATUS_NO_DEVICE, "the card is unplugged");
-    return __real_lks_backend_get()->open(out, index, threads, fault);
+    return __real_lks_backend_get()->open(out, 0, threads, n_sharing, fault);
 }
 
 static void close_device(lks_device *device) {
     __real_lks_backend_get()->close(device);
     free(pages);
+    pages = NULL;
+    while (pinned) {
+        pinned_range *range = pinned;
+        pinned = range->next;
+        free(range);
+    }
 }
 
 static void describe(lks_device *device, lks_device_info *info) {
     __real_lks_backend_get()->describe(device, info);
     info->own_memory = true;
+    if (read_control("math", NULL))
+        info->math = "tensor";
     info->free_bytes = DEFAULT_FREE_BYTES;
     read_control("free-bytes", &info->free_bytes);
 }
@@ -83,15 +130,73 @@ static bool attach_pages(lks_device *device, void *arena, size_t page_bytes, uin
     return __real_lks_backend_get()->attach_pages(device, pages, page_bytes, n_slots, fault);
 }
 
-static bool copy_page(lks_device *device, uint32_t slot, void *host_page, bool to_host, lks_fault *fault) {
-    (void)device, (void)fault;
-    char *page = pages + slot * bytes_per_page;
-    if (to_host)
-        wait_while("hold-stores");
-    memcpy(to_host ? host_page : page, to_host ? page : host_page, bytes_per_page);
-    if (to_host && read_control("spoil-stores", NULL))
-        memset(host_page, 0, bytes_per_page);
+typedef enum { UNPINNED, PARTLY_PINNED, IN_ONE_RANGE } pinning;
+
+static pinning pinning_of(const void *host, size_t bytes) {
+    uintptr_t start = (uintptr_t)host, end = start + bytes;
+    pinning found = UNPINNED;
+    pthread_mutex_lock(&pinned_lock);
+    for (const pinned_range *range = pinned; range && found == UNPINNED; range = range->next)
+        if (start < range->end && end > range->start)
+            found = start >= range->start && end <= range->end ? IN_ONE_RANGE : PARTLY_PINNED;
+    pthread_mutex_unlock(&pinned_lock);
+    return found;
+}
+
+static bool pin(lks_device *device, void *host, size_t bytes, lks_fault *fault) {
+    (void)device;
+    size_t system_page = (size_t)sysconf(_SC_PAGESIZE);
+    wait_while("hold-pins");
+    if ((uintptr_t)host % system_page || bytes % system_page || pinning_of(host, bytes) != UNPINNED)
+        return lks_fault_set(fault, LKS_STATUS_FAULT, "a range to pin is unaligned or already pinned");
+    pinned_range *range = read_control("no-pins", NULL) ? NULL : malloc(sizeof *range);
+    if (!range)
+        return lks_fault_set(fault, LKS_STATUS_NO_MEMORY, "out of pins");
+    pthread_mutex_lock(&pinned_lock);
+    *range = (pinned_range){pinned, (uintptr_t)host, (uintptr_t)host + bytes};
+    pinned = range;
+    pthread_mutex_unlock(&pinned_lock);
     return true;
+}
+
+static bool copy_pages(lks_device *device, const lks_page_move *moves, uint32_t n_moves, bool to_host,
+                       lks_fault *fault) {
+    (void)device;
+    wait_while(to_host ? "hold-stores" : "hold-loads");
+    bool spoils = to_host && read_control("spoil-stores", NULL);
+    uint32_t n_pinned = 0;
+    for (uint32_t i = 0; i < n_moves; i++) {
+        char *page = pages + moves[i].slot * bytes_per_page, *host = moves[i].host;
+        if (moves[i].is_pinned && pinning_of(host, bytes_per_page) != IN_ONE_RANGE)
+            return lks_fault_set(fault, LKS_STATUS_FAULT, "a page is not in one pinned range");
+        n_pinned += moves[i].is_pinned;
+        memcpy(to_host ? host : page, to_host ? page : host, bytes_per_page);
+        if (spoils)
+            memset(host, 0, bytes_per_page);
+    }
+    FILE *log = open_log("copies");
+    if (log) {
+        fprintf(log, "%d %u %u\n", to_host, n_moves, n_pinned);
+        fclose(log);
+    }
+    return true;
+}
+
+static bool check_unpinned(const float *host, size_t count, lks_fault *fault) {
+    return pinning_of(host, count * sizeof *host) == UNPINNED ||
+           lks_fault_set(fault, LKS_STATUS_FAULT, "floats lie in a pinned range");
+}
+
+static bool read_floats(lks_device *device, float *host, const float *source, size_t count,
+                        lks_fault *fault) {
+    return check_unpinned(host, count, fault) &&
+           __real_lks_backend_get()->read_floats(device, host, source, count, fault);
+}
+
+static bool write_floats(lks_device *device, float *target, const float *host, size_t count,
+                         lks_fault *fault) {
+    return check_unpinned(host, count, fault) &&
+           __real_lks_backend_get()->write_floats(device, target, host, count, fault);
 }
 
 static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
@@ -105,7 +210,7 @@ static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *m
     for (uint32_t i = 0; i < step->n_rows; i++)
         if (step->tokens[i] == poison)
             return lks_fault_set(fault, LKS_STATUS_FAULT, "the card caught fire");
-    FILE *log = read_control("runs", NULL) ? open_control("runs", "a") : NULL;
+    FILE *log = open_log("runs");
     if (log) {
         fprintf(log, "%u %u %u %u %d\n", step->n_rows, step->n_spans, step->n_outputs, step->path.threads,
                 step->path.plain);
@@ -121,7 +226,10 @@ const lks_backend *__wrap_lks_backend_get(void) {
     backend.close = close_device;
     backend.describe = describe;
     backend.attach_pages = attach_pages;
-    backend.copy_page = copy_page;
+    backend.copy_pages = copy_pages;
+    backend.pin = pin;
+    backend.read_floats = read_floats;
+    backend.write_floats = write_floats;
     backend.run = run;
     return &backend;
 }

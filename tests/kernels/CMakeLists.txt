@@ -1,6 +1,7 @@
 # The same tests of kernels/backend.h for every back end.
-add_library(lks_op_tests OBJECT ops_main.c rig.c weights.c test_attention.c test_matmul.c test_rows.c test_sample.c)
-target_link_libraries(lks_op_tests PUBLIC lks_kernels PkgConfig::CMOCKA)
+add_library(lks_op_tests OBJECT
+  ops_main.c rig.c weights.c test_attention.c test_copies.c test_matmul.c test_rows.c test_sample.c)
+target_link_libraries(lks_op_tests PUBLIC lks_kernels PkgConfig::CMOCKA Threads::Threads)
 foreach(backend cpu cuda)
   if(TARGET lks_backend_${backend})
     lks_add_test(test_ops_${backend} LIBRARIES lks_op_tests lks_backend_${backend})
@@ -14,6 +15,12 @@ target_link_libraries(test_ops_cpu_baseline PRIVATE lks_op_tests lks_backend_cpu
 if(NOT LOCKSTEP_SANITIZE)
   add_test(NAME test_ops_cpu_baseline COMMAND test_ops_cpu_baseline "*reference")
 endif()
+
+# A CPU has no pages of its own, so without a GPU the tests of copies run on the pretended one.
+add_executable(test_ops_mirror ../engine/mirror_backend.c)
+target_link_libraries(test_ops_mirror PRIVATE lks_op_tests lks_backend_cpu)
+target_link_options(test_ops_mirror PRIVATE -Wl,--wrap=lks_backend_get)
+add_test(NAME test_ops_mirror COMMAND test_ops_mirror "*pin*")
 
 lks_add_test(test_cpu_device SOURCES test_cpu_device.c rig.c LIBRARIES lks_backend_cpu)
 lks_add_test(test_scalar SOURCES test_scalar.c rig.c LIBRARIES lks_backend_cpu)

@@ -9,7 +9,7 @@ int main(int argc, char **argv) {
     const lks_backend *backend = lks_backend_get();
     lks_device *device = NULL;
     lks_fault fault;
-    if (!backend->open(&device, 0, 0, &fault)) {
+    if (!backend->open(&device, 0, 0, 1, &fault)) {
         bool missing = fault.status == LKS_STATUS_NO_DEVICE;
         printf("%s: %s\n", missing ? "skipped" : "failed", fault.text);
         return missing ? EXIT_SKIPPED : EXIT_FAILURE;
@@ -23,6 +23,7 @@ int main(int argc, char **argv) {
     int failures = run_row_tests();
     failures += run_matmul_tests();
     failures += run_attention_tests();
+    failures += run_copy_tests();
     failures += run_sample_tests();
     return failures ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -22,12 +22,11 @@ void rig_open(test_rig *rig, lks_limits limits) {
     limits = (lks_limits){.max_rows = or_else(limits.max_rows, 1),
                           .max_outputs = or_else(limits.max_outputs, 1),
                           .max_cols = or_else(limits.max_cols, 8),
-                          .max_page_entries = 256,
                           .vocab = or_else(limits.vocab, 8),
                           .n_heads = or_else(limits.n_heads, 1),
                           .n_kv_heads = or_else(limits.n_kv_heads, 1),
                           .head_dim = or_else(limits.head_dim, 2)};
-    check(rig, rig->backend->open(&rig->device, 0, RIG_THREADS, &rig->fault));
+    check(rig, rig->backend->open(&rig->device, 0, RIG_THREADS, 1, &rig->fault));
     check(rig, rig->backend->reserve(rig->device, &limits, &rig->fault));
     rig->backend->describe(rig->device, &rig->info);
     rig->portable = strcmp(rig->info.math, "portable") == 0;
@@ -99,20 +98,23 @@ lks_matrix *rig_identity(test_rig *rig, uint32_t size) {
     return rig_matrix(rig, LKS_TYPE_F16, size, size, weights);
 }
 
+static void copy_page(test_rig *rig, uint32_t slot, bool to_host) {
+    lks_page_move move = {.slot = slot, .host = rig->arena + slot * rig->page_bytes};
+    if (rig->info.own_memory)
+        check(rig, rig->backend->copy_pages(rig->device, &move, 1, to_host, &rig->fault));
+}
+
 void rig_attach_poisoned_pages(test_rig *rig, size_t page_bytes, uint32_t n_slots) {
     rig->arena = memset(rig_take(rig, n_slots, page_bytes), RIG_POISON, n_slots * page_bytes);
     rig->page_bytes = page_bytes;
     check(rig, rig->backend->attach_pages(rig->device, rig->arena, page_bytes, n_slots, &rig->fault));
-    for (uint32_t slot = 0; slot < n_slots && rig->info.own_memory; slot++)
-        check(rig,
-              rig->backend->copy_page(rig->device, slot, rig->arena + slot * page_bytes, false, &rig->fault));
+    for (uint32_t slot = 0; slot < n_slots; slot++)
+        copy_page(rig, slot, false);
 }
 
 const uint16_t *rig_page(test_rig *rig, uint32_t slot) {
-    void *page = rig->arena + slot * rig->page_bytes;
-    if (rig->info.own_memory)
-        check(rig, rig->backend->copy_page(rig->device, slot, page, true, &rig->fault));
-    return page;
+    copy_page(rig, slot, true);
+    return (const void *)(rig->arena + slot * rig->page_bytes);
 }
 
 bool rig_try(test_rig *rig, lks_step step, lks_pass pass, void *model, lks_sample *samples) {

@@ -81,6 +81,7 @@ void portable_rms_norm(float *y, const float *x, const float *weight, size_t dim
 void exact_rms_norm(double *y, const float *x, const float *weight, size_t dim, float eps);
 
 int run_attention_tests(void);
+int run_copy_tests(void);
 int run_matmul_tests(void);
 int run_row_tests(void);
 int run_sample_tests(void);

@@ -167,8 +167,8 @@ static void test_impossible_shapes_are_refused(void **state) {
     rig_open(&rig, (lks_limits){0});
     const lks_backend *cpu = rig.backend;
     lks_device *other = NULL;
-    expect_fault(&rig, cpu->open(&other, 1, 0, &rig.fault), "cpu:1");
-    expect_fault(&rig, cpu->open(&other, 0, 5000, &rig.fault), "5000 threads");
+    expect_fault(&rig, cpu->open(&other, 1, 0, 1, &rig.fault), "cpu:1");
+    expect_fault(&rig, cpu->open(&other, 0, 5000, 1, &rig.fault), "5000 threads");
     assert_null(other);
     expect_fault(&rig, cpu->matrix(rig.device, LKS_TYPE_Q4_K, 8, 100, &rig.fault), "8 x 100 matrix of Q4_K");
     expect_fault(&rig, cpu->matrix(rig.device, LKS_TYPE_F32, UINT32_MAX, UINT32_MAX, &rig.fault),
