@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -31,24 +32,39 @@ bool lks_arena_grow(int fd, size_t bytes, lks_error *err) {
     return true;
 }
 
-bool lks_arena_map(lks_arena_view *view, int fd, size_t bytes, lks_error *err) {
+static size_t past_system_page(size_t place) {
+    return place % (size_t)sysconf(_SC_PAGESIZE);
+}
+
+bool lks_arena_map_part(lks_arena_view *view, int fd, size_t offset, size_t bytes, lks_error *err) {
     *view = (lks_arena_view){0};
     struct stat status;
     int seals = fcntl(fd, F_GET_SEALS);
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &status) != 0 || (size_t)status.st_size < bytes)
-        return lks_fail(err, LKS_EINVAL, "descriptor %d is not a sealed KV arena of %zu bytes", fd, bytes);
-    void *base = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
-    if (base == MAP_FAILED)
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &status) != 0 || (size_t)status.st_size < offset ||
+        (size_t)status.st_size - offset < bytes)
+        return lks_fail(err, LKS_EINVAL, "descriptor %d is not a sealed KV arena of %zu bytes", fd,
+                        offset + bytes);
+    if (bytes == 0)
+        return true;
+    size_t lead = past_system_page(offset);
+    char *start = mmap(NULL, lead + bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd,
+                       (off_t)(offset - lead));
+    if (start == MAP_FAILED)
         return lks_fail(err, LKS_ENOMEM, "cannot map the KV arena of %zu bytes (%s); lower --kv-size", bytes,
                         strerror(errno));
     /* A core dump would read, and so allocate, every slot. */
-    madvise(base, bytes, MADV_DONTDUMP);
-    *view = (lks_arena_view){base, bytes};
+    madvise(start, lead + bytes, MADV_DONTDUMP);
+    *view = (lks_arena_view){start + lead, bytes};
     return true;
 }
 
+bool lks_arena_map(lks_arena_view *view, int fd, size_t bytes, lks_error *err) {
+    return lks_arena_map_part(view, fd, 0, bytes, err);
+}
+
 void lks_arena_unmap(lks_arena_view *view) {
+    size_t lead = past_system_page((uintptr_t)view->base);
     if (view->base)
-        munmap(view->base, view->bytes);
+        munmap(view->base - lead, lead + view->bytes);
     *view = (lks_arena_view){0};
 }

@@ -19,6 +19,8 @@ typedef struct {
 
 /* Refuses a descriptor that is unsealed or too small. */
 bool lks_arena_map(lks_arena_view *view, int fd, size_t bytes, lks_error *err);
+/* Maps only the bytes from `offset` on, which is where view->base then points. */
+bool lks_arena_map_part(lks_arena_view *view, int fd, size_t offset, size_t bytes, lks_error *err);
 void lks_arena_unmap(lks_arena_view *view); /* Accepts a zeroed view. */
 
 #endif

@@ -4,6 +4,7 @@
 
 #include <nng/nng.h>
 #include <nng/protocol/pair0/pair.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,6 +20,7 @@ struct lks_link {
     int fd;
     void (*on_lost)(void);
     nng_msg *received;
+    pthread_mutex_t sending; /* guards encoded */
     lks_buffer encoded;
 };
 
@@ -53,6 +55,7 @@ static bool open_link(lks_link **out, const char *folder, const char *name, bool
         return lks_fail(err, LKS_ENOMEM, "no host memory for a worker's socket");
     link->is_worker = is_worker;
     link->fd = -1;
+    pthread_mutex_init(&link->sending, NULL);
     int status = nng_pair0_open(&link->socket);
     if (status == 0)
         status = connect_socket(link, url);
@@ -91,7 +94,7 @@ int lks_link_fd(const lks_link *link) {
     return link->fd;
 }
 
-bool lks_link_send(lks_link *link, lks_message_kind kind, const void *message, lks_error *err) {
+static bool encode_and_send(lks_link *link, lks_message_kind kind, const void *message, lks_error *err) {
     if (!lks_codec_encode(&link->encoded, kind, lks_message_record(kind), message, err))
         return false;
     size_t size = link->encoded.size;
@@ -103,6 +106,13 @@ bool lks_link_send(lks_link *link, lks_message_kind kind, const void *message, l
     if (kind == LKS_MESSAGE_MODEL) /* large, and sent once */
         lks_buffer_free(&link->encoded);
     return status == 0 || lks_fail(err, LKS_EIO, "cannot send a message: %s", nng_strerror(status));
+}
+
+bool lks_link_send(lks_link *link, lks_message_kind kind, const void *message, lks_error *err) {
+    pthread_mutex_lock(&link->sending);
+    bool ok = encode_and_send(link, kind, message, err);
+    pthread_mutex_unlock(&link->sending);
+    return ok;
 }
 
 lks_link_state lks_link_receive(lks_link *link, bool wait, lks_message_kind *kind, lks_error *err) {
@@ -141,5 +151,6 @@ void lks_link_close(lks_link *link) {
     if (link->received)
         nng_msg_free(link->received);
     lks_buffer_free(&link->encoded);
+    pthread_mutex_destroy(&link->sending);
     free(link);
 }

@@ -1,5 +1,5 @@
 /* proto/link.h: a private, ordered channel of messages between the daemon and one worker process.
- * Use a link from one thread, except for lks_link_shut. */
+ * Any thread may send on a link or shut it. Only one may receive. */
 #ifndef LKS_PROTO_LINK_H
 #define LKS_PROTO_LINK_H
 

@@ -2,7 +2,8 @@ add_subdirectory(format)
 add_subdirectory(model)
 
 # The whole program but for its back end.
-add_library(lks_worker OBJECT batch.c main.c mirror.c runner.c session.c)
+add_library(lks_worker OBJECT
+  background.c batch.c hash_memo.c hasher.c main.c mirror.c pinner.c pulse.c runner.c session.c)
 target_link_libraries(lks_worker PUBLIC lks_model lks_proto PkgConfig::XXHASH Threads::Threads)
 
 add_executable(lockstep-worker-cpu)

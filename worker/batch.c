@@ -96,7 +96,8 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
         uint32_t *tokens = LKS_ITEMS(step->tokens, uint32_t) + at.row;
         if (job->feedback != LKS_NO_FEEDBACK)
             tokens[0] = job->feedback < n_sampled && job->n_rows == 1 ? sampled[job->feedback] : LKS_NO_TOKEN;
-        if (!all_below(tokens, job->n_rows, session->vocab) || !add_outputs(batch, session, step, job, at))
+        if (!all_below(tokens, job->n_rows, session->vocab) ||
+            (session->has_last && !add_outputs(batch, session, step, job, at)))
             return false;
         lks_span span = {job->n_rows, job->position, LKS_ITEMS(step->slots, uint32_t) + at.slot};
         lks_buffer_append(&batch->spans, &span, sizeof span);
@@ -105,7 +106,7 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
         at.use += job->n_uses;
     }
     return at.job > 0 && at.row == LKS_N_ITEMS(step->tokens, uint32_t) &&
-           at.row <= session->capacity.max_rows && at.slot <= session->capacity.max_page_entries &&
+           at.row <= session->capacity.max_rows &&
            all_below(LKS_ITEMS(step->slots, uint32_t), at.slot, lks_session_slots(session));
 }
 

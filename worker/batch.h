@@ -8,7 +8,8 @@
 /* Starts zeroed. */
 typedef struct {
     lks_buffer spans; /* lks_span, one a job */
-    /* One an output. A sampler's adjustments are a range of `adjustments`. */
+    /* One an output, and none without the last layer. A sampler's adjustments are a range of `adjustments`.
+     */
     lks_buffer output_rows; /* uint32_t */
     lks_buffer output_jobs; /* uint32_t */
     lks_buffer samplers;    /* lks_sampler */

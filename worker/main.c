@@ -7,16 +7,22 @@
 #include <unistd.h>
 
 #include "proto/log.h"
+#include "worker/hasher.h"
+#include "worker/mirror.h"
+#include "worker/pulse.h"
 #include "worker/runner.h"
 
 #define PROGRAM "lockstep-worker"
 #define EXIT_USAGE 2
 /* Longer than a round trip to the daemon. Waking a sleeping thread would leave a GPU idle. */
 #define SPIN_NANOSECONDS 300000
+#define HASH_WAIT_MILLISECONDS 200 /* lets a small model use its disk cache from the first request */
 
 typedef struct {
     lks_link *jobs, *copies;
     lks_session session;
+    lks_hasher *hasher;
+    lks_pinner *pinner;
     lks_mirror *mirror;
     lks_runner *runner;
     bool was_told_to_quit;
@@ -41,11 +47,11 @@ static bool next_message(worker *self, lks_error *err) {
     return state == LKS_LINK_MESSAGE && !self->was_told_to_quit;
 }
 
-static bool send_device(worker *self, lks_message_kind kind, lks_error *err) {
+static bool send_device(worker *self, lks_error *err) {
     lks_device_message device;
     lks_session_describe_device(&self->session, &device);
-    bool ok = lks_link_send(self->jobs, kind, &device, err);
-    lks_message_release(kind, &device);
+    bool ok = lks_link_send(self->jobs, LKS_MESSAGE_DEVICE, &device, err);
+    lks_message_release(LKS_MESSAGE_DEVICE, &device);
     return ok;
 }
 
@@ -55,22 +61,37 @@ static bool describe(worker *self, lks_error *err) {
         return false;
     lks_log_setup(PROGRAM, (lks_log_level)request.log_level);
     lks_model_message model = {0};
-    bool ok = lks_session_open_device(&self->session, &request, err) &&
-              send_device(self, LKS_MESSAGE_DEVICE, err) &&
+    bool ok = lks_session_open_device(&self->session, &request, err) && send_device(self, err) &&
               lks_session_open_model(&self->session, &request, &model, err) &&
               lks_link_send(self->jobs, LKS_MESSAGE_MODEL, &model, err);
     lks_message_release(LKS_MESSAGE_MODEL, &model);
     return ok;
 }
 
+static bool send_ready(worker *self, lks_error *err) {
+    lks_ready_message ready = {.loaded = lks_model_loaded_digest(self->session.model)};
+    lks_session_describe_device(&self->session, &ready.device);
+    ready.has_hash = self->hasher && lks_hasher_wait(self->hasher, HASH_WAIT_MILLISECONDS, &ready.hash);
+    bool ok = lks_link_send(self->jobs, LKS_MESSAGE_READY, &ready, err);
+    lks_message_release(LKS_MESSAGE_READY, &ready);
+    return ok;
+}
+
 static bool load(worker *self, lks_error *err) {
-    lks_load_message sizes;
-    return next_message(self, err) && lks_link_read(self->jobs, LKS_MESSAGE_LOAD, &sizes, err) &&
-           lks_session_load(&self->session, &sizes, err) &&
-           (!self->session.info.own_memory ||
-            lks_mirror_open(&self->mirror, &self->session, self->copies, err)) &&
-           lks_runner_open(&self->runner, &self->session, self->mirror, self->jobs, err) &&
-           send_device(self, LKS_MESSAGE_READY, err);
+    lks_session *session = &self->session;
+    lks_load_message request;
+    if (!next_message(self, err) || !lks_link_read(self->jobs, LKS_MESSAGE_LOAD, &request, err))
+        return false;
+    if (request.hash_folder[0] && !lks_hasher_open(&self->hasher, lks_model_files(session->model),
+                                                   request.hash_folder, self->copies, err))
+        return false;
+    if (!lks_session_load(session, &request, err))
+        return false;
+    if (session->info.own_memory && request.n_layers > 0 &&
+        !(lks_pinner_open(&self->pinner, session, self->copies, err) &&
+          lks_mirror_open(&self->mirror, session, self->pinner, self->copies, err)))
+        return false;
+    return lks_runner_open(&self->runner, session, self->jobs, err) && send_ready(self, err);
 }
 
 static bool serve(worker *self) {
@@ -108,6 +129,18 @@ static bool connect_to_daemon(worker *self, const char *folder, long daemon_pid)
     return connected;
 }
 
+/* False if a background thread is stuck. It may then touch anything that is left, until the process ends. */
+static bool close_worker(worker *self) {
+    lks_runner_close(self->runner);
+    lks_mirror_close(self->mirror);
+    if (!lks_pinner_close(self->pinner) || !lks_hasher_close(self->hasher))
+        return false;
+    lks_link_close(self->jobs);
+    lks_link_close(self->copies);
+    lks_session_close(&self->session);
+    return true;
+}
+
 int main(int argc, char **argv) {
     signal(SIGINT, SIG_IGN); /* the daemon decides when work ends */
     signal(SIGPIPE, SIG_IGN);
@@ -117,12 +150,14 @@ int main(int argc, char **argv) {
         lks_log(LKS_LOG_ERROR, "lockstepd starts this program; try `lockstep --help`");
         return EXIT_USAGE;
     }
+    lks_error err;
+    if (!lks_pulse_start(&err)) {
+        lks_log(LKS_LOG_ERROR, "%s", err.text);
+        return EXIT_FAILURE;
+    }
     worker self = {0};
-    bool ok = connect_to_daemon(&self, argv[1], daemon_pid) && serve(&self);
-    lks_runner_close(self.runner);
-    lks_mirror_close(self.mirror);
-    lks_link_close(self.jobs);
-    lks_link_close(self.copies);
-    lks_session_close(&self.session);
-    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+    int status = connect_to_daemon(&self, argv[1], daemon_pid) && serve(&self) ? EXIT_SUCCESS : EXIT_FAILURE;
+    if (!close_worker(&self))
+        _exit(status);
+    return status;
 }

@@ -11,7 +11,6 @@
 
 struct lks_runner {
     const lks_session *session;
-    lks_mirror *mirror;
     lks_link *link;
     lks_step_message step;
     lks_result_message result;
@@ -22,12 +21,10 @@ struct lks_runner {
     uint32_t n_sampled;
 };
 
-bool lks_runner_open(lks_runner **out, const lks_session *session, lks_mirror *mirror, lks_link *link,
-                     lks_error *err) {
+bool lks_runner_open(lks_runner **out, const lks_session *session, lks_link *link, lks_error *err) {
     lks_runner *runner = *out = calloc(1, sizeof *runner);
     if (runner) {
         runner->session = session;
-        runner->mirror = mirror;
         runner->link = link;
         runner->samples = calloc(session->capacity.max_outputs, sizeof *runner->samples);
         runner->logits = calloc(session->vocab, sizeof *runner->logits);
@@ -121,23 +118,36 @@ static bool run_batch(lks_runner *runner, lks_error *err) {
         }
         pass.n_rows = pass.n_spans = 0;
     }
-    return send_result(runner, true, err);
+    return true;
+}
+
+/* Around the pass and not in it, so that a recorded graph serves every buffer. */
+static bool move_residual(const lks_runner *runner, bool inward, lks_error *err) {
+    const lks_session *session = runner->session;
+    uint32_t n_rows = LKS_N_ITEMS(runner->step.tokens, uint32_t);
+    size_t count = n_rows * session->handoff_row_bytes / sizeof(float);
+    float *buffer = lks_session_handoff(session, runner->step.handoff, n_rows);
+    float *residual = lks_model_residual(session->model);
+    lks_fault fault = {0};
+    if (!buffer)
+        return lks_fail(err, LKS_EFORMAT, "damaged step: %u rows do not fit its hand-off buffer", n_rows);
+    return (inward ? session->backend->write_floats(session->device, residual, buffer, count, &fault)
+                   : session->backend->read_floats(session->device, buffer, residual, count, &fault)) ||
+           lks_session_fail(&fault, err);
 }
 
 bool lks_runner_step(lks_runner *runner, lks_error *err) {
+    const lks_session *session = runner->session;
     lks_step_message *step = &runner->step;
+    if (session->sizes.n_layers == 0)
+        return lks_fail(err, LKS_EFORMAT, "unexpected message: this worker holds no layers");
     if (!lks_link_read(runner->link, LKS_MESSAGE_STEP, step, err) ||
-        !lks_batch_build(&runner->batch, runner->session, step, runner->sampled, runner->n_sampled, err))
+        !lks_batch_build(&runner->batch, session, step, runner->sampled, runner->n_sampled, err))
         return false;
     runner->n_sampled = LKS_N_ITEMS(step->jobs, lks_job);
     memset(runner->sampled, 0xFF, runner->n_sampled * sizeof *runner->sampled); /* LKS_NO_TOKEN */
-    for (uint32_t i = 0; i < LKS_N_ITEMS(step->loads, lks_page_copy); i++) {
-        if (!runner->mirror)
-            return lks_fail(err, LKS_EFORMAT, "damaged step: this device has no memory to load pages into");
-        if (!lks_mirror_load(runner->mirror, LKS_ITEMS(step->loads, lks_page_copy)[i], err))
-            return false;
-    }
-    return run_batch(runner, err);
+    return (session->has_first || move_residual(runner, true, err)) && run_batch(runner, err) &&
+           (session->has_last || move_residual(runner, false, err)) && send_result(runner, true, err);
 }
 
 void lks_runner_close(lks_runner *runner) {

@@ -2,13 +2,13 @@
 #ifndef LKS_WORKER_RUNNER_H
 #define LKS_WORKER_RUNNER_H
 
-#include "worker/mirror.h"
+#include "proto/link.h"
+#include "worker/session.h"
 
 typedef struct lks_runner lks_runner;
 
-/* Borrows its arguments. mirror is NULL for a device that computes in the arena. */
-bool lks_runner_open(lks_runner **out, const lks_session *session, lks_mirror *mirror, lks_link *link,
-                     lks_error *err);
+/* Borrows its arguments. */
+bool lks_runner_open(lks_runner **out, const lks_session *session, lks_link *link, lks_error *err);
 /* Runs the STEP that the link has just received. */
 bool lks_runner_step(lks_runner *runner, lks_error *err);
 void lks_runner_close(lks_runner *runner); /* Accepts NULL. */

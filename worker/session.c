@@ -25,7 +25,8 @@ bool lks_session_open_device(lks_session *session, const lks_open_message *reque
     lks_device_info *info = &session->info;
     session->backend = lks_backend_get();
     session->threads = request->threads;
-    if (!session->backend->open(&session->device, request->device_index, request->threads, &fault))
+    if (!session->backend->open(&session->device, request->device_index, request->threads, request->n_sharing,
+                                &fault))
         return lks_session_fail(&fault, err);
     session->backend->describe(session->device, info);
     if (request->math[0] && strcmp(request->math, info->math) != 0)
@@ -51,24 +52,14 @@ void lks_session_describe_device(const lks_session *session, lks_device_message 
     lks_buffer_append(&reply->thresholds, info->thresholds, info->n_thresholds * sizeof(uint32_t));
 }
 
-/* A step names each slot at most once, and holds at most `parallel` sequences. */
-static uint32_t most_page_entries(const lks_session *session, uint32_t context, uint64_t n_slots) {
-    return (uint32_t)smaller(smaller((uint64_t)session->parallel * lks_pages_for(context), n_slots),
-                             UINT32_MAX);
-}
-
 /* Returns the row budget. The context is not final yet, so the capacity is an upper bound. */
 static uint32_t choose_capacity(lks_session *session, const lks_open_message *request, uint32_t limit) {
     uint32_t context = request->context ? (uint32_t)smaller(request->context, limit) : limit;
     uint32_t chunk = request->chunk ? request->chunk : session->info.default_rows;
-    uint64_t most_slots =
-        session->info.own_memory ? session->info.free_bytes / session->page_bytes + 1 : UINT32_MAX;
-    session->parallel = request->parallel;
     uint32_t rows = (uint32_t)smaller(chunk, (uint64_t)request->parallel * context);
     session->capacity = (lks_model_capacity){
         .max_rows = rows > request->parallel ? rows : request->parallel, /* decodes may pass the budget */
         .max_outputs = OUTPUTS_PER_RUN,
-        .max_page_entries = most_page_entries(session, context, most_slots),
     };
     if (session->capacity.max_outputs > session->capacity.max_rows)
         session->capacity.max_outputs = session->capacity.max_rows;
@@ -82,6 +73,7 @@ bool lks_session_open_model(lks_session *session, const lks_open_message *reques
         return false;
     const lks_model_info *info = lks_model_describe(session->model);
     session->page_bytes = info->page_bytes;
+    session->handoff_row_bytes = info->residual_width * sizeof(float);
     session->vocab = info->vocab;
     *reply = (lks_model_message){
         .n_layers = info->n_layers,
@@ -92,8 +84,17 @@ bool lks_session_open_model(lks_session *session, const lks_open_message *reques
         .page_bytes = info->page_bytes,
         .weight_bytes = info->weight_bytes,
         .bytes_per_token = info->bytes_per_token,
+        .first_bytes = info->first_bytes,
+        .last_bytes = info->last_bytes,
+        .tied_bytes = info->tied_bytes,
+        .handoff_row_bytes = session->handoff_row_bytes,
+        .stamp = info->stamp,
     };
-    reply->device_bytes = lks_model_device_bytes(session->model, &session->capacity);
+    reply->scratch_bytes = lks_model_scratch_bytes(session->model, &session->capacity);
+    for (uint32_t i = 0; i < info->n_layers; i++) {
+        lks_layer_size layer = {info->layers[i].weight_bytes, info->layers[i].page_bytes};
+        lks_buffer_append(&reply->layers, &layer, sizeof layer);
+    }
     snprintf(reply->name, sizeof reply->name, "%s", info->name);
     snprintf(reply->family, sizeof reply->family, "%s", info->family);
     snprintf(reply->weight_type, sizeof reply->weight_type, "%s", info->weight_type);
@@ -104,18 +105,50 @@ uint32_t lks_session_slots(const lks_session *session) {
     return session->info.own_memory ? session->sizes.device_slots : session->sizes.arena_slots;
 }
 
+float *lks_session_handoff(const lks_session *session, uint64_t offset, uint32_t n_rows) {
+    const lks_arena_view *view = &session->handoffs;
+    uint64_t within = offset - session->arena.bytes;
+    bool fits = offset >= session->arena.bytes && offset % sizeof(float) == 0 && within < view->bytes &&
+                n_rows * session->handoff_row_bytes <= view->bytes - within;
+    return fits ? (float *)(void *)(view->base + within) : NULL;
+}
+
+static bool map_arena(lks_session *session, lks_error *err) {
+    const lks_load_message *sizes = &session->sizes;
+    if (sizes->arena_slots > sizes->arena_bytes / session->page_bytes)
+        return lks_fail(err, LKS_EFORMAT, "damaged message: the arena is too small for its %u pages",
+                        sizes->arena_slots);
+    size_t pages = sizes->arena_slots * session->page_bytes;
+    return lks_arena_map(&session->arena, LKS_ARENA_FD, pages, err) &&
+           lks_arena_map_part(&session->handoffs, LKS_ARENA_FD, pages, sizes->arena_bytes - pages, err);
+}
+
+static bool attach_pages(lks_session *session, lks_layer_range layers, lks_error *err) {
+    session->has_first = layers.first == 0;
+    session->has_last = layers.first + layers.count == lks_model_describe(session->model)->n_layers;
+    session->layers_offset = lks_model_page_bytes(session->model, (lks_layer_range){0, layers.first});
+    bool is_mirror = session->info.own_memory;
+    char *first_slot =
+        is_mirror || !session->arena.base ? NULL : session->arena.base + session->layers_offset;
+    size_t stride = is_mirror ? lks_model_page_bytes(session->model, layers) : session->page_bytes;
+    lks_fault fault = {0};
+    return session->backend->attach_pages(session->device, first_slot, stride, lks_session_slots(session),
+                                          &fault) ||
+           lks_session_fail(&fault, err);
+}
+
 bool lks_session_load(lks_session *session, const lks_load_message *sizes, lks_error *err) {
     session->sizes = *sizes;
-    uint32_t n_slots = lks_session_slots(session);
-    session->capacity.max_page_entries = most_page_entries(session, sizes->context, n_slots);
-    lks_model_load_options options = {.capacity = session->capacity, .threads = session->threads};
-    if (!lks_arena_map(&session->arena, LKS_ARENA_FD, sizes->arena_slots * session->page_bytes, err) ||
-        !lks_model_load(session->model, session->device, &options, err))
+    lks_model_load_options options = {
+        .layers = {sizes->first_layer, sizes->n_layers},
+        .capacity = session->capacity,
+        .threads = session->threads,
+    };
+    if (sizes->n_layers == 0)
+        return lks_model_load(session->model, session->device, &options, err);
+    if (!map_arena(session, err) || !lks_model_load(session->model, session->device, &options, err) ||
+        !attach_pages(session, options.layers, err))
         return false;
-    lks_fault fault = {0};
-    if (!session->backend->attach_pages(session->device, session->arena.base, session->page_bytes, n_slots,
-                                        &fault))
-        return lks_session_fail(&fault, err);
     session->backend->describe(session->device, &session->info);
     return true;
 }
@@ -125,5 +158,6 @@ void lks_session_close(lks_session *session) {
     if (session->backend)
         session->backend->close(session->device);
     lks_arena_unmap(&session->arena);
+    lks_arena_unmap(&session->handoffs);
     *session = (lks_session){0};
 }

@@ -13,9 +13,13 @@ typedef struct {
     lks_device_info info;
     lks_model *model;
     lks_model_capacity capacity;
-    lks_arena_view arena;
-    size_t page_bytes;
-    uint32_t vocab, threads, parallel;
+    lks_arena_view arena; /* its pages */
+    /* The rest of it. Mapped apart, so that pinning the last page cannot pin a part of a hand-off. */
+    lks_arena_view handoffs;
+    size_t page_bytes, layers_offset; /* a whole page, and where this worker's layers begin in one */
+    size_t handoff_row_bytes;
+    bool has_first, has_last; /* of the model's layers */
+    uint32_t vocab, threads;
     lks_load_message sizes;
 } lks_session;
 
@@ -29,6 +33,8 @@ void lks_session_close(lks_session *session);
 
 /* The slots that a step may name: the device's own, or else the arena's. */
 uint32_t lks_session_slots(const lks_session *session);
+/* The hand-off buffer for n_rows at this offset of the arena, or NULL if there can be none. */
+float *lks_session_handoff(const lks_session *session, uint64_t offset, uint32_t n_rows);
 /* Turns a back end's fault into an error, and returns false. */
 bool lks_session_fail(const lks_fault *fault, lks_error *err);
 

@@ -30,25 +30,28 @@ static const step_lists sound = {
     .uses = {{.token = 9, .in_reply = 2}, {.token = 6, .bias = 4}},
 };
 
-static bool build(lks_batch *batch, step_lists *lists) {
-    static const lks_session session = {
-        .vocab = 10,
-        .capacity = {.max_rows = 4, .max_page_entries = 3},
-        .sizes = {.arena_slots = 4, .context = 128},
-    };
+static const lks_session whole = {
+    .has_first = true,
+    .has_last = true,
+    .vocab = 10,
+    .capacity = {.max_rows = 4},
+    .sizes = {.arena_slots = 4, .context = 128},
+};
+
+static bool build(lks_batch *batch, const lks_session *session, step_lists *lists) {
     static const uint32_t sampled[] = {9, LKS_NO_TOKEN};
     lks_step_message step = {.jobs = VIEW(lists->jobs),
                              .tokens = VIEW(lists->tokens),
                              .slots = VIEW(lists->slots),
                              .uses = VIEW(lists->uses)};
-    return lks_batch_build(batch, &session, &step, sampled, LKS_COUNT(sampled), NULL);
+    return lks_batch_build(batch, session, &step, sampled, LKS_COUNT(sampled), NULL);
 }
 
 static void test_a_sound_step(void **state) {
     (void)state;
     lks_batch batch = {0};
     step_lists lists = sound;
-    EXPECT(build(&batch, &lists), "refused");
+    EXPECT(build(&batch, &whole, &lists), "refused");
     assert_int_equal(lists.tokens[3], 9);
     assert_ptr_equal(LKS_ITEMS(batch.spans, lks_span)[1].pages, &lists.slots[1]);
     assert_int_equal(LKS_N_ITEMS(batch.output_rows, uint32_t), 3);
@@ -86,13 +89,63 @@ static void test_damaged_steps(void **state) {
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
         step_lists lists = sound;
         *(uint32_t *)((char *)&lists + cases[i].offset) = cases[i].value;
-        EXPECT(!build(&batch, &lists), "%s was accepted", cases[i].name);
+        EXPECT(!build(&batch, &whole, &lists), "%s was accepted", cases[i].name);
     }
     lks_batch_free(&batch);
 }
 
+static void test_jobs_may_name_more_pages_than_there_are_slots(void **state) {
+    (void)state;
+    lks_batch batch = {0};
+    lks_session session = whole;
+    step_lists lists = sound;
+    session.sizes.arena_slots = 2;
+    lists.slots[1] = lists.slots[0];
+    EXPECT(build(&batch, &session, &lists), "refused");
+    lks_batch_free(&batch);
+}
+
+static void test_only_the_last_layer_has_outputs(void **state) {
+    (void)state;
+    lks_batch batch = {0};
+    lks_session session = whole;
+    step_lists lists = sound;
+    session.has_last = false;
+    EXPECT(build(&batch, &session, &lists), "refused");
+    assert_int_equal(LKS_N_ITEMS(batch.spans, lks_span), 2);
+    assert_int_equal(batch.samplers.size, 0);
+    lks_batch_free(&batch);
+}
+
+static void test_a_handoff_lies_between_the_pages_and_the_end(void **state) {
+    (void)state;
+    static const struct {
+        const char *name;
+        uint64_t offset;
+        uint32_t n_rows;
+        bool fits;
+    } cases[] = {
+        {"all the room", 1000, 4, true},        {"the last row", 1024, 1, true},
+        {"a row too many", 1008, 4, false},     {"in the pages", 996, 1, false},
+        {"at the end", 1032, 1, false},         {"unaligned", 1002, 1, false},
+        {"wrapping", UINT64_MAX - 3, 1, false},
+    };
+    float room[8];
+    lks_session session = {
+        .arena.bytes = 1000, .handoffs = {(char *)room, sizeof room}, .handoff_row_bytes = 8};
+    for (size_t i = 0; i < LKS_COUNT(cases); i++)
+        EXPECT(lks_session_handoff(&session, cases[i].offset, cases[i].n_rows) ==
+                   (cases[i].fits ? room + (cases[i].offset - 1000) / sizeof(float) : NULL),
+               "%s", cases[i].name);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(test_a_sound_step),
-                                       cmocka_unit_test(test_damaged_steps)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_a_sound_step),
+        cmocka_unit_test(test_damaged_steps),
+        cmocka_unit_test(test_jobs_may_name_more_pages_than_there_are_slots),
+        cmocka_unit_test(test_only_the_last_layer_has_outputs),
+        cmocka_unit_test(test_a_handoff_lies_between_the_pages_and_the_end),
+    };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -156,14 +156,13 @@ static void test_named_damage(void **state) {
         uint32_t kind;
         const char *want;
     } cases[] = {
-        CASE("an array that claims 4 billion items", LKS_MESSAGE_STORE, "\xDD\xFF\xFF\xFF\xFF",
+        CASE("an array that claims 4 billion items", LKS_MESSAGE_COPY, "\xDD\xFF\xFF\xFF\xFF", "whole value"),
+        CASE("a blob longer than the message", LKS_MESSAGE_COPY, "\x92\xC6\x7F\xFF\xFF\xFF\x01",
              "whole value"),
-        CASE("a blob longer than the message", LKS_MESSAGE_STORE, "\x92\xC6\x7F\xFF\xFF\xFF\x01",
-             "whole value"),
-        CASE("a map", LKS_MESSAGE_STORE, "\x81\x01\x01", "whole value"),
-        CASE("a field too few", LKS_MESSAGE_STORE, "\x91\x01", "2 fields"),
-        CASE("a negative slot", LKS_MESSAGE_STORE, "\x92\xFF\x01", "arena_slot"),
-        CASE("a slot past 32 bits", LKS_MESSAGE_STORE, "\x92\x01\xCF\0\0\0\x01\0\0\0\0", "device_slot"),
+        CASE("a map", LKS_MESSAGE_COPY, "\x81\x01\x01", "whole value"),
+        CASE("a field too few", LKS_MESSAGE_COPY, "\x91\x01", "2 fields"),
+        CASE("a negative slot", LKS_MESSAGE_PINNED, "\x91\xFF", "arena_slot"),
+        CASE("a slot past 32 bits", LKS_MESSAGE_PINNED, "\x91\xCF\0\0\0\x01\0\0\0\0", "arena_slot"),
         CASE("an unknown error code", LKS_MESSAGE_FAILURE, "\x92\x7F\xA0", "code"),
         CASE("half an output", LKS_MESSAGE_RESULT, "\x96\x01\xC3\xC4\x01\0\xC4\0\xC4\0\xC4\0", "outputs"),
         {"another version",
@@ -194,23 +193,23 @@ static void test_a_link_keeps_order_without_its_folder(void **state) {
     char folder[] = "/tmp/lks-link-XXXXXX";
     lks_link *daemon, *worker;
     lks_message_kind kind;
-    lks_page_copy copy;
+    lks_pinned_message sent;
     assert_non_null(mkdtemp(folder));
     assert_false(lks_link_dial(&worker, folder, LKS_JOBS_SOCKET, NULL));
     assert_true(lks_link_listen(&daemon, folder, LKS_JOBS_SOCKET, NULL));
     for (uint32_t i = 0; i < LKS_LINK_BACKLOG; i++) /* before the worker is there */
-        assert_true(lks_link_send(daemon, LKS_MESSAGE_STORE, &(lks_page_copy){i, 7}, NULL));
+        assert_true(lks_link_send(daemon, LKS_MESSAGE_PINNED, &(lks_pinned_message){i}, NULL));
     assert_true(lks_link_dial(&worker, folder, LKS_JOBS_SOCKET, NULL));
     lks_link_remove_folder(folder);
     assert_int_not_equal(access(folder, F_OK), 0);
     assert_int_equal(lks_link_receive(daemon, false, &kind, NULL), LKS_LINK_EMPTY);
     for (uint32_t i = 0; i < LKS_LINK_BACKLOG; i++) {
         assert_int_equal(lks_link_receive(worker, true, &kind, NULL), LKS_LINK_MESSAGE);
-        assert_true(lks_link_read(worker, kind, &copy, NULL));
-        assert_true(lks_link_send(worker, LKS_MESSAGE_STORED, &copy, NULL));
+        assert_true(lks_link_read(worker, kind, &sent, NULL));
+        assert_true(lks_link_send(worker, LKS_MESSAGE_PINNED, &sent, NULL));
         assert_int_equal(lks_link_receive(daemon, true, &kind, NULL), LKS_LINK_MESSAGE);
-        assert_true(lks_link_read(daemon, LKS_MESSAGE_STORED, &copy, NULL));
-        assert_int_equal(copy.arena_slot, i);
+        assert_true(lks_link_read(daemon, LKS_MESSAGE_PINNED, &sent, NULL));
+        assert_int_equal(sent.arena_slots, i);
     }
     lks_link_shut(worker);
     assert_int_equal(lks_link_receive(worker, true, &kind, NULL), LKS_LINK_BROKEN);

@@ -1,14 +1,17 @@
 /* Shows the tests what the loader knows but no command prints. It writes one JSON object.
  *   model_probe describe MODEL [QUANT]    sizes and text settings
- *   model_probe load MODEL                the progress reports of a whole load
+ *   model_probe load MODEL [FIRST COUNT THREADS]   the progress reports and the digest of loading layers
+ *   model_probe touch MODEL               sets the file's times at the first report
  *   model_probe cancel MODEL              cancels the load at its first report
  *   model_probe cut MODEL                 truncates the file at the first report
  *   model_probe damage MODEL FILE BYTES   opens it with each of the first BYTES of FILE changed in turn */
 #include <fcntl.h>
+#include <inttypes.h>
 #include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "worker/model/model.h"
@@ -43,6 +46,10 @@ static json_t *real(lks_optional_real number) {
     return number.present ? json_real(number.value) : json_null();
 }
 
+static json_t *digest(lks_digest value) {
+    return json_sprintf("%016" PRIx64 "%016" PRIx64, value.high, value.low);
+}
+
 static json_t *describe(const lks_model *model, lks_error *err) {
     const lks_model_info *info = lks_model_describe(model);
     lks_vocabulary v;
@@ -59,6 +66,7 @@ static json_t *describe(const lks_model *model, lks_error *err) {
         {"parameters", json_integer((json_int_t)info->parameters)},
         {"page_bytes", json_integer((json_int_t)info->page_bytes)},
         {"bytes_per_token", json_integer((json_int_t)info->bytes_per_token)},
+        {"stamp", digest(info->stamp)},
         {"has_tokenizer", json_boolean(v.kind != LKS_VOCABULARY_NONE)},
         {"tokenizer_json", text(&v.tokenizer_json)},
         {"pre", text(&v.pre)},
@@ -96,19 +104,31 @@ static bool watch(void *context, uint64_t done_bytes, uint64_t total_bytes) {
     json_array_append_new(self->reports, json_pack("[I,I]", (json_int_t)done_bytes, (json_int_t)total_bytes));
     if (strcmp(self->action, "cut") == 0)
         return truncate(self->path, 100) == 0;
+    if (strcmp(self->action, "touch") == 0)
+        return utimensat(AT_FDCWD, self->path, (struct timespec[2]){0}, 0) == 0;
     return strcmp(self->action, "cancel") != 0;
 }
 
-static json_t *load(lks_model *model, const char *action, const char *path, lks_error *err) {
-    watcher self = {action, path, json_array()};
-    lks_model_load_options options = {.capacity = {8, 8, 8}, .progress = watch, .progress_context = &self};
+static json_t *load(lks_model *model, int argc, char **argv, lks_error *err) {
+    watcher self = {argv[1], argv[2], json_array()};
+    lks_model_load_options options = {.layers = {0, lks_model_describe(model)->n_layers},
+                                      .capacity = {8, 8},
+                                      .progress = watch,
+                                      .progress_context = &self};
+    if (argc == 6) {
+        options.layers.first = (uint32_t)strtoul(argv[3], NULL, 10);
+        options.layers.count = (uint32_t)strtoul(argv[4], NULL, 10);
+        options.threads = (uint32_t)strtoul(argv[5], NULL, 10);
+    }
     lks_device *device;
     lks_fault fault;
     bool ok =
-        (lks_backend_get()->open(&device, 0, 1, &fault) || lks_fail(err, LKS_EDEVICE, "%s", fault.text)) &&
+        (lks_backend_get()->open(&device, 0, 1, 1, &fault) || lks_fail(err, LKS_EDEVICE, "%s", fault.text)) &&
         lks_model_load(model, device, &options, err);
     lks_backend_get()->close(device);
-    json_t *result = ok ? json_pack("{s:O}", "reports", self.reports) : NULL;
+    json_t *result =
+        ok ? json_pack("{s:O,s:o}", "reports", self.reports, "loaded", digest(lks_model_loaded_digest(model)))
+           : NULL;
     json_decref(self.reports);
     return result;
 }
@@ -159,8 +179,7 @@ int main(int argc, char **argv) {
     if (strcmp(argv[1], "damage") == 0 && argc == 5)
         result = damage(argv[2], argv[3], strtol(argv[4], NULL, 10));
     else if (lks_model_open(&model, lks_backend_get(), &options, &err))
-        result =
-            strcmp(argv[1], "describe") == 0 ? describe(model, &err) : load(model, argv[1], argv[2], &err);
+        result = strcmp(argv[1], "describe") == 0 ? describe(model, &err) : load(model, argc, argv, &err);
     lks_model_close(model);
     if (!result)
         result = json_pack("{s:s}", "error", err.text);

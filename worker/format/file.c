@@ -33,13 +33,26 @@ static bool check_contents(const lks_file *file, lks_error *err) {
     return true;
 }
 
+static lks_file_stamp stamp_of(const struct stat *status) {
+    return (lks_file_stamp){
+        .device = status->st_dev,
+        .inode = status->st_ino,
+        .size = (uint64_t)status->st_size,
+        .modified_seconds = status->st_mtim.tv_sec,
+        .modified_nanoseconds = status->st_mtim.tv_nsec,
+        .changed_seconds = status->st_ctim.tv_sec,
+        .changed_nanoseconds = status->st_ctim.tv_nsec,
+    };
+}
+
 static bool measure(lks_file *file, lks_error *err) {
     struct stat status;
     if (fstat(file->fd, &status) != 0)
         return lks_fail(err, LKS_EIO, "cannot read %s: %s", file->path, strerror(errno));
     if (!S_ISREG(status.st_mode))
         return lks_fail(err, LKS_EINVAL, "%s is not a regular file", file->path);
-    file->size = (uint64_t)status.st_size;
+    file->stamp = stamp_of(&status);
+    file->size = file->stamp.size;
     return true;
 }
 
@@ -55,6 +68,24 @@ bool lks_file_open(lks_file *file, const char *path, lks_error *err) {
         return true;
     lks_file_close(file);
     return false;
+}
+
+bool lks_file_duplicate(lks_file *copy, const lks_file *file, lks_error *err) {
+    *copy = (lks_file){.fd = fcntl(file->fd, F_DUPFD_CLOEXEC, 0), .size = file->size, .stamp = file->stamp};
+    if (copy->fd < 0)
+        return lks_fail(err, LKS_EIO, "cannot keep %s open: %s", file->path, strerror(errno));
+    if ((copy->path = strdup(file->path)))
+        return true;
+    close(copy->fd);
+    return lks_fail(err, LKS_ENOMEM, "no memory to keep %s open", file->path);
+}
+
+bool lks_file_is_unchanged(const lks_file *file) {
+    struct stat status;
+    if (fstat(file->fd, &status) != 0)
+        return false;
+    lks_file_stamp now = stamp_of(&status);
+    return memcmp(&now, &file->stamp, sizeof now) == 0;
 }
 
 bool lks_file_read(const lks_file *file, uint64_t offset, void *out, size_t size, lks_error *err) {
@@ -89,7 +120,7 @@ void lks_file_close(lks_file *file) {
     *file = (lks_file){0};
 }
 
-static bool read_text(const lks_file *file, lks_buffer *out, lks_error *err) {
+bool lks_file_text(const lks_file *file, lks_buffer *out, lks_error *err) {
     if (file->size > MAX_TEXT_BYTES)
         return lks_fail(err, LKS_EFORMAT, "%s has %" PRIu64 " bytes, and the limit for a text file is %u",
                         file->path, file->size, MAX_TEXT_BYTES);
@@ -107,7 +138,7 @@ static bool read_text(const lks_file *file, lks_buffer *out, lks_error *err) {
 
 bool lks_file_read_text(const char *path, lks_buffer *out, lks_error *err) {
     lks_file file;
-    bool ok = lks_file_open(&file, path, err) && read_text(&file, out, err);
+    bool ok = lks_file_open(&file, path, err) && lks_file_text(&file, out, err);
     lks_file_close(&file);
     return ok;
 }

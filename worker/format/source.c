@@ -156,8 +156,12 @@ static bool open_hugging_face(lks_source *source, const char *folder, lks_error 
     source->format = LKS_FORMAT_HUGGING_FACE;
     snprintf(source->path.text, sizeof source->path.text, "%s", folder);
     name_after_folder(source, folder);
-    source->settings =
-        lks_json_read_object(lks_file_join(&source->settings_path, folder, "config.json"), err);
+    const lks_file *config =
+        lks_source_add_file(source, lks_file_join(&source->settings_path, folder, "config.json"), err);
+    lks_buffer text = {0};
+    if (config && lks_file_text(config, &text, err))
+        source->settings = lks_json_parse_object(config->path, text.data, text.size, err);
+    lks_buffer_free(&text);
     return source->settings && lks_safetensors_read(source, folder, err);
 }
 

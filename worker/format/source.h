@@ -26,7 +26,7 @@ typedef struct {
     lks_file_path path;          /* the folder, or the first GGUF shard */
     lks_file_path settings_path; /* config.json, or that shard */
     json_t *settings;
-    lks_file *files;
+    lks_file *files; /* all that determine the logits; the first holds the settings */
     uint32_t n_files;
     lks_tensor *tensors; /* sorted by name */
     size_t n_tensors, tensor_capacity;

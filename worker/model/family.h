@@ -8,16 +8,20 @@ typedef struct {
     const char *architectures; /* for messages: "llama, qwen2" */
     /* architecture is a GGUF's general.architecture, or the model_type of config.json. */
     bool (*knows)(const char *architecture);
-    /* Reads the settings and asks for the weights. Fills in info's family, dimensions, context and
-     * page_bytes, and the heads in limits. Sets *state as soon as there is something to close. */
+    /* Reads the settings and asks for the weights of every layer. Fills in info's family, dimensions and
+     * context, and the heads in limits. Sets *state as soon as there is something to close. */
     bool (*open)(void **state, const char *architecture, lks_weights *weights, lks_model_info *info,
                  lks_limits *limits, lks_error *err);
+    size_t (*layer_page_bytes)(const void *state, uint32_t layer);
     /* What `prepare` allocates. */
     uint64_t (*activation_bytes)(const void *state, uint32_t max_rows);
+    /* residual is [max_rows][info.residual_width]: all that one layer may pass to the next. */
     bool (*prepare)(void *state, const lks_backend *backend, lks_device *device, uint32_t max_rows,
-                    lks_fault *fault);
-    /* Runs the step's rows, at least one, through every layer. */
-    void (*advance)(const void *state);
+                    float *residual, lks_fault *fault);
+    /* Starts the residual of the step's rows, at least one, from their tokens. */
+    void (*embed)(const void *state);
+    /* Runs the step's rows, at least one, through these layers. A page begins with the first of them. */
+    void (*advance)(const void *state, lks_layer_range layers);
     /* Writes the logits of the step's output rows, at least one, from the rows that `advance` left. */
     void (*project)(const void *state, float *logits);
     void (*close)(void *state); /* Accepts NULL. */

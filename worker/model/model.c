@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "worker/format/identity.h"
 #include "worker/format/text.h"
 #include "worker/model/family.h"
 #include "worker/model/upload.h"
@@ -17,11 +18,14 @@ struct lks_model {
     void *state;
     char *name;
     lks_model_info info;
+    lks_layer_info *layers;
     lks_limits limits;  /* without a capacity */
     lks_source *source; /* with `weights`, only until it is loaded */
     lks_weights weights;
     lks_device *device;
-    float *logits;
+    lks_layer_range held;
+    lks_digest loaded;
+    float *residual, *logits;
 };
 
 static bool find_quant(const char *name, const lks_type_info **out, lks_error *err) {
@@ -80,11 +84,18 @@ static bool open_model(lks_model *model, const lks_model_options *options, lks_e
         !lks_weights_start(&model->weights, model->source, quant, err) || !open_family(model, err) ||
         !lks_weights_finish(&model->weights, err))
         return false;
-    lks_weights_measure(&model->weights, model->backend, &model->info);
+    lks_model_info *info = &model->info;
+    info->name = model->name = strdup(model->source->name);
+    info->layers = model->layers = calloc(info->n_layers, sizeof *model->layers);
+    if (!model->name || !model->layers)
+        return lks_fail(err, LKS_ENOMEM, "no memory to open %s", options->path);
+    lks_weights_measure(&model->weights, model->backend, info, model->layers);
+    for (uint32_t i = 0; i < info->n_layers; i++)
+        info->page_bytes += model->layers[i].page_bytes = model->family->layer_page_bytes(model->state, i);
+    info->stamp = lks_source_stamp(model->source);
     model->limits.max_cols = lks_weights_max_cols(&model->weights);
-    model->limits.vocab = model->info.vocab;
-    model->info.name = model->name = strdup(model->source->name);
-    return model->name || lks_fail(err, LKS_ENOMEM, "no memory to open %s", options->path);
+    model->limits.vocab = info->vocab;
+    return true;
 }
 
 bool lks_model_open(lks_model **out, const lks_backend *backend, const lks_model_options *options,
@@ -116,11 +127,21 @@ bool lks_model_read_vocabulary(const lks_model *model, lks_vocabulary *out, lks_
     return has_files(model, err) && lks_source_read_vocabulary(model->source, model->info.vocab, out, err);
 }
 
+const lks_source *lks_model_files(const lks_model *model) {
+    return model->source;
+}
+
+size_t lks_model_page_bytes(const lks_model *model, lks_layer_range layers) {
+    size_t bytes = 0;
+    for (uint32_t i = 0; i < layers.count; i++)
+        bytes += model->layers[layers.first + i].page_bytes;
+    return bytes;
+}
+
 static lks_limits limits_for(const lks_model *model, const lks_model_capacity *capacity) {
     lks_limits limits = model->limits;
     limits.max_rows = capacity->max_rows;
     limits.max_outputs = capacity->max_outputs;
-    limits.max_page_entries = capacity->max_page_entries;
     return limits;
 }
 
@@ -128,11 +149,15 @@ static size_t logit_count(const lks_limits *limits) {
     return (size_t)limits->max_outputs * limits->vocab;
 }
 
-uint64_t lks_model_device_bytes(const lks_model *model, const lks_model_capacity *capacity) {
+static size_t residual_count(const lks_model *model, const lks_limits *limits) {
+    return (size_t)limits->max_rows * model->info.residual_width;
+}
+
+uint64_t lks_model_scratch_bytes(const lks_model *model, const lks_model_capacity *capacity) {
     lks_limits limits = limits_for(model, capacity);
-    return model->info.weight_bytes + model->backend->scratch_bytes(&limits) +
+    return model->backend->scratch_bytes(&limits) +
            model->family->activation_bytes(model->state, limits.max_rows) +
-           logit_count(&limits) * sizeof(float);
+           (residual_count(model, &limits) + logit_count(&limits)) * sizeof(float);
 }
 
 static void close_files(lks_model *model) {
@@ -141,31 +166,64 @@ static void close_files(lks_model *model) {
     model->source = NULL;
 }
 
+static bool allocate_scratch(lks_model *model, const lks_model_capacity *capacity, lks_error *err) {
+    const lks_backend *backend = model->backend;
+    lks_device *device = model->device;
+    lks_limits limits = limits_for(model, capacity);
+    bool has_last = model->held.first + model->held.count == model->info.n_layers;
+    lks_fault fault;
+    return (backend->reserve(device, &limits, &fault) &&
+            (model->residual = backend->floats(device, residual_count(model, &limits), NULL, &fault)) &&
+            model->family->prepare(model->state, backend, device, limits.max_rows, model->residual, &fault) &&
+            (!has_last || (model->logits = backend->floats(device, logit_count(&limits), NULL, &fault)))) ||
+           lks_upload_fault(model->source, "the model", &fault, err);
+}
+
+static bool load_layers(lks_model *model, const lks_model_load_options *options, lks_error *err) {
+    const lks_source *source = model->source;
+    lks_weights_keep(&model->weights, model->held, model->info.n_layers);
+    if (!allocate_scratch(model, &options->capacity, err) ||
+        !lks_source_hash_settings(source, &model->loaded, err) ||
+        !lks_upload_weights(&model->weights, model->backend, model->device, options, err))
+        return false;
+    lks_digest_chain(&model->loaded, model->weights.digest);
+    const lks_file *changed = lks_first_changed(source->files, source->n_files);
+    return !changed || lks_fail(err, LKS_EIO, "%s changed while the model was loading", changed->path);
+}
+
 bool lks_model_load(lks_model *model, lks_device *device, const lks_model_load_options *options,
                     lks_error *err) {
-    const lks_backend *backend = model->backend;
-    lks_limits limits = limits_for(model, &options->capacity);
-    lks_fault fault;
+    lks_layer_range layers = options->layers;
     if (!has_files(model, err))
         return false;
+    if ((uint64_t)layers.first + layers.count > model->info.n_layers)
+        return lks_fail(err, LKS_EINVAL, "cannot load %u layers from layer %u on: %s has %u", layers.count,
+                        layers.first, model->name, model->info.n_layers);
     model->device = device;
-    bool ok = (backend->reserve(device, &limits, &fault) &&
-               model->family->prepare(model->state, backend, device, limits.max_rows, &fault) &&
-               (model->logits = backend->floats(device, logit_count(&limits), NULL, &fault))) ||
-              lks_upload_fault(model->source, "the model", &fault, err);
-    ok = ok && lks_upload_weights(&model->weights, backend, device, options, err);
+    model->held = layers;
+    bool ok = layers.count == 0 || load_layers(model, options, err);
     close_files(model);
     return ok;
 }
 
+lks_digest lks_model_loaded_digest(const lks_model *model) {
+    return model->loaded;
+}
+
 void lks_model_pass(void *model, const lks_step *step) {
     const lks_model *self = model;
+    if (step->n_rows > 0 && self->held.first == 0)
+        self->family->embed(self->state);
     if (step->n_rows > 0)
-        self->family->advance(self->state);
+        self->family->advance(self->state, self->held);
     if (step->n_outputs > 0) {
         self->family->project(self->state, self->logits);
         self->backend->sample(self->device, self->logits);
     }
+}
+
+float *lks_model_residual(const lks_model *model) {
+    return model->residual;
 }
 
 const float *lks_model_logits(const lks_model *model) {
@@ -178,6 +236,7 @@ void lks_model_close(lks_model *model) {
     if (model->family)
         model->family->close(model->state);
     close_files(model);
+    free(model->layers);
     free(model->name);
     free(model);
 }

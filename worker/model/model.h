@@ -3,8 +3,9 @@
 #define LKS_WORKER_MODEL_MODEL_H
 
 #include "kernels/backend.h"
-#include "proto/error.h"
+#include "proto/digest.h"
 #include "proto/vocabulary.h"
+#include "worker/format/source.h"
 
 typedef struct lks_model lks_model;
 
@@ -13,28 +14,43 @@ typedef struct {
     const char *quant; /* "q8_0" or "q4_0" quantizes matrices as they load; NULL or "" leaves them */
 } lks_model_options;
 
-/* Its strings live as long as the model. */
+typedef struct {
+    uint32_t first, count;
+} lks_layer_range;
+
+typedef struct {
+    uint64_t weight_bytes; /* in the back end's layout */
+    size_t page_bytes;     /* a page holds its layers in order */
+} lks_layer_info;
+
+/* The whole model. What it points to lives as long as the model. */
 typedef struct {
     const char *name;        /* one line of valid UTF-8 */
     const char *family;      /* "llama", "mistral", "qwen2" or "qwen3" */
     const char *weight_type; /* the type that holds the most bytes once loaded, such as "Q4_K" */
     uint32_t n_layers, hidden, vocab;
-    uint32_t context; /* the most positions that the model supports */
+    uint32_t residual_width; /* the floats that carry a row from one layer to the next */
+    uint32_t context;        /* the most positions that the model supports */
     uint64_t parameters;
     size_t page_bytes;        /* of one KV page, with every layer */
     uint64_t weight_bytes;    /* in the back end's layout */
     uint64_t bytes_per_token; /* of weights that one decoding step reads, in the file's layout */
+    const lks_layer_info *layers;
+    /* The weights that come with the first layer and with the last. Each counts those that they share. */
+    uint64_t first_bytes, last_bytes, tied_bytes;
+    lks_digest stamp; /* of the files' identities, sizes and times */
 } lks_model_info;
 
 /* The largest step that will run. */
 typedef struct {
-    uint32_t max_rows, max_outputs, max_page_entries;
+    uint32_t max_rows, max_outputs;
 } lks_model_capacity;
 
 /* Called from the loading thread after each chunk of weights. Returning false cancels the load. */
 typedef bool (*lks_model_progress)(void *context, uint64_t done_bytes, uint64_t total_bytes);
 
 typedef struct {
+    lks_layer_range layers; /* with none, nothing is read or allocated */
     lks_model_capacity capacity;
     uint32_t threads;            /* for quantizing; 0 is all */
     lks_model_progress progress; /* may be NULL */
@@ -49,17 +65,28 @@ const lks_model_info *lks_model_describe(const lks_model *model);
 /* Reads the tokenizer, chat template and sampling defaults. A model without them is no error.
  * The caller owns *out. Call it before lks_model_load, which closes the files. */
 bool lks_model_read_vocabulary(const lks_model *model, lks_vocabulary *out, lks_error *err);
+/* NULL once lks_model_load has closed them. */
+const lks_source *lks_model_files(const lks_model *model);
 
-/* All the device memory that lks_model_load will take: weights, activations and the back end's scratch. */
-uint64_t lks_model_device_bytes(const lks_model *model, const lks_model_capacity *capacity);
-/* Once. Reserves the device's scratch memory and reads the weights; attaching pages is left to the caller.
+/* The bytes that some layers take of a page. */
+size_t lks_model_page_bytes(const lks_model *model, lks_layer_range layers);
+/* The most device memory that lks_model_load takes besides weights: activations and the back end's scratch.
+ */
+uint64_t lks_model_scratch_bytes(const lks_model *model, const lks_model_capacity *capacity);
+/* Once. Reserves the device's scratch memory and reads the layers' weights. Fails if a file has changed since
+ * it was opened. The caller attaches pages, which begin with the first of these layers.
  * What it allocates belongs to the device, after a failure too. */
 bool lks_model_load(lks_model *model, lks_device *device, const lks_model_load_options *options,
                     lks_error *err);
+/* Of the settings and the weights that loading read. Names, times and thread counts play no part. */
+lks_digest lks_model_loaded_digest(const lks_model *model);
 
 /* The lks_pass of a loaded model: backend->run(device, step, lks_model_pass, model, samples, fault).
- * It samples every output. Either n_rows or n_outputs may be 0. */
+ * It samples every output, and only the last layer has any. Either n_rows or n_outputs may be 0. */
 void lks_model_pass(void *model, const lks_step *step);
+/* Device memory, [n_rows][residual_width]. Without the first layer, the caller fills it before a pass;
+ * without the last, the pass leaves there what the next layer needs. */
+float *lks_model_residual(const lks_model *model);
 /* Device memory, [n_outputs][vocab] of the last step. */
 const float *lks_model_logits(const lks_model *model);
 

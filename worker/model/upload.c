@@ -7,6 +7,7 @@
 #include <sys/param.h>
 
 #include "kernels/quant/quantize.h"
+#include "worker/format/identity.h"
 
 #define CHUNK_BYTES (16u << 20)
 #define MIN_SLICE_BYTES (256u << 10) /* less is not worth a thread */
@@ -14,6 +15,7 @@
 #define PIECE_WEIGHTS 1024 /* whole blocks of every type */
 
 typedef struct {
+    lks_weights *weights;
     const lks_source *source;
     const lks_backend *backend;
     lks_device *device;
@@ -29,6 +31,7 @@ typedef struct {
     const lks_weight *weight;
     uint32_t first_row, n_rows;
     char *stored, *converted; /* converted is NULL if the rows go to the device as they are */
+    lks_digest rows;          /* a sum, so that the way they were shared out does not show */
     lks_error err;
 } slice;
 
@@ -62,7 +65,7 @@ static bool check_finite(const lks_file *file, const lks_tensor *tensor, size_t 
                     file->path, index, tensor->name);
 }
 
-bool lks_read_vector(const lks_source *source, const lks_weight *weight, float *out, lks_error *err) {
+bool lks_read_vector(lks_weights *weights, const lks_weight *weight, float *out, lks_error *err) {
     bool ok = true;
     for (uint32_t p = 0; ok && p < weight->n_parts; p++) {
         const lks_tensor *tensor = weight->parts[p].tensor;
@@ -70,11 +73,13 @@ bool lks_read_vector(const lks_source *source, const lks_weight *weight, float *
         float *widened = malloc(rows * sizeof *widened + tensor->bytes);
         if (!widened)
             return lks_fail(err, LKS_ENOMEM, "no memory to read tensor %s", tensor->name);
-        const lks_file *file = &source->files[tensor->file];
+        const lks_file *file = &weights->source->files[tensor->file];
         ok = lks_file_read(file, tensor->offset, widened + rows, tensor->bytes, err) &&
              check_finite(file, tensor, 0, widened + rows, rows, err);
-        if (ok)
+        if (ok) {
             lks_row_to_f32(tensor->type->type, widened + rows, rows, widened);
+            lks_digest_chain(&weights->digest, lks_hash_bytes(widened, rows * sizeof *widened, 0));
+        }
         for (uint32_t i = 0; ok && i < rows; i++)
             *out++ = widened[stored_row(i, weight->parts[p].paired_head_dim)];
         free(widened);
@@ -105,9 +110,11 @@ static void *fill_slice(void *argument) {
     size_t to_bytes = lks_row_bytes(weight->type, weight->cols);
     bool ok = lks_file_read(job->file, tensor->offset + job->first_row * from_bytes, job->stored,
                             job->n_rows * from_bytes, &job->err);
-    for (size_t row = 0; ok && row < job->n_rows; row++)
-        ok = check_finite(job->file, tensor, job->first_row + row, job->stored + row * from_bytes,
-                          weight->cols, &job->err);
+    for (size_t row = 0; ok && row < job->n_rows; row++) {
+        const char *stored = job->stored + row * from_bytes;
+        ok = check_finite(job->file, tensor, job->first_row + row, stored, weight->cols, &job->err);
+        lks_digest_add(&job->rows, lks_hash_bytes(stored, from_bytes, job->first_row + row));
+    }
     for (uint32_t row = 0; ok && job->converted && row < job->n_rows; row++) {
         size_t from = stored_row(row, weight->parts[0].paired_head_dim);
         ok = convert_row(tensor->type->type, job->stored + from * from_bytes, weight->type,
@@ -165,7 +172,14 @@ static const char *read_chunk(uploader *up, const lks_weight *weight, uint32_t f
             .stored = stored + row * from_bytes,
             .converted = converts ? converted + row * to_bytes : NULL,
         };
-    return run_slices(slices, count, err) ? converted : NULL;
+    if (!run_slices(slices, count, err))
+        return NULL;
+    lks_digest chunk =
+        lks_hash_bytes((lks_type[]){tensor->type->type, weight->type}, 2 * sizeof(lks_type), 0);
+    for (uint32_t i = 0; i < count; i++)
+        lks_digest_add(&chunk, slices[i].rows);
+    lks_digest_chain(&up->weights->digest, chunk);
+    return converted;
 }
 
 static bool advance(uploader *up, uint64_t bytes, lks_error *err) {
@@ -224,7 +238,7 @@ static bool upload_vector(uploader *up, const lks_weight *weight, lks_error *err
     lks_fault fault;
     if (!values)
         return lks_fail(err, LKS_ENOMEM, "no memory to read tensor %s", name);
-    if (!lks_read_vector(up->source, weight, values, err))
+    if (!lks_read_vector(up->weights, weight, values, err))
         return false;
     if (!(*weight->vector = up->backend->floats(up->device, count, values, &fault)))
         return lks_upload_fault(up->source, name, &fault, err);
@@ -238,9 +252,10 @@ static uint32_t thread_count(uint32_t wanted) {
     return MAX(MIN(wanted, MAX_THREADS), 1);
 }
 
-bool lks_upload_weights(const lks_weights *weights, const lks_backend *backend, lks_device *device,
+bool lks_upload_weights(lks_weights *weights, const lks_backend *backend, lks_device *device,
                         const lks_model_load_options *options, lks_error *err) {
     uploader up = {
+        .weights = weights,
         .source = weights->source,
         .backend = backend,
         .device = device,

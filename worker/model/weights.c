@@ -76,7 +76,7 @@ static lks_type loaded_type(lks_type stored, const lks_type_info *quant, uint32_
 
 void lks_weights_matrix(lks_weights *weights, lks_weight_name name, uint32_t cols, bool only_lookup,
                         const lks_matrix **slot) {
-    lks_weight item = {.cols = cols, .only_lookup = only_lookup, .matrix = slot};
+    lks_weight item = {.cols = cols, .owner = weights->owner, .only_lookup = only_lookup, .matrix = slot};
     if (!add_part(weights, &item, &name))
         return;
     item.type = loaded_type(item.parts[0].tensor->type->type, weights->quant, cols);
@@ -85,7 +85,7 @@ void lks_weights_matrix(lks_weights *weights, lks_weight_name name, uint32_t col
 
 void lks_weights_vector(lks_weights *weights, const lks_weight_name *parts, uint32_t n_parts,
                         const float **slot) {
-    lks_weight item = {.vector = slot};
+    lks_weight item = {.owner = weights->owner, .vector = slot};
     for (uint32_t i = 0; i < n_parts; i++)
         if (!add_part(weights, &item, &parts[i]))
             return;
@@ -95,7 +95,7 @@ void lks_weights_vector(lks_weights *weights, const lks_weight_name *parts, uint
 void lks_weights_host_vector(lks_weights *weights, lks_weight_name name, float *out) {
     lks_weight item = {0};
     if (add_part(weights, &item, &name))
-        lks_read_vector(weights->source, &item, out, &weights->problem);
+        lks_read_vector(weights, &item, out, &weights->problem);
 }
 
 void lks_weights_ignore(lks_weights *weights, const char *suffix) {
@@ -117,26 +117,56 @@ bool lks_weights_finish(const lks_weights *weights, lks_error *err) {
     return true;
 }
 
-void lks_weights_measure(const lks_weights *weights, const lks_backend *backend, lks_model_info *info) {
+static bool is_with_first(uint32_t owner) {
+    return owner == LKS_WITH_FIRST_LAYER || owner == LKS_WITH_BOTH_ENDS;
+}
+
+static bool is_with_last(uint32_t owner) {
+    return owner == LKS_WITH_LAST_LAYER || owner == LKS_WITH_BOTH_ENDS;
+}
+
+static void count_bytes(uint32_t owner, uint64_t bytes, lks_model_info *info, lks_layer_info *layers) {
+    info->weight_bytes += bytes;
+    info->first_bytes += is_with_first(owner) ? bytes : 0;
+    info->last_bytes += is_with_last(owner) ? bytes : 0;
+    info->tied_bytes += owner == LKS_WITH_BOTH_ENDS ? bytes : 0;
+    if (owner < info->n_layers)
+        layers[owner].weight_bytes += bytes;
+}
+
+void lks_weights_measure(const lks_weights *weights, const lks_backend *backend, lks_model_info *info,
+                         lks_layer_info *layers) {
     uint64_t bytes_of_type[UINT8_MAX] = {0};
     lks_type commonest = LKS_TYPE_F32;
     for (const lks_weight *item = weights->items; item < weights->items + weights->count; item++) {
         uint32_t rows = lks_weight_rows(item);
         if (item->vector) {
             info->parameters += rows;
-            info->weight_bytes += rows * sizeof(float);
+            count_bytes(item->owner, rows * sizeof(float), info, layers);
             info->bytes_per_token += rows * sizeof(float);
             continue;
         }
         uint64_t row_bytes = lks_row_bytes(item->type, item->cols);
         info->parameters += (uint64_t)rows * item->cols;
-        info->weight_bytes += backend->matrix_bytes(item->type, rows, item->cols);
+        count_bytes(item->owner, backend->matrix_bytes(item->type, rows, item->cols), info, layers);
         info->bytes_per_token += item->only_lookup ? row_bytes : rows * row_bytes;
         bytes_of_type[item->type] += rows * row_bytes;
         if (bytes_of_type[item->type] > bytes_of_type[commonest])
             commonest = item->type;
     }
     info->weight_type = lks_type_find(commonest)->name;
+}
+
+void lks_weights_keep(lks_weights *weights, lks_layer_range layers, uint32_t n_layers) {
+    uint32_t end = layers.first + layers.count;
+    size_t kept = 0;
+    for (size_t i = 0; i < weights->count; i++) {
+        uint32_t owner = weights->items[i].owner;
+        if ((owner >= layers.first && owner < end) || (layers.first == 0 && is_with_first(owner)) ||
+            (end == n_layers && is_with_last(owner)))
+            weights->items[kept++] = weights->items[i];
+    }
+    weights->count = kept;
 }
 
 uint32_t lks_weights_max_cols(const lks_weights *weights) {

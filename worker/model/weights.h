@@ -14,13 +14,18 @@ typedef struct {
     uint32_t paired_head_dim;
 } lks_weight_name;
 
+/* A weight's owner is the number of its layer, or one of these. */
+#define LKS_WITH_FIRST_LAYER UINT32_MAX
+#define LKS_WITH_LAST_LAYER (UINT32_MAX - 1)
+#define LKS_WITH_BOTH_ENDS (UINT32_MAX - 2)
+
 /* One allocation on the device: a matrix, or a vector made of several tensors laid end to end. */
 typedef struct {
     struct {
         const lks_tensor *tensor;
         uint32_t rows, paired_head_dim;
     } parts[LKS_MAX_MATMUL_PARTS];
-    uint32_t n_parts, cols;
+    uint32_t n_parts, cols, owner;
     lks_type type;    /* of a matrix, once loaded */
     bool only_lookup; /* a step reads one row of it for each token */
     const lks_matrix **matrix;
@@ -31,6 +36,8 @@ typedef struct {
 typedef struct {
     const lks_source *source;
     const lks_type_info *quant; /* NULL leaves types as they are */
+    uint32_t owner;             /* of the weights that are asked for next */
+    lks_digest digest;          /* of what has been read */
     lks_weight *items;
     size_t count;
     bool *claimed; /* for each of the source's tensors */
@@ -51,8 +58,11 @@ void lks_weights_ignore(lks_weights *weights, const char *suffix);
 /* Fails on the first problem, or on a tensor that nobody asked for: skipping it could change the answers. */
 bool lks_weights_finish(const lks_weights *weights, lks_error *err);
 
-/* Fills in weight_type, parameters, weight_bytes and bytes_per_token. */
-void lks_weights_measure(const lks_weights *weights, const lks_backend *backend, lks_model_info *info);
+/* Fills in weight_type, parameters, bytes_per_token and every size of weights. layers arrives zeroed. */
+void lks_weights_measure(const lks_weights *weights, const lks_backend *backend, lks_model_info *info,
+                         lks_layer_info *layers);
+/* Drops the weights that these layers, at least one of n_layers, do not need. */
+void lks_weights_keep(lks_weights *weights, lks_layer_range layers, uint32_t n_layers);
 uint32_t lks_weights_max_cols(const lks_weights *weights);
 void lks_weights_free(lks_weights *weights); /* Accepts a zeroed value. */
 

@@ -14,7 +14,9 @@ typedef struct {
     float *wide;     /* a layer's Q, K and V, and then its gate and up */
 } llama;
 
-static size_t layer_page_bytes(const lks_llama_config *config) {
+static size_t llama_layer_page_bytes(const void *state, uint32_t layer) {
+    (void)layer;
+    const lks_llama_config *config = &((const llama *)state)->config;
     return lks_kv_layer_bytes(config->n_kv_heads, config->head_dim);
 }
 
@@ -29,10 +31,9 @@ static bool llama_open(void **state, const char *architecture, lks_weights *weig
     lks_llama_request_tensors(config, weights, &model->tensors);
     info->family = config->architecture;
     info->n_layers = config->n_layers;
-    info->hidden = config->hidden;
+    info->hidden = info->residual_width = config->hidden;
     info->vocab = config->vocab;
     info->context = config->context;
-    info->page_bytes = config->n_layers * layer_page_bytes(config);
     limits->n_heads = config->n_heads;
     limits->n_kv_heads = config->n_kv_heads;
     limits->head_dim = config->head_dim;
@@ -46,18 +47,18 @@ static size_t wide_cols(const lks_llama_config *config) {
 
 static uint64_t llama_activation_bytes(const void *state, uint32_t max_rows) {
     const lks_llama_config *config = &((const llama *)state)->config;
-    return (max_rows * (config->hidden + wide_cols(config)) + config->head_dim / 2) * sizeof(float);
+    return (max_rows * wide_cols(config) + config->head_dim / 2) * sizeof(float);
 }
 
 static bool llama_prepare(void *state, const lks_backend *backend, lks_device *device, uint32_t max_rows,
-                          lks_fault *fault) {
+                          float *residual, lks_fault *fault) {
     llama *model = state;
     const lks_llama_config *config = &model->config;
     model->backend = backend;
     model->device = device;
+    model->residual = residual;
     return (model->frequencies =
                 backend->floats(device, config->head_dim / 2, model->tensors.frequencies, fault)) &&
-           (model->residual = backend->floats(device, (size_t)max_rows * config->hidden, NULL, fault)) &&
            (model->wide = backend->floats(device, max_rows * wide_cols(config), NULL, fault));
 }
 
@@ -66,7 +67,7 @@ static void normalize(const llama *model, const float *weight, lks_row_set rows)
                              model->config.norm_eps, rows);
 }
 
-static void run_layer(const llama *model, uint32_t index) {
+static void run_layer(const llama *model, uint32_t index, size_t page_offset) {
     const lks_llama_config *config = &model->config;
     const lks_llama_layer *layer = &model->tensors.layers[index];
     const lks_backend *backend = model->backend;
@@ -77,7 +78,7 @@ static void run_layer(const llama *model, uint32_t index) {
         .norm_eps = config->norm_eps,
         .score_scale = config->score_scale,
         .window = config->windows[index],
-        .layer_offset = index * layer_page_bytes(config),
+        .layer_offset = page_offset,
     };
     normalize(model, layer->attention_norm, LKS_ALL_ROWS);
     backend->matmul(model->device, model->wide, &layer->qkv);
@@ -90,12 +91,16 @@ static void run_layer(const llama *model, uint32_t index) {
     backend->matmul(model->device, model->residual, &layer->down);
 }
 
-static void llama_advance(const void *state) {
+static void llama_embed(const void *state) {
     const llama *model = state;
     model->backend->embed(model->device, model->residual, model->tensors.embedding);
+}
+
+static void llama_advance(const void *state, lks_layer_range layers) {
+    const llama *model = state;
     model->backend->rope(model->device, model->frequencies, (float)model->config.rope.gain);
-    for (uint32_t i = 0; i < model->config.n_layers; i++)
-        run_layer(model, i);
+    for (uint32_t i = 0; i < layers.count; i++)
+        run_layer(model, layers.first + i, i * llama_layer_page_bytes(model, layers.first + i));
 }
 
 static void llama_project(const void *state, float *logits) {
@@ -110,8 +115,10 @@ const lks_family lks_llama_family = {
     .architectures = "llama, mistral, qwen2, qwen3",
     .knows = lks_llama_knows,
     .open = llama_open,
+    .layer_page_bytes = llama_layer_page_bytes,
     .activation_bytes = llama_activation_bytes,
     .prepare = llama_prepare,
+    .embed = llama_embed,
     .advance = llama_advance,
     .project = llama_project,
     .close = free,

@@ -103,6 +103,7 @@ static void request_matmul(const requester *at, module first, module last, uint3
 
 static void request_layer(const requester *at, lks_llama_layer *layer) {
     const lks_llama_config *config = at->config;
+    at->weights->owner = at->layer;
     request_norm(at, ATTENTION_NORM, &layer->attention_norm);
     request_matmul(at, Q, V, config->hidden, config->qkv_bias, &layer->qkv);
     if (config->qk_norm) {
@@ -117,16 +118,19 @@ static void request_layer(const requester *at, lks_llama_layer *layer) {
 }
 
 /* A tied model keeps its one table under either name. A head stored beside it wins, as in transformers. */
-static void request_tables(const requester *at, lks_llama_tensors *tensors) {
+static void request_ends(const requester *at, lks_llama_tensors *tensors) {
     const lks_source *source = at->weights->source;
     lks_weight_name embedding = name_of(at, EMBEDDING, "weight"), head = name_of(at, HEAD, "weight");
     bool has_embedding = lks_source_find(source, embedding.name),
          has_head = lks_source_find(source, head.name);
     bool shared = at->config->tied && (!has_head || (!has_embedding && source->format != LKS_FORMAT_GGUF));
+    at->weights->owner = shared ? LKS_WITH_BOTH_ENDS : LKS_WITH_FIRST_LAYER;
     lks_weights_matrix(at->weights, shared && has_head ? head : embedding, at->config->hidden, !shared,
                        &tensors->embedding);
+    at->weights->owner = LKS_WITH_LAST_LAYER;
     if (!shared)
         lks_weights_matrix(at->weights, head, at->config->hidden, false, &tensors->head);
+    request_norm(at, FINAL_NORM, &tensors->final_norm);
 }
 
 /* GGUF stores Llama 3's scaling as a divisor for each frequency. */
@@ -149,8 +153,7 @@ static void compute_frequencies(const lks_llama_config *config, lks_weights *wei
 void lks_llama_request_tensors(const lks_llama_config *config, lks_weights *weights,
                                lks_llama_tensors *tensors) {
     requester whole = {config, weights, NO_LAYER};
-    request_tables(&whole, tensors);
-    request_norm(&whole, FINAL_NORM, &tensors->final_norm);
+    request_ends(&whole, tensors);
     for (uint32_t i = 0; i < config->n_layers; i++)
         request_layer(&(requester){config, weights, i}, &tensors->layers[i]);
     compute_frequencies(config, weights, tensors->frequencies);

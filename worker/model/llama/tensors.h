@@ -18,7 +18,7 @@ typedef struct {
     lks_llama_layer layers[LKS_LLAMA_MAX_LAYERS];
 } lks_llama_tensors;
 
-/* Asks for every weight. tensors arrives zeroed, and is complete once the weights are loaded. */
+/* Asks for every weight. tensors arrives zeroed, and loading fills in those of its layers. */
 void lks_llama_request_tensors(const lks_llama_config *config, lks_weights *weights,
                                lks_llama_tensors *tensors);
 
