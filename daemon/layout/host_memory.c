@@ -1,4 +1,4 @@
-#include "daemon/kv/host_memory.h"
+#include "daemon/layout/host_memory.h"
 
 #include <limits.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
-/* daemon/kv/host_memory.h: how much memory this process may use, from the kernel and its cgroups. */
-#ifndef LKS_DAEMON_KV_HOST_MEMORY_H
-#define LKS_DAEMON_KV_HOST_MEMORY_H
+/* daemon/layout/host_memory.h: how much memory this process may use, from the kernel and its cgroups. */
+#ifndef LKS_DAEMON_LAYOUT_HOST_MEMORY_H
+#define LKS_DAEMON_LAYOUT_HOST_MEMORY_H
 
 #include <stdint.h>
 

@@ -5,6 +5,7 @@
 #include "proto/options.h"
 
 #define LKS_MAX_LANES (2 * LKS_MAX_WORKERS)
+#define LKS_LANE_ROLES (LKS_ROLE_PREFILL | LKS_ROLE_VERIFY)
 
 /* Every worker's first layer cuts the model into segments. A set of them is a bit mask. */
 typedef uint32_t lks_segments;
@@ -17,14 +18,15 @@ typedef struct {
     uint32_t device_slots; /* 0: it computes in the arena */
 } lks_layout_worker;
 
-/* Workers that hold every layer once, in order: the way that a step goes. A worker that holds only some layers
- * may be in two lanes, one that prefills and one that verifies. */
+/* Workers that hold every layer once, in order: the way that a step goes. A worker that holds only some
+ * layers may be in two lanes, one that prefills and one that verifies. */
 typedef struct {
     unsigned roles; /* LKS_ROLE_PREFILL, LKS_ROLE_VERIFY or both */
     uint32_t stages[LKS_MAX_WORKERS], n_stages;
     lks_worker_set workers;
     uint32_t chunk; /* the rows that every stage has room for, and at least `parallel` decodes fit as well */
-    /* With several stages, lks_lane_depth buffers lie in the arena from this offset on. */
+    /* With several stages, lks_lane_depth buffers of handoff_bytes each lie in the arena from this offset on.
+     */
     uint64_t handoff_offset, handoff_bytes;
 } lks_lane;
 
@@ -38,7 +40,7 @@ typedef struct {
     uint32_t arena_slots;
     uint32_t retained_slots; /* past this many, a cached page is evicted rather than a new slot touched */
     uint64_t page_bytes, arena_bytes;
-    uint32_t context; /* every pool that a worker computes in holds a sequence this long */
+    uint32_t context;  /* every pool that a worker computes in holds a sequence this long */
     uint32_t parallel; /* sequences in one lane */
 } lks_layout;
 

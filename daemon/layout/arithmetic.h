@@ -1,0 +1,14 @@
+/* daemon/layout/arithmetic.h: each layer has one arithmetic, whichever worker computes it. */
+#ifndef LKS_DAEMON_LAYOUT_ARITHMETIC_H
+#define LKS_DAEMON_LAYOUT_ARITHMETIC_H
+
+#include "daemon/layout/demand.h"
+
+bool lks_same_arithmetic(const lks_device_message *a, const lks_device_message *b);
+/* Refuses unlike workers that hold the same layer, or that one automatic split spans. */
+bool lks_arithmetic_check(const lks_demand *demand, const lks_layout *layout, lks_error *err);
+/* Names all that decides the bits of a page, beside its tokens. `content` is the hash of the model's files.
+ */
+lks_digest lks_arithmetic_identity(const lks_demand *demand, const lks_layout *layout, lks_digest content);
+
+#endif

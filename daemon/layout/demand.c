@@ -1,0 +1,46 @@
+#include "daemon/layout/demand.h"
+
+#include <string.h>
+
+lks_range_size lks_size_of_range(const lks_model_message *model, uint32_t first_layer, uint32_t n_layers) {
+    lks_range_size size = {0};
+    if (n_layers == 0)
+        return size;
+    const lks_layer_size *layers = LKS_ITEMS(model->layers, lks_layer_size);
+    for (uint32_t i = first_layer; i < first_layer + n_layers; i++) {
+        size.weight_bytes += layers[i].weight_bytes;
+        size.page_bytes += layers[i].page_bytes;
+    }
+    if (first_layer == 0)
+        size.weight_bytes += model->first_bytes;
+    if (first_layer + n_layers == model->n_layers)
+        size.weight_bytes += model->last_bytes;
+    if (n_layers == model->n_layers)
+        size.weight_bytes -= model->tied_bytes;
+    return size;
+}
+
+bool lks_share_memory(const lks_demand *demand, uint32_t a, uint32_t b) {
+    const lks_worker_option *workers = demand->workers->items;
+    if (!demand->devices[a]->own_memory || !demand->devices[b]->own_memory)
+        return demand->devices[a]->own_memory == demand->devices[b]->own_memory;
+    return workers[a].index == workers[b].index && strcmp(workers[a].backend, workers[b].backend) == 0;
+}
+
+uint64_t lks_card_free_bytes(const lks_demand *demand, uint32_t worker) {
+    uint64_t least = UINT64_MAX;
+    for (uint32_t i = 0; i < demand->workers->count; i++)
+        if (lks_share_memory(demand, worker, i) && demand->devices[i]->free_bytes < least)
+            least = demand->devices[i]->free_bytes;
+    return least;
+}
+
+lks_worker_name lks_name_worker(const lks_worker_list *workers, uint32_t worker) {
+    const lks_worker_option *option = &workers->items[worker];
+    lks_worker_name name;
+    if (workers->count == 1)
+        snprintf(name.text, sizeof name.text, "the %s worker", lks_device_as_text(option).text);
+    else
+        snprintf(name.text, sizeof name.text, "worker %u (%s)", worker, lks_worker_as_text(option).text);
+    return name;
+}

@@ -1,0 +1,117 @@
+#include "daemon/layout/split.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* The best way found for some stages to hold the layers before a cut. */
+typedef struct {
+    double pages;         /* that the tightest of them has room for; negative if its weights do not fit */
+    uint32_t first_layer; /* of the last of them */
+} partial_split;
+
+static bool is_auto(const lks_worker_list *workers, uint32_t worker) {
+    return workers->items[worker].layers == LKS_LAYERS_AUTO;
+}
+
+static unsigned lane_roles(const lks_worker_list *workers, uint32_t worker) {
+    return workers->items[worker].roles & LKS_LANE_ROLES;
+}
+
+lks_worker_set lks_split_of(const lks_worker_list *workers, uint32_t worker) {
+    lks_worker_set split = 0;
+    for (uint32_t i = 0; i < workers->count; i++)
+        if (is_auto(workers, worker) && is_auto(workers, i) &&
+            lane_roles(workers, i) == lane_roles(workers, worker))
+            split |= 1u << i;
+    return split;
+}
+
+bool lks_split_check_flags(const lks_worker_list *workers, lks_error *err) {
+    for (uint32_t a = 0; a < workers->count; a++) {
+        for (uint32_t b = 0; is_auto(workers, a) && b < workers->count; b++) {
+            if (workers->items[b].layers == LKS_LAYERS_ALL || lks_split_of(workers, a) >> b & 1 ||
+                !(lane_roles(workers, a) & lane_roles(workers, b)))
+                continue;
+            return lks_fail(err, LKS_EINVAL, "%s and %s share a role, so %s",
+                            lks_name_worker(workers, a).text, lks_name_worker(workers, b).text,
+                            is_auto(workers, b) ? "with layers=auto they need the same roles"
+                                                : "give layers=auto to both, or a range to both");
+        }
+    }
+    return true;
+}
+
+/* For weights and pages: an equal share of what the workers with fixed layers leave. */
+static double room_of(const lks_demand *demand, const lks_layout *layout, uint32_t worker) {
+    bool is_card = demand->devices[worker]->own_memory;
+    double room = (double)(is_card ? lks_card_free_bytes(demand, worker) : demand->host.available);
+    uint32_t n_sharing = 0;
+    for (uint32_t i = 0; i < layout->n_workers; i++) {
+        const lks_layout_worker *other = &layout->workers[i];
+        if (other->n_layers == 0 || !lks_share_memory(demand, worker, i))
+            continue;
+        room -= (double)demand->models[i]->scratch_bytes;
+        if (is_auto(demand->workers, i))
+            n_sharing++;
+        else
+            room -= (double)lks_size_of_range(demand->models[i], other->first_layer, other->n_layers)
+                        .weight_bytes;
+    }
+    return room / n_sharing;
+}
+
+/* before[cut] is what the earlier stages achieve with the layers up to the cut. */
+static partial_split best_ending_at(const lks_model_message *model, double room, const partial_split *before,
+                                    uint32_t end) {
+    partial_split best = {-INFINITY, 0};
+    for (uint32_t first = 0; first < end; first++) {
+        lks_range_size size = lks_size_of_range(model, first, end - first);
+        double pages = (room - (double)size.weight_bytes) / (double)size.page_bytes;
+        if (before[first].pages < pages)
+            pages = before[first].pages;
+        if (pages > best.pages)
+            best = (partial_split){pages, first};
+    }
+    return best;
+}
+
+static bool divide(const lks_demand *demand, lks_worker_set split, lks_layout *layout, lks_error *err) {
+    uint32_t stages[LKS_MAX_WORKERS], n_stages = 0, n_layers = demand->models[0]->n_layers;
+    for (uint32_t i = 0; i < layout->n_workers; i++)
+        if (split >> i & 1)
+            stages[n_stages++] = i;
+    if (n_stages > n_layers)
+        return lks_fail(err, LKS_EINVAL, "layers=auto leaves no layer for %s: the model has only %u",
+                        lks_name_worker(demand->workers, stages[n_layers]).text, n_layers);
+    size_t n_cuts = (size_t)n_layers + 1;
+    partial_split *table = calloc((n_stages + 1) * n_cuts, sizeof *table); /* [stages so far][cut] */
+    if (!table)
+        return lks_fail(err, LKS_ENOMEM, "no host memory to split %u layers", n_layers);
+    for (uint32_t cut = 0; cut < n_cuts; cut++)
+        table[cut].pages = cut == 0 ? INFINITY : -INFINITY;
+    for (uint32_t i = 0; i < n_stages; i++) {
+        double room = room_of(demand, layout, stages[i]);
+        for (uint32_t cut = 0; cut < n_cuts; cut++)
+            table[(i + 1) * n_cuts + cut] =
+                best_ending_at(demand->models[stages[i]], room, &table[i * n_cuts], cut);
+    }
+    for (uint32_t i = n_stages, end = n_layers; i > 0; i--) {
+        lks_layout_worker *worker = &layout->workers[stages[i - 1]];
+        worker->first_layer = table[i * n_cuts + end].first_layer;
+        worker->n_layers = end - worker->first_layer;
+        end = worker->first_layer;
+    }
+    free(table);
+    return true;
+}
+
+bool lks_split_by_memory(const lks_demand *demand, lks_layout *layout, lks_error *err) {
+    lks_worker_set done = 0;
+    for (uint32_t i = 0; i < layout->n_workers; i++) {
+        lks_worker_set split = lks_split_of(demand->workers, i);
+        if (split & ~done && !divide(demand, split, layout, err))
+            return false;
+        done |= split;
+    }
+    return true;
+}

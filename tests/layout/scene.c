@@ -1,0 +1,52 @@
+#include "tests/layout/scene.h"
+
+#include <string.h>
+
+static void read_flags(scene *self, const char *line) {
+    lks_options_init(&self->options, LKS_COMMAND_DAEMON);
+    self->options.model = "m.gguf";
+    snprintf(self->words, sizeof self->words, "%s", line);
+    for (char *rest = self->words, *word; (word = strsep(&rest, " "));) {
+        const char *name = word[0] == '-' ? strsep(&word, "=") + 2 : "worker";
+        EXPECT(lks_options_set(&self->options, name, word, &self->error), "%s", self->error.text);
+    }
+}
+
+void set_scene(scene *self, const char *line) {
+    static const lks_device_message cpu = {.architecture = "avx2", .math = "portable", .kernel_version = 1};
+    static const lks_device_message gpu = {.architecture = "sm_90",
+                                           .math = "tensor",
+                                           .kernel_version = 1,
+                                           .own_memory = true,
+                                           .free_bytes = 80 * GIB};
+    *self = (scene){.demand = {&self->options, &self->options.workers, .host = {80 * GIB, 80 * GIB}}};
+    read_flags(self, line);
+    for (size_t i = 0; i < SCENE_LAYERS; i++)
+        self->layers[i] = (lks_layer_size){448 * MIB, MIB};
+    for (uint32_t i = 0; i < self->options.workers.count; i++) {
+        const lks_worker_option *flag = &self->options.workers.items[i];
+        self->devices[i] = strcmp(flag->backend, "cpu") == 0 ? cpu : gpu;
+        if (flag->index >= 8)
+            snprintf(self->devices[i].architecture, sizeof gpu.architecture, "sm_80");
+        self->models[i] = (lks_model_message){
+            .n_layers = SCENE_LAYERS,
+            .vocab = 1000,
+            .context = 32768,
+            .chunk = self->devices[i].own_memory ? 2048 : 32,
+            .page_bytes = SCENE_LAYERS * MIB,
+            .layers = {.data = (char *)self->layers, .size = sizeof self->layers},
+            .first_bytes = 256 * MIB,
+            .last_bytes = 256 * MIB,
+            .tied_bytes = 256 * MIB,
+            .scratch_bytes = 256 * MIB,
+            .handoff_row_bytes = 4000,
+        };
+        self->demand.devices[i] = &self->devices[i];
+        self->demand.models[i] = &self->models[i];
+    }
+}
+
+bool arrange(scene *self) {
+    return lks_arrange_check_flags(&self->options.workers, &self->error) &&
+           lks_arrange(&self->demand, &self->layout, &self->error);
+}
