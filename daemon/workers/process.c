@@ -1,5 +1,7 @@
-#include "daemon/engine/process.h"
+#include "daemon/workers/process.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,21 +17,34 @@ struct lks_process {
     lks_link *links[LKS_CHANNELS];
     unsigned n_polls, n_handles;
     lks_process_events events;
-    const char *device;
+    const char *name;
+    int pulse_fd;
     char folder[LKS_SOCKET_PATH_BYTES];
     lks_error cause; /* why we killed it */
+    lks_ending ending;
     bool is_quitting;
 };
 
-static void kill_for(lks_process *process, const lks_error *cause) {
-    if (process->cause.code == LKS_OK)
+bool lks_process_is_dying(const lks_process *process) {
+    return process->cause.code != LKS_OK;
+}
+
+static void kill_for(lks_process *process, const lks_error *cause, lks_ending ending) {
+    if (!lks_process_is_dying(process)) {
         process->cause = *cause;
+        process->ending = ending;
+    }
     uv_process_kill(&process->child, SIGKILL);
 }
 
-static bool handle_message(lks_process *process, lks_link *link, lks_message_kind kind, lks_error *err) {
+void lks_process_kill(lks_process *process, const lks_error *cause) {
+    kill_for(process, cause, LKS_ENDING_KILLED);
+}
+
+static bool handle_message(lks_process *process, lks_channel channel, lks_message_kind kind, lks_error *err) {
+    lks_link *link = process->links[channel];
     if (kind != LKS_MESSAGE_FAILURE)
-        return process->events.message(process->events.context, link, kind, err);
+        return process->events.message(process->events.context, channel, link, kind, err);
     lks_error reported;
     if (!lks_link_read(link, kind, &reported, err))
         return false;
@@ -41,14 +56,14 @@ static void on_readable(uv_poll_t *poll, int status, int events) {
     (void)status;
     (void)events;
     lks_process *process = poll->data;
-    lks_link *link = process->links[poll - process->polls];
+    lks_channel channel = (lks_channel)(poll - process->polls);
     lks_message_kind kind;
     lks_error err = {0};
-    lks_link_state state = lks_link_receive(link, false, &kind, &err);
-    if (state == LKS_LINK_EMPTY || process->is_quitting || process->cause.code != LKS_OK)
+    lks_link_state state = lks_link_receive(process->links[channel], false, &kind, &err);
+    if (state == LKS_LINK_EMPTY || process->is_quitting || lks_process_is_dying(process))
         return;
-    if (state == LKS_LINK_BROKEN || !handle_message(process, link, kind, &err))
-        kill_for(process, &err);
+    if (state == LKS_LINK_BROKEN || !handle_message(process, channel, kind, &err))
+        kill_for(process, &err, LKS_ENDING_REFUSED);
 }
 
 static void on_closed(uv_handle_t *handle) {
@@ -71,23 +86,27 @@ static void release(lks_process *process) {
         close_handle(process, &process->polls[i]);
     for (unsigned i = 0; i < LKS_CHANNELS; i++)
         lks_link_close(process->links[i]);
+    if (process->pulse_fd >= 0)
+        close(process->pulse_fd);
     if (process->folder[0])
         lks_link_remove_folder(process->folder);
 }
 
 static void on_child_exit(uv_process_t *child, int64_t status, int signal_number) {
     lks_process *process = child->data;
-    bool is_unexplained = process->cause.code == LKS_OK;
-    if (is_unexplained && signal_number != 0)
-        lks_error_set(&process->cause, LKS_EDEVICE, "the %s worker was killed by signal %d (%s)",
-                      process->device, signal_number, strsignal(signal_number));
-    else if (is_unexplained)
-        lks_error_set(&process->cause, LKS_EDEVICE, "the %s worker exited with status %d", process->device,
-                      (int)status);
+    if (!lks_process_is_dying(process)) {
+        process->ending = signal_number ? LKS_ENDING_KILLED : LKS_ENDING_EXITED;
+        if (signal_number)
+            lks_error_set(&process->cause, LKS_EDEVICE, "%s was killed by signal %d (%s)", process->name,
+                          signal_number, strsignal(signal_number));
+        else
+            lks_error_set(&process->cause, LKS_EDEVICE, "%s exited with status %d", process->name,
+                          (int)status);
+    }
     if (process->is_quitting && status != 0)
         lks_log(LKS_LOG_DEBUG, "%s", process->cause.text);
     release(process);
-    process->events.ended(process->events.context, &process->cause, is_unexplained);
+    process->events.ended(process->events.context, &process->cause, process->ending);
 }
 
 static bool open_links(lks_process *process, uv_loop_t *loop, lks_error *err) {
@@ -109,12 +128,18 @@ static bool open_links(lks_process *process, uv_loop_t *loop, lks_error *err) {
 }
 
 static bool spawn(lks_process *process, uv_loop_t *loop, const char *program, int arena_fd, lks_error *err) {
+    int pulse[2];
+    if (pipe2(pulse, O_CLOEXEC) != 0)
+        return lks_fail(err, LKS_EIO, "cannot make a pipe for a worker: %s", strerror(errno));
+    process->pulse_fd = pulse[0];
+    fcntl(pulse[0], F_SETFL, O_NONBLOCK);
     char pid[24];
     snprintf(pid, sizeof pid, "%d", (int)getpid());
     char *arguments[] = {(char *)program, process->folder, pid, NULL};
-    uv_stdio_container_t streams[LKS_ARENA_FD + 1] = {
+    uv_stdio_container_t streams[] = {
         [STDERR_FILENO] = {.flags = UV_INHERIT_FD, .data.fd = STDERR_FILENO},
         [LKS_ARENA_FD] = {.flags = UV_INHERIT_FD, .data.fd = arena_fd},
+        [LKS_PULSE_FD] = {.flags = UV_INHERIT_FD, .data.fd = pulse[1]},
     };
     uv_process_options_t options = {
         .exit_cb = on_child_exit,
@@ -125,17 +150,19 @@ static bool spawn(lks_process *process, uv_loop_t *loop, const char *program, in
         .stdio = streams,
     };
     int status = uv_spawn(loop, &process->child, &options);
+    close(pulse[1]);
     process->child.data = process; /* the handle needs closing after a failure too */
     return status == 0 || lks_fail(err, LKS_EIO, "cannot start %s: %s", program, uv_strerror(status));
 }
 
-bool lks_process_start(lks_process **out, uv_loop_t *loop, const char *program, const char *device,
+bool lks_process_start(lks_process **out, uv_loop_t *loop, const char *program, const char *name,
                        int arena_fd, lks_process_events events, lks_error *err) {
     lks_process *process = *out = calloc(1, sizeof *process);
     if (!process)
         return lks_fail(err, LKS_ENOMEM, "no host memory to start a worker");
     process->events = events;
-    process->device = device;
+    process->name = name;
+    process->pulse_fd = -1;
     uv_timer_init(loop, &process->deadline);
     process->deadline.data = process;
     if (open_links(process, loop, err) && spawn(process, loop, program, arena_fd, err))
@@ -152,7 +179,7 @@ int lks_process_pid(const lks_process *process) {
 void lks_process_send(lks_process *process, lks_channel channel, lks_message_kind kind, const void *message) {
     lks_error err;
     if (!lks_link_send(process->links[channel], kind, message, &err))
-        kill_for(process, &err);
+        kill_for(process, &err, LKS_ENDING_REFUSED);
 }
 
 void lks_process_hold(lks_process *process, bool is_held) {
@@ -161,6 +188,14 @@ void lks_process_hold(lks_process *process, bool is_held) {
         uv_poll_stop(poll);
     else if (!uv_is_active((uv_handle_t *)poll))
         uv_poll_start(poll, UV_READABLE, on_readable);
+}
+
+bool lks_process_take_pulse(lks_process *process) {
+    char beats[256];
+    bool has_pulse = false;
+    while (read(process->pulse_fd, beats, sizeof beats) > 0)
+        has_pulse = true;
+    return has_pulse;
 }
 
 static void on_deadline(uv_timer_t *timer) {

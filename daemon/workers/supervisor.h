@@ -46,13 +46,13 @@ typedef struct {
     lks_error breakage;
 } lks_worker_view;
 
-/* The first processes start in the loop's next turn. options is borrowed, and so is hash_folder, which is NULL
- * if nobody needs `identified`. On failure *out is NULL and nothing is left on the loop. */
+/* The first processes start in the loop's next turn. options is borrowed, and so is hash_folder, which is
+ * NULL if nobody needs `identified`. On failure *out is NULL and nothing is left on the loop. */
 bool lks_supervisor_open(lks_supervisor **out, uv_loop_t *loop, const lks_options *options,
                          const char *hash_folder, lks_supervisor_events events, lks_error *err);
 uint32_t lks_supervisor_count(const lks_supervisor *supervisor);
 const lks_worker_view *lks_supervisor_worker(const lks_supervisor *supervisor, uint32_t worker);
-/* From `described` on, and then constant. The model is as the first worker described it. */
+/* From `described` on, and then constant. The model is as the first worker with layers described it. */
 const lks_model_message *lks_supervisor_model(const lks_supervisor *supervisor);
 const lks_layout *lks_supervisor_layout(const lks_supervisor *supervisor);
 int lks_supervisor_arena(const lks_supervisor *supervisor); /* the memfd, which it keeps */

@@ -1,0 +1,113 @@
+/* The first start, for which the workers wait for each other, and the identity that comes of it. */
+#include "daemon/layout/arithmetic.h"
+#include "daemon/layout/arrange.h"
+#include "daemon/layout/budget.h"
+#include "daemon/workers/internal.h"
+#include "proto/arena.h"
+
+static const lks_worker_option cpu_worker = {.backend = "cpu", .roles = LKS_ALL_ROLES};
+static const lks_worker_option first_gpu_worker = {.backend = "cuda", .roles = LKS_ALL_ROLES};
+
+bool lks_group_choose_workers(lks_supervisor *group, lks_error *err) {
+    lks_worker_list *flags = &group->flags;
+    char program[LKS_PATH_BYTES];
+    *flags = group->demand.options->workers;
+    if (flags->count == 0) {
+        group->may_fall_back = lks_find_worker_program(&first_gpu_worker, program, NULL);
+        flags->items[flags->count++] = group->may_fall_back ? first_gpu_worker : cpu_worker;
+    }
+    if (!lks_arrange_check_flags(flags, err))
+        return false;
+    for (uint32_t i = 0; i < flags->count; i++) {
+        lks_error cause;
+        if (!lks_find_worker_program(&flags->items[i], program, &cause))
+            return lks_fail(err, LKS_EDEVICE, "this build has no worker for %s: %s",
+                            lks_device_as_text(&flags->items[i]).text, cause.text);
+    }
+    while (!lks_holds_layers(&flags->items[group->first_holder]))
+        group->first_holder++;
+    return true;
+}
+
+static void fail(lks_supervisor *group, const lks_error *error) {
+    group->is_over = true;
+    group->events.failed(group->events.context, error);
+}
+
+void lks_group_lose_first(lks_supervisor *group, lks_worker *worker, lks_phase reached,
+                          const lks_error *cause, lks_ending ending) {
+    lks_error error = *cause;
+    if (group->may_fall_back && reached == LKS_PHASE_OPENING_DEVICE) {
+        lks_log(LKS_LOG_WARN, "running on the CPU, because %s cannot be used: %s", worker->view.device,
+                cause->text);
+        group->may_fall_back = false;
+        group->flags.items[0] = cpu_worker;
+        lks_worker_begin(worker);
+        return;
+    }
+    /* The usual killer is the kernel, short of memory. */
+    if (ending != LKS_ENDING_REFUSED && reached == LKS_PHASE_LOADING) {
+        const lks_layout_worker *place = &group->layout.workers[worker->index];
+        uint64_t bytes = lks_size_of_range(&worker->model, place->first_layer, place->n_layers).weight_bytes;
+        lks_error_set(&error, cause->code,
+                      "%s: %s while loading %s of weights; %s of host memory is available",
+                      group->demand.options->model, cause->text, lks_size_as_text(bytes).text,
+                      lks_size_as_text(lks_host_memory_read("").available).text);
+    }
+    fail(group, &error);
+}
+
+/* Says what the user could not tell from the flags. */
+static void explain_layout(const lks_supervisor *group) {
+    bool has_mirror = false;
+    for (uint32_t i = 0; i < group->flags.count; i++) {
+        const lks_layout_worker *place = &group->layout.workers[i];
+        const char *name = group->workers[i].name.text;
+        has_mirror |= place->device_slots > 0;
+        if (place->n_layers == 0)
+            lks_log(LKS_LOG_INFO, "%s idles: it only drafts, and there is no drafter", name);
+        else if (group->flags.items[i].layers == LKS_LAYERS_AUTO)
+            lks_log(LKS_LOG_INFO, "%s holds layers %u-%u", name, place->first_layer,
+                    place->first_layer + place->n_layers - 1);
+    }
+    if (group->demand.options->kv_device_size && !has_mirror)
+        lks_log(LKS_LOG_WARN, "--kv-device-size has no effect on %s, whose cache is set by --kv-size",
+                group->workers[group->first_holder].view.device);
+}
+
+static void lay_out(lks_supervisor *group) {
+    lks_error err;
+    group->demand.host = lks_host_memory_read("");
+    if (!lks_arrange(&group->demand, &group->layout, &err) ||
+        !lks_arena_grow(group->arena_fd, group->layout.arena_bytes, &err)) {
+        fail(group, &err);
+        return;
+    }
+    explain_layout(group);
+    for (uint32_t i = 0; i < group->flags.count; i++)
+        lks_worker_load(&group->workers[i], group->workers[i].model.stamp);
+    group->events.described(group->events.context);
+}
+
+static bool all_are(const lks_supervisor *group, lks_phase phase) {
+    for (uint32_t i = 0; i < group->flags.count; i++)
+        if (group->workers[i].phase != phase)
+            return false;
+    return true;
+}
+
+void lks_group_advance(lks_supervisor *group) {
+    if (!group->has_started && all_are(group, LKS_PHASE_DESCRIBED))
+        lay_out(group);
+    if (!group->has_started && all_are(group, LKS_PHASE_SERVING)) {
+        group->has_started = true;
+        group->events.started(group->events.context);
+    }
+    const lks_worker *hasher = &group->workers[group->first_holder];
+    if (group->has_started && !group->is_over && group->hash_folder && hasher->has_hash &&
+        hasher->phase == LKS_PHASE_SERVING) {
+        group->hash_folder = NULL;
+        group->events.identified(group->events.context,
+                                 lks_arithmetic_identity(&group->demand, &group->layout, hasher->hash));
+    }
+}
