@@ -1,32 +1,81 @@
-/* The engine's life and status. Whatever changes its state only wakes it: steps are planned, and a stop is
- * carried out, in a turn of their own, outside every callback. */
+/* The engine's life. Whatever changes its state only wakes it: steps are planned, and a stop is carried out,
+ * in a turn of their own, outside every callback. */
 #include <stdlib.h>
 
 #include "daemon/engine/internal.h"
-#include "daemon/kv/budget.h"
+#include "daemon/layout/budget.h"
 
-static void fail_requests(lks_engine *engine, const lks_error *error) {
-    for (size_t n = engine->sched != NULL; n > 0;) {
-        lks_seq *const *seqs = lks_sched_seqs(engine->sched, &n);
-        if (n > 0)
-            lks_request_fail(seqs[n - 1]->owner, error);
-    }
-}
+#define STALL_MS 15000
+#define HASHED_BYTES_PER_MS 100000 /* from a slow disk */
+
+/* ---- Stopping ---- */
 
 static void shut_down(lks_engine *engine) {
     uv_close((uv_handle_t *)&engine->turn, NULL);
     uv_close((uv_handle_t *)&engine->patience, NULL);
-    fail_requests(engine, &(lks_error){LKS_EUNAVAILABLE, "the daemon is stopping"});
-    lks_supervisor_stop(&engine->supervisor, engine->sched && lks_sched_step_at(engine->sched, 0));
+    uv_close((uv_handle_t *)&engine->stall, NULL);
+    lks_worker_set busy = 0;
+    for (uint32_t w = 0; engine->sched && w < engine->layout->n_workers; w++)
+        if (lks_sched_step_at(engine->sched, w, 0) || lks_sched_copies_under_way(engine->sched, w) > 0)
+            busy |= 1u << w;
+    if (engine->supervisor)
+        lks_supervisor_stop(engine->supervisor, busy);
+    lks_disk_stop(engine->disk);
 }
+
+static uint32_t count_unflushed(const lks_engine *engine) {
+    if (!engine->disk || !engine->sched)
+        return 0;
+    lks_sched_totals totals = lks_sched_get_totals(engine->sched);
+    return totals.pages_copying + totals.pages_saving;
+}
+
+static void on_stalled(uv_timer_t *timer) {
+    lks_engine *engine = timer->data;
+    lks_log(LKS_LOG_WARN, "stopping with pages unwritten in %s: %s", engine->options->kv_dir,
+            engine->is_identified ? "the flush has stalled" : "the weights could not be hashed in time");
+    shut_down(engine);
+}
+
+static void restart_stall_timer(lks_engine *engine) {
+    uint64_t hashing = engine->is_identified ? 0 : engine->model.weight_bytes / HASHED_BYTES_PER_MS;
+    uv_timer_start(&engine->stall, on_stalled, STALL_MS + hashing, 0);
+}
+
+static void begin_flush(lks_engine *engine) {
+    engine->is_flushing = true;
+    lks_requests_fail(engine, NULL, &(lks_error){LKS_EUNAVAILABLE, "the daemon is stopping"});
+    if (count_unflushed(engine) > 0)
+        lks_log(LKS_LOG_INFO, "flushing the cache to %s", engine->options->kv_dir);
+    restart_stall_timer(engine);
+}
+
+void lks_engine_note_flushed(lks_engine *engine) {
+    if (uv_is_active((uv_handle_t *)&engine->stall))
+        restart_stall_timer(engine);
+    lks_engine_wake(engine);
+}
+
+void lks_engine_stop(lks_engine *engine) {
+    if (!engine)
+        return;
+    engine->is_stopping = true;
+    lks_engine_wake(engine);
+}
+
+/* ---- Turns ---- */
 
 static void on_turn(uv_idle_t *turn) {
     lks_engine *engine = turn->data;
     uv_idle_stop(turn);
-    if (engine->is_stopping)
-        shut_down(engine);
-    else if (engine->sched && engine->supervisor.phase == LKS_WORKER_SERVING)
+    if (engine->is_stopping && !engine->is_flushing)
+        begin_flush(engine);
+    if (engine->sched) {
         lks_dispatch_send(engine);
+        lks_spill_run(engine);
+    }
+    if (engine->is_flushing && count_unflushed(engine) == 0)
+        shut_down(engine);
 }
 
 void lks_engine_wake(lks_engine *engine) {
@@ -34,25 +83,27 @@ void lks_engine_wake(lks_engine *engine) {
         uv_idle_start(&engine->turn, on_turn);
 }
 
+/* ---- Starting ---- */
+
 static void on_failed(void *context, const lks_error *error) {
     lks_engine *engine = context;
     if (engine->is_stopping)
         return;
     lks_engine_stop(engine);
-    fail_requests(engine, error);
     engine->events.failed(engine->events.context, error);
 }
 
 static void on_described(void *context) {
     lks_engine *engine = context;
-    const lks_model_message *model = &engine->supervisor.model;
+    const lks_model_message *model = lks_supervisor_model(engine->supervisor);
+    engine->layout = lks_supervisor_layout(engine->supervisor);
     engine->model = (lks_engine_model){
         .name = model->name,
         .architecture = model->family,
         .weight_type = model->weight_type,
         .vocab = model->vocab,
         .n_layers = model->n_layers,
-        .context = engine->supervisor.sizes.context,
+        .context = engine->layout->context,
         .model_context = model->context,
         .parameters = model->parameters,
         .weight_bytes = model->weight_bytes,
@@ -65,115 +116,113 @@ static void on_described(void *context) {
 }
 
 static void announce(const lks_engine *engine) {
-    const lks_supervisor *supervisor = &engine->supervisor;
     const lks_engine_model *model = &engine->model;
-    lks_size_text cache =
-        lks_size_as_text(lks_kv_pool_counts(engine->pool).free * supervisor->model.page_bytes);
-    if (!supervisor->options->ctx && model->context < model->model_context)
+    const lks_layout *layout = engine->layout;
+    if (!engine->options->ctx && model->context < model->model_context)
         lks_log(LKS_LOG_WARN, "the context is %u tokens, not the model's %u, because the KV cache has %s",
-                model->context, model->model_context, cache.text);
-    lks_log(LKS_LOG_DEBUG, "loaded %s (%s, %s) on %s (%s); context %u tokens, KV cache up to %s", model->name,
-            model->weight_type, lks_size_as_text(model->weight_bytes).text, supervisor->device,
-            supervisor->facts.name, model->context, cache.text);
+                model->context, model->model_context,
+                lks_size_as_text(lks_pages_for(model->context) * layout->page_bytes).text);
+    lks_log(LKS_LOG_DEBUG, "loaded %s (%s, %s); context %u tokens, KV arena up to %s", model->name,
+            model->weight_type, lks_size_as_text(model->weight_bytes).text, model->context,
+            lks_size_as_text(layout->arena_slots * layout->page_bytes).text);
 }
 
-static void on_serving(void *context) {
-    lks_engine *engine = context;
-    const lks_supervisor *supervisor = &engine->supervisor;
-    lks_engine_wake(engine);
-    if (engine->sched || engine->is_stopping)
+/* The first request after a restart must find what is on disk. */
+void lks_engine_start_if_ready(lks_engine *engine) {
+    if (!engine->sched || engine->is_stopping || (engine->disk && !engine->is_listed))
         return;
-    lks_error err;
-    if (!lks_kv_pool_open(&engine->pool, supervisor->sizes.arena_slots, supervisor->sizes.device_slots,
-                          &err) ||
-        !lks_sched_open(&engine->sched, engine->pool, supervisor->model.chunk, supervisor->parallel, &err)) {
-        on_failed(engine, &err);
-        return;
-    }
+    engine->is_ready = true;
     announce(engine);
     engine->events.ready(engine->events.context);
 }
 
-static void on_lost(void *context, const lks_error *cause) {
+static void on_started(void *context) {
     lks_engine *engine = context;
-    if (engine->sched)
-        lks_dispatch_recover(engine, cause);
+    lks_error err;
+    lks_disk_index index;
+    lks_sched *sched = NULL;
+    if (lks_spill_attach(engine, &index, &err) && lks_sched_open(&sched, engine->layout, index, &err) &&
+        ((engine->sent = calloc(lks_sched_most_steps(sched), sizeof *engine->sent)) ||
+         lks_fail(&err, LKS_ENOMEM, "no host memory for the engine"))) {
+        engine->sched = sched;
+        lks_engine_start_if_ready(engine);
+    } else {
+        lks_sched_close(sched);
+        on_failed(engine, &err);
+    }
 }
+
+/* ---- Replacements ---- */
+
+bool lks_engine_has_hope(const lks_engine *engine, lks_error *err) {
+    const lks_error *breakage = NULL;
+    lks_worker_set sound = 0;
+    for (uint32_t w = 0; w < engine->layout->n_workers; w++) {
+        const lks_worker_view *view = lks_supervisor_worker(engine->supervisor, w);
+        if (view->breakage.code == LKS_OK)
+            sound |= 1u << w;
+        else if (engine->layout->workers[w].n_layers > 0)
+            breakage = &view->breakage;
+    }
+    return !breakage || lks_sched_can_serve(engine->layout, sound) ||
+           lks_fail(err, LKS_EUNAVAILABLE, "no worker can serve: %s", breakage->text);
+}
+
+static void on_worker_changed(void *context, uint32_t worker) {
+    lks_engine *engine = context;
+    lks_error error;
+    if (!engine->sched)
+        return;
+    if (lks_supervisor_worker(engine->supervisor, worker)->state == LKS_WORKER_SERVING)
+        lks_sched_regain_worker(engine->sched, worker);
+    else if (!lks_engine_has_hope(engine, &error))
+        lks_requests_fail(engine, NULL, &error);
+    lks_engine_wake(engine);
+}
+
+/* ---- The interface ---- */
 
 bool lks_engine_open(lks_engine **out, uv_loop_t *loop, const lks_options *options, lks_engine_events events,
                      lks_error *err) {
     lks_engine *engine = *out = calloc(1, sizeof *engine);
     if (!engine)
         return lks_fail(err, LKS_ENOMEM, "no host memory for the engine");
-    lks_supervisor_events handlers = {engine,  on_described, on_serving, lks_dispatch_receive,
-                                      on_lost, on_failed};
-    if (!lks_supervisor_open(&engine->supervisor, loop, options, handlers, err)) {
-        free(engine);
-        *out = NULL;
-        return false;
-    }
     engine->events = events;
+    engine->options = options;
     uv_idle_init(loop, &engine->turn);
     uv_timer_init(loop, &engine->patience);
-    engine->turn.data = engine->patience.data = engine;
-    return true;
-}
-
-void lks_engine_stop(lks_engine *engine) {
-    if (!engine)
-        return;
-    engine->is_stopping = true;
-    lks_engine_wake(engine);
+    uv_timer_init(loop, &engine->stall);
+    engine->turn.data = engine->patience.data = engine->stall.data = engine;
+    lks_supervisor_events handlers = {
+        .context = engine,
+        .described = on_described,
+        .started = on_started,
+        .message = lks_dispatch_receive,
+        .lost = lks_dispatch_recover,
+        .changed = on_worker_changed,
+        .identified = lks_spill_identify,
+        .failed = on_failed,
+    };
+    return lks_spill_open(engine, loop, err) &&
+           lks_supervisor_open(&engine->supervisor, loop, options,
+                               engine->disk ? lks_disk_hash_folder(engine->disk) : NULL, handlers, err);
 }
 
 void lks_engine_free(lks_engine *engine) {
     if (!engine)
         return;
-    lks_sched_close(engine->sched);
-    lks_kv_pool_close(engine->pool);
-    for (size_t i = 0; i < LKS_STEPS_IN_FLIGHT; i++)
+    for (uint32_t i = 0; engine->sched && i < lks_sched_most_steps(engine->sched); i++)
         lks_message_release(LKS_MESSAGE_STEP, &engine->sent[i]);
+    free(engine->sent);
+    lks_sched_close(engine->sched);
     lks_message_release(LKS_MESSAGE_RESULT, &engine->result);
-    lks_supervisor_free(&engine->supervisor);
+    lks_message_release(LKS_MESSAGE_COPY, &engine->copy);
+    lks_disk_free(engine->disk);
+    lks_arena_unmap(&engine->arena);
+    lks_supervisor_free(engine->supervisor);
     free(engine);
 }
 
 const lks_engine_model *lks_engine_get_model(const lks_engine *engine) {
     return engine->model.vocabulary ? &engine->model : NULL;
-}
-
-static void add_schedule(const lks_engine *engine, lks_engine_status *status) {
-    const lks_load_message *sizes = &engine->supervisor.sizes;
-    uint64_t page_bytes = engine->supervisor.model.page_bytes;
-    lks_kv_counts counts = lks_kv_pool_counts(engine->pool);
-    lks_sched_totals totals = lks_sched_get_totals(engine->sched);
-    status->arena = (lks_kv_status){sizes->arena_slots * page_bytes, sizes->arena_slots, counts.arena_used};
-    status->device =
-        (lks_kv_status){sizes->device_slots * page_bytes, sizes->device_slots, counts.device_used};
-    status->pages_written = totals.pages_stored;
-    status->pages_reloaded = totals.pages_reloaded;
-    status->steps = totals.steps;
-    status->preemptions = totals.preemptions;
-    status->largest_batch = totals.largest_batch;
-    size_t n;
-    lks_seq *const *seqs = lks_sched_seqs(engine->sched, &n);
-    for (size_t i = 0; i < n; i++)
-        status->running += seqs[i]->n_pages > 0;
-    status->waiting = (uint32_t)n - status->running;
-}
-
-void lks_engine_get_status(const lks_engine *engine, lks_engine_status *status) {
-    const lks_supervisor *supervisor = &engine->supervisor;
-    *status = (lks_engine_status){
-        .ready = engine->sched && !engine->is_stopping && supervisor->phase == LKS_WORKER_SERVING,
-        .n_workers = 1,
-        .chunk = supervisor->model.chunk,
-        .parallel = supervisor->parallel,
-        .page_rows = LKS_PAGE_ROWS,
-        .prompt_tokens = engine->prompt_tokens,
-        .generated_tokens = engine->generated_tokens,
-    };
-    lks_supervisor_get_status(supervisor, &status->workers[0]);
-    if (engine->sched)
-        add_schedule(engine, status);
 }

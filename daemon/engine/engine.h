@@ -26,8 +26,8 @@ typedef struct {
     void (*failed)(void *context, const lks_error *error);
 } lks_engine_events;
 
-/* Starts the worker and returns; the model loads in the background. options->model is a local path, and
- * options must outlive the engine. On failure *out is NULL and nothing is left on the loop. */
+/* Starts the workers and returns; the model loads in the background. options->model is a local path, and
+ * options must outlive the engine. After a failure, *out is only for lks_engine_stop and lks_engine_free. */
 bool lks_engine_open(lks_engine **out, uv_loop_t *loop, const lks_options *options, lks_engine_events events,
                      lks_error *err);
 /* Ends every request with LKS_EUNAVAILABLE, flushes the cache to --kv-dir, reaps the workers and closes the
@@ -76,9 +76,9 @@ typedef struct {
     uint32_t threads; /* 0 where threads do not apply */
     bool has_graphs, has_plain, own_memory;
     uint32_t thresholds[LKS_THRESHOLDS], n_thresholds; /* n for which n and n + 1 rows take different code */
-    lks_kv_status mirror;  /* zero unless it has its own memory */
-    uint32_t pages_pinned; /* of the arena */
-    uint64_t steps, rows;  /* that it has finished, its predecessors' included */
+    lks_kv_status mirror;                              /* zero unless it has its own memory */
+    uint32_t pages_pinned;                             /* of the arena */
+    uint64_t steps, rows;                              /* that it has finished, its predecessors' included */
 } lks_worker_status;
 
 typedef struct {
@@ -98,15 +98,15 @@ typedef struct {
     uint32_t chunk, parallel, page_rows;
     lks_kv_status arena, device; /* device is the sum of the workers' mirrors */
     lks_disk_status disk;
-    uint32_t pages_copying; /* between a device and the arena, or waiting to be */
+    uint32_t pages_copying;                 /* between a device and the arena, or waiting to be */
     uint64_t pages_written, pages_reloaded; /* from a device to the arena, and back */
     uint32_t running, waiting;              /* requests */
     uint64_t steps, preemptions;
     uint64_t prompt_tokens, generated_tokens; /* since the start */
-    uint64_t cached_tokens;     /* of prompts, which were not computed */
-    uint64_t recomputed_tokens; /* after a preemption or the loss of a worker */
-    uint32_t most_stages_busy;  /* the most layer ranges of one pipeline that have worked at once */
-    uint32_t largest_batch;                   /* the most sequences that have shared a step */
+    uint64_t cached_tokens;                   /* of prompts, which were not computed */
+    uint64_t recomputed_tokens;               /* after a preemption or the loss of a worker */
+    uint32_t most_stages_busy; /* the most layer ranges of one pipeline that have worked at once */
+    uint32_t largest_batch;    /* the most sequences that have shared a step */
 } lks_engine_status;
 
 void lks_engine_get_status(const lks_engine *engine, lks_engine_status *status);
@@ -142,7 +142,8 @@ typedef struct {
     uint32_t n_top; /* at most LKS_TOP_LOGPROBS; needs logprobs */
     lks_logits_mode logits;
     bool prompt_rows; /* report the prompt's rows too, with the same logprobs and logits */
-    /* Requests share pages only under the same salt. One that bypasses the cache shares none, and leaves none. */
+    /* Requests share pages only under the same salt. One that bypasses the cache shares none, and leaves
+     * none. */
     const char *cache_salt;
     size_t cache_salt_size;
     bool bypasses_cache;
@@ -162,8 +163,9 @@ typedef struct {
     uint32_t n_top;
     const uint32_t *top_tokens; /* most likely first */
     const float *top_logprobs;
-    uint64_t digest;     /* unless LKS_LOGITS_NONE */
-    const float *logits; /* [vocab] with LKS_LOGITS_FULL, else NULL */
+    uint64_t digest;        /* unless LKS_LOGITS_NONE */
+    const float *logits;    /* [vocab] with LKS_LOGITS_FULL, else NULL */
+    uint32_t cached_tokens; /* as in lks_outcome, which a request cancelled at a stop string never gets */
 } lks_row;
 
 typedef enum { LKS_FINISH_STOP, LKS_FINISH_LENGTH, LKS_FINISH_ERROR } lks_finish;
@@ -173,7 +175,8 @@ typedef struct {
     lks_error error; /* with LKS_FINISH_ERROR */
     uint64_t seed;
     uint32_t prompt_tokens, generated_tokens;
-    uint32_t cached_tokens; /* of the prompt: whole pages, and never its last token or a row that is reported */
+    uint32_t
+        cached_tokens; /* of the prompt: whole pages, and never its last token or a row that is reported */
     double prefill_seconds; /* from submission to the end of the prompt */
     double decode_seconds;  /* from there to the last token */
 } lks_outcome;

@@ -2,48 +2,68 @@
 #ifndef LKS_DAEMON_ENGINE_INTERNAL_H
 #define LKS_DAEMON_ENGINE_INTERNAL_H
 
+#include "daemon/disk/disk.h"
+#include "daemon/engine/engine.h"
 #include "daemon/engine/history.h"
-#include "daemon/engine/supervisor.h"
 #include "daemon/sched/scheduler.h"
+#include "daemon/workers/supervisor.h"
+#include "proto/arena.h"
 
 struct lks_request {
     lks_engine *engine;
     lks_request_events events;
-    lks_seq seq;
+    lks_seq *seq;      /* NULL once it has ended */
     lks_job settings;  /* the fields that all its jobs share */
     lks_buffer tokens; /* uint32_t: the prompt and the reply */
     lks_buffer stop_tokens;
     lks_history history;
     uint32_t max_tokens;
     bool prompt_rows;
-    uint32_t next_output;        /* the first row whose output is still wanted */
-    uint32_t furthest, n_deaths; /* rows computed, and workers lost since that number last rose */
     uint64_t submitted_at, prefilled_at;
     bool is_calling; /* one of its callbacks is running, so a cancel may not free it */
-    bool has_ended;  /* it has left the scheduler */
 };
+
+/* What the engine keeps for each worker. */
+typedef struct {
+    uint32_t next_job, n_taken; /* its oldest step's next output: the job, and that job's outputs so far */
+    uint64_t steps, rows;
+} lks_worker_books;
 
 struct lks_engine {
     lks_engine_events events;
-    lks_supervisor supervisor;
+    const lks_options *options;
+    lks_supervisor *supervisor;
     uv_idle_t turn;      /* runs once after anything has changed */
     uv_timer_t patience; /* for a slow reader of logits */
-    bool is_stopping;
+    uv_timer_t stall;    /* for a flush that gets no further */
+    bool is_ready, is_stopping, is_flushing;
 
-    lks_engine_model model; /* from the first time that a worker describes it */
+    /* From the time that the workers describe the model. */
+    lks_engine_model model;
+    const lks_layout *layout;
 
-    /* From the first time that the worker serves. */
-    lks_kv_pool *pool;
+    /* From the time that they all serve. */
     lks_sched *sched;
-    uint64_t prompt_tokens, generated_tokens;
-
-    lks_step_message sent[LKS_STEPS_IN_FLIGHT]; /* by id, modulo their number */
+    lks_step_message *sent; /* by the step's index */
     lks_result_message result;
-    uint32_t next_job, n_taken; /* the oldest step's next output: its job, and that job's outputs so far */
+    lks_copy_message copy;
+    lks_worker_books workers[LKS_MAX_WORKERS];
+    uint64_t prompt_tokens, generated_tokens, n_loners;
+
+    /* With --kv-dir. */
+    lks_disk *disk;
+    lks_arena_view arena;
+    bool is_listed, is_identified;
+    lks_digest identity;
 };
 
 /* engine.c */
 void lks_engine_wake(lks_engine *engine);
+/* Some copy or write has ended, so a flush is worth waiting for. */
+void lks_engine_note_flushed(lks_engine *engine);
+void lks_engine_start_if_ready(lks_engine *engine);
+/* False if some role has only workers that keep failing to start. */
+bool lks_engine_has_hope(const lks_engine *engine, lks_error *err);
 
 /* request.c */
 /* Adds the job's tokens and uses to the step. */
@@ -51,12 +71,20 @@ lks_job lks_request_make_job(const lks_request *request, const lks_sched_job *pl
                              lks_step_message *step);
 /* Takes the request's next output, of which `row` holds what the worker sent. It may end the request. */
 void lks_request_take_row(lks_request *request, lks_row row);
-/* Reports the error and frees the request. */
-void lks_request_fail(lks_request *request, const lks_error *error);
+/* Reports the error to the requests that `applies` picks, or with NULL to all, and frees them. */
+void lks_requests_fail(lks_engine *engine, bool (*applies)(const lks_seq *seq), const lks_error *error);
 
 /* dispatch.c */
 void lks_dispatch_send(lks_engine *engine);
-bool lks_dispatch_receive(void *engine, lks_link *link, lks_message_kind kind, lks_error *err);
-void lks_dispatch_recover(void *engine, const lks_error *cause);
+bool lks_dispatch_receive(void *engine, uint32_t worker, lks_link *link, lks_message_kind kind,
+                          lks_error *err);
+void lks_dispatch_recover(void *engine, uint32_t worker, const lks_error *cause);
+
+/* spill.c: all of these do nothing without --kv-dir. */
+bool lks_spill_open(lks_engine *engine, uv_loop_t *loop, lks_error *err);
+bool lks_spill_attach(lks_engine *engine, lks_disk_index *index, lks_error *err);
+void lks_spill_identify(void *engine, lks_digest identity);
+void lks_spill_run(lks_engine *engine);
+void lks_spill_note_use(lks_engine *engine, const lks_seq *seq);
 
 #endif

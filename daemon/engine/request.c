@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "daemon/engine/internal.h"
+#include "daemon/kv/key.h"
 
 #define LEAST_TEMPERATURE 1e-6f
 #define SEED_MASK (((uint64_t)1 << 53) - 1) /* a drawn seed survives any JSON reader */
@@ -47,10 +48,11 @@ static bool check_prompt(const lks_engine_model *model, const lks_request_params
 }
 
 bool lks_engine_check(const lks_engine *engine, const lks_request_params *params, lks_error *err) {
-    if (engine->is_stopping || !engine->sched)
+    if (engine->is_stopping || !engine->is_ready)
         return lks_fail(err, LKS_EUNAVAILABLE,
                         engine->is_stopping ? "the daemon is stopping" : "the model is still loading");
-    if (!check_prompt(&engine->model, params, err) || !check_sampling(&params->sampling, err))
+    if (!lks_engine_has_hope(engine, err) || !check_prompt(&engine->model, params, err) ||
+        !check_sampling(&params->sampling, err))
         return false;
     for (size_t i = 0; i < params->n_logit_bias; i++) {
         if (!check_token("logit_bias", params->logit_bias[i].token, engine->model.vocab, err))
@@ -83,7 +85,6 @@ static void take_settings(lks_request *request, const lks_request_params *params
     uint32_t n_prompt = (uint32_t)params->n_prompt, vocab = engine->model.vocab;
     request->max_tokens = smaller(params->max_tokens, engine->model.context - n_prompt);
     request->prompt_rows = params->prompt_rows;
-    request->next_output = params->prompt_rows ? 0 : n_prompt - 1;
     request->settings = (lks_job){
         .sampling = params->sampling,
         .logprobs = params->logprobs,
@@ -95,16 +96,30 @@ static void take_settings(lks_request *request, const lks_request_params *params
         sampling->temperature = 0;
     if (sampling->top_k >= vocab)
         sampling->top_k = 0;
-    request->seq = (lks_seq){
-        .owner = request,
-        .n_prompt = n_prompt,
-        .n_known = n_prompt,
-        .end = n_prompt + (request->max_tokens ? request->max_tokens - 1 : 0),
+}
+
+static bool join_line(lks_request *request, const lks_request_params *params, lks_error *err) {
+    lks_engine *engine = request->engine;
+    lks_seq_settings settings = {
+        .n_prompt = (uint32_t)params->n_prompt,
+        .end = (uint32_t)params->n_prompt + (request->max_tokens ? request->max_tokens - 1 : 0),
         .chunk = params->path.chunk,
         .path = params->path.kernels,
         .reload = params->path.reload,
+        .preempt = params->path.preempt,
+        .root = params->bypasses_cache ? lks_key_of_loner(engine->n_loners++)
+                                       : lks_key_of_salt(params->cache_salt, params->cache_salt_size),
+        .is_private = params->bypasses_cache,
     };
-    request->seq.path.no_graphs |= !engine->supervisor.options->graphs;
+    settings.path.no_graphs |= !engine->options->graphs;
+    if (!(request->seq = lks_sched_add(engine->sched, request, &settings, params->prompt)))
+        return lks_fail(err, LKS_ENOMEM, "no host memory for another request");
+    if (params->prompt_rows)
+        request->seq->next_output = 0;
+    if (params->path.from != LKS_TIER_DEVICE)
+        lks_sched_forget(engine->sched, request->seq, params->path.from == LKS_TIER_DISK);
+    lks_spill_note_use(engine, request->seq);
+    return true;
 }
 
 static bool draw_seed(uint64_t *seed, lks_error *err) {
@@ -139,7 +154,7 @@ bool lks_engine_submit(lks_engine *engine, const lks_request_params *params, lks
     request->submitted_at = uv_hrtime();
     take_settings(request, params);
     if (!(params->has_seed || draw_seed(&request->settings.sampling.seed, err)) ||
-        !copy_lists(request, params, err) || !lks_sched_add(engine->sched, &request->seq, err)) {
+        !copy_lists(request, params, err) || !join_line(request, params, err)) {
         free_request(request);
         return false;
     }
@@ -151,8 +166,9 @@ bool lks_engine_submit(lks_engine *engine, const lks_request_params *params, lks
 /* ---- Ending ---- */
 
 static void withdraw(lks_request *request) {
-    request->has_ended = true;
-    lks_sched_remove(request->engine->sched, &request->seq);
+    lks_spill_note_use(request->engine, request->seq);
+    lks_sched_remove(request->engine->sched, request->seq);
+    request->seq = NULL;
     lks_engine_wake(request->engine);
 }
 
@@ -162,8 +178,9 @@ static void finish(lks_request *request, lks_finish reason, const lks_error *err
         .reason = reason,
         .error = error ? *error : (lks_error){0},
         .seed = request->settings.sampling.seed,
-        .prompt_tokens = request->seq.n_prompt,
-        .generated_tokens = request->seq.n_known - request->seq.n_prompt,
+        .prompt_tokens = request->seq->settings.n_prompt,
+        .generated_tokens = request->seq->n_known - request->seq->settings.n_prompt,
+        .cached_tokens = request->seq->n_cached * LKS_PAGE_ROWS,
         .prefill_seconds = (double)(prefilled_at - request->submitted_at) / NANOSECONDS,
         .decode_seconds = (double)(now - prefilled_at) / NANOSECONDS,
     };
@@ -172,41 +189,71 @@ static void finish(lks_request *request, lks_finish reason, const lks_error *err
     free_request(request);
 }
 
-void lks_request_fail(lks_request *request, const lks_error *error) {
-    finish(request, LKS_FINISH_ERROR, error);
+/* A callback may end other requests, so the line is read anew after each. */
+void lks_requests_fail(lks_engine *engine, bool (*applies)(const lks_seq *seq), const lks_error *error) {
+    for (size_t left = engine->sched ? SIZE_MAX : 0, n; left > 0;) {
+        lks_seq *const *seqs = lks_sched_seqs(engine->sched, &n);
+        left = left < n ? left : n;
+        if (left > 0 && seqs[--left]->owner && (!applies || applies(seqs[left])))
+            finish(seqs[left]->owner, LKS_FINISH_ERROR, error);
+    }
 }
 
 void lks_request_cancel(lks_request *request) {
-    if (request->has_ended)
+    if (!request->seq)
         return;
     withdraw(request);
     if (!request->is_calling)
         free_request(request);
 }
 
-void lks_request_pause(lks_request *request) {
-    request->seq.is_paused = true;
+static void set_paused(lks_request *request, bool is_paused) {
+    if (request->seq)
+        request->seq->is_paused = is_paused;
     lks_engine_wake(request->engine);
+}
+
+void lks_request_pause(lks_request *request) {
+    set_paused(request, true);
 }
 
 void lks_request_resume(lks_request *request) {
-    request->seq.is_paused = false;
-    lks_engine_wake(request->engine);
+    set_paused(request, false);
 }
 
 /* ---- Jobs and outputs ---- */
+
+static void log_cache_use(const lks_seq *seq) {
+    uint32_t n_prompt = seq->settings.n_prompt, n_cached = seq->n_cached * LKS_PAGE_ROWS;
+    const char *reason = "the page that starts there is not cached";
+    if (seq->settings.is_private)
+        reason = "it bypasses the cache";
+    else if (n_prompt - n_cached <= LKS_PAGE_ROWS)
+        reason = "only its last page is left";
+    else if (seq->next_output < n_prompt - 1)
+        reason = "it asks for the logits of its own rows";
+    lks_log(
+        LKS_LOG_DEBUG,
+        "a prompt of %u tokens leaves the cache at token %u: %s (%u pages were in place, %u in the arena, "
+        "%u on disk)",
+        n_prompt, n_cached, reason, seq->n_cached - seq->n_from_arena - seq->n_from_disk, seq->n_from_arena,
+        seq->n_from_disk);
+}
 
 lks_job lks_request_make_job(const lks_request *request, const lks_sched_job *planned,
                              lks_step_message *step) {
     static const uint32_t placeholder = 0;
     const uint32_t *tokens = LKS_ITEMS(request->tokens, uint32_t);
     uint32_t end = planned->position + planned->n_rows;
+    if (planned->is_first)
+        log_cache_use(request->seq);
     lks_job job = request->settings;
     job.position = planned->position;
     job.n_rows = planned->n_rows;
     job.feedback = planned->feedback;
-    job.n_outputs = end > request->next_output ? smaller(end - request->next_output, job.n_rows) : 0;
-    job.next_token = end < request->seq.n_known ? tokens[end] : LKS_TOKEN_NONE;
+    job.n_outputs =
+        end > request->seq->next_output ? smaller(end - request->seq->next_output, job.n_rows) : 0;
+    job.next_token = end < request->seq->n_known ? tokens[end] : LKS_TOKEN_NONE;
     lks_buffer_append(&step->tokens, job.feedback == LKS_NO_FEEDBACK ? tokens + job.position : &placeholder,
                       job.n_rows * sizeof *tokens);
     if (job.next_token == LKS_TOKEN_NONE) {
@@ -230,16 +277,17 @@ static bool accept_token(lks_request *request, uint32_t token, lks_error *err) {
     if (!lks_buffer_append(&request->tokens, &token, sizeof token) ||
         (is_penalized && !lks_history_add(&request->history, (lks_token_use){.token = token, .in_reply = 1})))
         return lks_fail(err, LKS_ENOMEM, "no host memory for a longer reply");
-    request->seq.n_known++;
+    lks_sched_add_token(request->seq, LKS_ITEMS(request->tokens, uint32_t));
     request->engine->generated_tokens++;
     return true;
 }
 
 void lks_request_take_row(lks_request *request, lks_row row) {
-    uint32_t n_prompt = request->seq.n_prompt;
+    uint32_t n_prompt = request->seq->settings.n_prompt;
     bool is_wanted = true;
     lks_error err;
-    row.position = ++request->next_output;
+    row.position = ++request->seq->next_output;
+    row.cached_tokens = request->seq->n_cached * LKS_PAGE_ROWS;
     row.in_prompt = row.position < n_prompt || request->max_tokens == 0;
     if (row.position == n_prompt) {
         request->prefilled_at = uv_hrtime();
@@ -249,7 +297,7 @@ void lks_request_take_row(lks_request *request, lks_row row) {
         row.token = LKS_TOKEN_NONE;
         is_wanted = request->prompt_rows && request->settings.logits != LKS_LOGITS_NONE;
     } else if (!row.in_prompt && !accept_token(request, row.token, &err)) {
-        lks_request_fail(request, &err);
+        finish(request, LKS_FINISH_ERROR, &err);
         return;
     }
     row.is_stop = !row.in_prompt && is_stop_token(request, row.token);
@@ -258,8 +306,8 @@ void lks_request_take_row(lks_request *request, lks_row row) {
         request->events.row(request->events.context, &row);
         request->is_calling = false;
     }
-    if (request->has_ended)
+    if (!request->seq)
         free_request(request);
-    else if (row.is_stop || row.position == request->seq.end)
+    else if (row.is_stop || row.position == request->seq->settings.end)
         finish(request, row.is_stop ? LKS_FINISH_STOP : LKS_FINISH_LENGTH, NULL);
 }

@@ -1,45 +1,40 @@
-/* daemon/kv/pool.h: the KV cache as reference-counted pages. Use a pool from one thread.
- * A page id is logical. The pool gives it a slot where the worker computes: on the device if that has its
- * own memory (a mirror), else in the arena. A mirrored page gets an arena slot as well when it is stored. */
+/* daemon/kv/pool.h: the slots of the arena or of one device, and the cache of full pages in them. It keeps
+ * only the books: no page's bytes pass through it. Use a pool from one thread. */
 #ifndef LKS_DAEMON_KV_POOL_H
 #define LKS_DAEMON_KV_POOL_H
 
-#include "proto/messages.h"
+#include "daemon/kv/slot.h"
 
 typedef struct lks_kv_pool lks_kv_pool;
 
 typedef struct {
-    uint32_t free;     /* pages that can be taken now */
-    uint32_t draining; /* dropped, and free once the jobs and copies that name them have ended */
-    uint32_t arena_used, device_used;
-    bool is_mirrored;
+    uint32_t total;
+    uint32_t available; /* can be taken now: free or cached */
+    uint32_t cached;    /* kept only for their keys */
+    uint32_t draining;  /* available once the jobs and copies that name them have ended */
 } lks_kv_counts;
 
-typedef enum { LKS_PAGE_UNSTORED, LKS_PAGE_STORING, LKS_PAGE_STORED } lks_page_state;
-
-/* device_slots is 0 without a mirror. The caller owns *out, which is NULL on failure. */
-bool lks_kv_pool_open(lks_kv_pool **out, uint32_t arena_slots, uint32_t device_slots, lks_error *err);
+/* Once `retained` slots have been touched, a cached page is evicted rather than another slot touched.
+ * The caller owns *out, which is NULL on failure. */
+bool lks_kv_pool_open(lks_kv_pool **out, uint32_t n_slots, uint32_t retained, lks_error *err);
 void lks_kv_pool_close(lks_kv_pool *pool); /* Accepts NULL. */
 lks_kv_counts lks_kv_pool_counts(const lks_kv_pool *pool);
+lks_slot *lks_kv_pool_at(const lks_kv_pool *pool, uint32_t slot);
 
-/* Needs a free page. The caller holds one reference. The slot freed last is reused first, so the memory
- * that the arena touches follows the most pages ever in use. */
+/* Needs an available slot, which it empties. The caller is its one user. */
 uint32_t lks_kv_pool_take(lks_kv_pool *pool);
-void lks_kv_pool_drop(lks_kv_pool *pool, uint32_t page);
-/* A job pins the pages that it names. A page is reused only without references and pins. */
-void lks_kv_pool_pin(lks_kv_pool *pool, uint32_t page);
-void lks_kv_pool_unpin(lks_kv_pool *pool, uint32_t page);
-/* Where the worker computes. */
-uint32_t lks_kv_pool_slot(const lks_kv_pool *pool, uint32_t page);
+/* A slot is reused only without users and pins. If it then has a key and valid layers, it is cached. Of slots
+ * that are dropped together, the first is the first to be evicted. */
+void lks_kv_pool_hold(lks_kv_pool *pool, uint32_t slot);
+void lks_kv_pool_drop(lks_kv_pool *pool, uint32_t slot);
+void lks_kv_pool_pin(lks_kv_pool *pool, uint32_t slot);
+void lks_kv_pool_unpin(lks_kv_pool *pool, uint32_t slot);
 
-/* The rest is for a mirror. */
-lks_page_state lks_kv_pool_state(const lks_kv_pool *pool, uint32_t page);
-bool lks_kv_pool_can_store(const lks_kv_pool *pool);
-/* Needs can_store. Gives a full, unstored page its arena slot, and pins it until end_store. */
-lks_page_copy lks_kv_pool_begin_store(lks_kv_pool *pool, uint32_t page);
-void lks_kv_pool_end_store(lks_kv_pool *pool, uint32_t page, bool succeeded);
-/* Gives a stored, unpinned page another device slot, if one is free. The copy must run before any job
- * that is planned later. */
-lks_page_copy lks_kv_pool_move(lks_kv_pool *pool, uint32_t page);
+uint32_t lks_kv_pool_find(const lks_kv_pool *pool, lks_digest key); /* or LKS_NO_SLOT */
+/* The slot has a user and no key. Any other slot loses this key. */
+void lks_kv_pool_name(lks_kv_pool *pool, uint32_t slot, lks_digest key);
+/* Those who use a forgotten page keep it. */
+void lks_kv_pool_forget(lks_kv_pool *pool, lks_digest key);
+void lks_kv_pool_forget_all(lks_kv_pool *pool);
 
 #endif

@@ -1,63 +1,93 @@
-#include "daemon/sched/scheduler.h"
-
+/* The scheduler's life, its line of sequences, and the loss of a worker. */
 #include <stdlib.h>
-#include <string.h>
 
-struct lks_sched {
-    lks_kv_pool *pool;
-    uint32_t chunk, parallel;
-    lks_seq **seqs;
-    uint32_t *rows; /* the plan, one entry a sequence */
-    size_t n_seqs, capacity;
-    lks_sched_step steps[LKS_STEPS_IN_FLIGHT]; /* by id, modulo their number */
-    uint32_t n_steps;
-    uint32_t stores[LKS_STORES_IN_FLIGHT], n_stores; /* pages, oldest first */
-    lks_sched_totals totals;
-};
+#include "daemon/kv/key.h"
+#include "daemon/sched/internal.h"
 
-bool lks_sched_open(lks_sched **out, lks_kv_pool *pool, uint32_t chunk, uint32_t parallel, lks_error *err) {
-    uint32_t n_pages = lks_kv_pool_counts(pool).free;
-    lks_sched *sched = *out = calloc(1, sizeof *sched);
-    bool ok = sched != NULL;
-    if (ok)
-        *sched = (lks_sched){.pool = pool, .chunk = chunk, .parallel = parallel};
-    for (size_t i = 0; ok && i < LKS_STEPS_IN_FLIGHT; i++) {
-        lks_sched_step *step = &sched->steps[i];
-        step->jobs = calloc(parallel, sizeof *step->jobs);
-        step->pages = calloc(n_pages, sizeof *step->pages);
-        step->loads = calloc(n_pages, sizeof *step->loads);
-        ok = step->jobs && step->pages && step->loads;
+static void describe_lane(lks_lane_state *lane, const lks_layout *layout, const lks_lane *shape) {
+    *lane = (lks_lane_state){.shape = shape, .homes = {{.pool = LKS_ARENA}}, .n_homes = 1};
+    for (uint32_t stage = 0; stage < shape->n_stages; stage++) {
+        const lks_layout_worker *worker = &layout->workers[shape->stages[stage]];
+        uint32_t home = lane->stage_homes[stage] = worker->device_slots ? lane->n_homes++ : 0;
+        if (worker->device_slots)
+            lane->homes[home].pool = shape->stages[stage];
+        lane->homes[home].segments |= worker->segments;
+        lane->computes_in |= 1u << lane->homes[home].pool;
     }
-    if (ok)
+}
+
+static bool set_up(lks_sched *sched, lks_error *err) {
+    const lks_layout *layout = sched->layout;
+    if (!lks_kv_pool_open(&sched->pools[LKS_ARENA], layout->arena_slots, layout->retained_slots, err))
+        return false;
+    for (uint32_t w = 0; w < layout->n_workers; w++) {
+        uint32_t n_slots = layout->workers[w].device_slots;
+        if (n_slots && !lks_kv_pool_open(&sched->pools[w], n_slots, n_slots, err))
+            return false;
+    }
+    for (uint32_t l = 0; l < layout->n_lanes; l++) {
+        describe_lane(&sched->lanes[l], layout, &layout->lanes[l]);
+        if (sched->lanes[l].n_homes > sched->most_homes)
+            sched->most_homes = sched->lanes[l].n_homes;
+    }
+    return (lks_steps_open(sched) && lks_copies_open(sched)) ||
+           lks_fail(err, LKS_ENOMEM, "no host memory to schedule %u pages", layout->arena_slots);
+}
+
+bool lks_sched_open(lks_sched **out, const lks_layout *layout, lks_disk_index disk, lks_error *err) {
+    lks_sched *sched = *out = calloc(1, sizeof *sched);
+    if (!sched)
+        return lks_fail(err, LKS_ENOMEM, "no host memory for the scheduler");
+    sched->layout = layout;
+    sched->disk = disk;
+    sched->up = (1u << layout->n_workers) - 1;
+    if (set_up(sched, err))
         return true;
     lks_sched_close(sched);
     *out = NULL;
-    return lks_fail(err, LKS_ENOMEM, "no host memory to schedule %u pages", n_pages);
+    return false;
+}
+
+static void free_seq(lks_seq *seq) {
+    free(seq->keys);
+    free(seq->slots);
+    free(seq);
 }
 
 void lks_sched_close(lks_sched *sched) {
     if (!sched)
         return;
-    for (size_t i = 0; i < LKS_STEPS_IN_FLIGHT; i++) {
-        free(sched->steps[i].jobs);
-        free(sched->steps[i].pages);
-        free(sched->steps[i].loads);
-    }
+    for (size_t i = 0; i < sched->n_seqs; i++)
+        free_seq(sched->seqs[i]);
+    for (size_t p = 0; p < LKS_POOLS; p++)
+        lks_kv_pool_close(sched->pools[p]);
+    lks_steps_close(sched);
+    lks_copies_close(sched);
     free(sched->seqs);
     free(sched->rows);
     free(sched);
 }
 
 lks_sched_totals lks_sched_get_totals(const lks_sched *sched) {
-    return sched->totals;
+    lks_sched_totals totals = sched->totals;
+    totals.pages_saving = sched->writes.count + sched->n_writing;
+    return totals;
+}
+
+const lks_kv_pool *lks_sched_arena(const lks_sched *sched) {
+    return sched->pools[LKS_ARENA];
+}
+
+const lks_kv_pool *lks_sched_mirror(const lks_sched *sched, uint32_t worker) {
+    return sched->pools[worker];
 }
 
 /* ---- Sequences ---- */
 
-static bool make_room(lks_sched *sched) {
+static bool lengthen_line(lks_sched *sched) {
     if (sched->n_seqs < sched->capacity)
         return true;
-    size_t capacity = sched->capacity * 2 + sched->parallel;
+    size_t capacity = sched->capacity * 2 + sched->layout->parallel;
     lks_seq **seqs = reallocarray(sched->seqs, capacity, sizeof(lks_seq *));
     sched->seqs = seqs ? seqs : sched->seqs;
     uint32_t *rows = reallocarray(sched->rows, capacity, sizeof *rows);
@@ -67,42 +97,90 @@ static bool make_room(lks_sched *sched) {
     return seqs && rows;
 }
 
-bool lks_sched_add(lks_sched *sched, lks_seq *seq, lks_error *err) {
-    if (!make_room(sched) || !(seq->pages = calloc(lks_pages_for(seq->end), sizeof *seq->pages)))
-        return lks_fail(err, LKS_ENOMEM, "no host memory for another request");
-    sched->seqs[sched->n_seqs++] = seq;
-    return true;
+static void add_key(lks_seq *seq, const uint32_t *tokens, uint32_t page) {
+    lks_digest before = page > 0 ? seq->keys[page - 1] : seq->settings.root;
+    seq->keys[page] = lks_key_of_page(before, tokens + (size_t)page * LKS_PAGE_ROWS);
 }
 
-const lks_sched_step *lks_sched_step_at(const lks_sched *sched, uint32_t index) {
-    uint64_t id = sched->totals.steps + 1 - sched->n_steps + index;
-    return index < sched->n_steps ? &sched->steps[id % LKS_STEPS_IN_FLIGHT] : NULL;
+lks_seq *lks_sched_add(lks_sched *sched, void *owner, const lks_seq_settings *settings,
+                       const uint32_t *prompt) {
+    lks_seq *seq = lengthen_line(sched) ? malloc(sizeof *seq) : NULL;
+    if (!seq)
+        return NULL;
+    size_t n_pages = lks_pages_for(settings->end);
+    *seq = (lks_seq){
+        .settings = *settings,
+        .next_output = settings->n_prompt - 1,
+        .owner = owner,
+        .n_known = settings->n_prompt,
+        .keys = calloc(n_pages, sizeof *seq->keys),
+        .lane = LKS_NO_LANE,
+        .slots = calloc(n_pages * sched->most_homes, sizeof *seq->slots),
+    };
+    if (!seq->keys || !seq->slots) {
+        free_seq(seq);
+        return NULL;
+    }
+    for (uint32_t page = 0; page < seq->n_known / LKS_PAGE_ROWS; page++)
+        add_key(seq, prompt, page);
+    return sched->seqs[sched->n_seqs++] = seq;
 }
 
-static void release(lks_sched *sched, lks_seq *seq) {
-    const lks_sched_step *step;
-    for (uint32_t i = 0; (step = lks_sched_step_at(sched, i)); i++)
-        for (uint32_t j = 0; j < step->n_jobs; j++)
-            if (step->jobs[j].seq == seq)
-                step->jobs[j].seq = NULL;
-    while (seq->n_pages > 0)
-        lks_kv_pool_drop(sched->pool, seq->pages[--seq->n_pages]);
-    seq->n_sent = seq->n_computed = seq->n_stored = seq->n_reloaded = 0;
+void lks_sched_add_token(lks_seq *seq, const uint32_t *tokens) {
+    if (++seq->n_known % LKS_PAGE_ROWS == 0)
+        add_key(seq, tokens, seq->n_known / LKS_PAGE_ROWS - 1);
+}
+
+void lks_sched_forget(lks_sched *sched, const lks_seq *seq, bool in_arena_too) {
+    for (uint32_t p = 0; p < (in_arena_too ? LKS_POOLS : LKS_ARENA); p++)
+        for (uint32_t page = 0; sched->pools[p] && page < seq->n_known / LKS_PAGE_ROWS; page++)
+            lks_kv_pool_forget(sched->pools[p], seq->keys[page]);
+}
+
+/* With every known token sent, a single stage can take one more row: its token is what the step under way
+ * will sample. In a pipeline, the first stage would not know it. */
+uint32_t lks_rows_ready(const lks_sched *sched, const lks_seq *seq) {
+    if (seq->n_sent >= seq->stop)
+        return 0;
+    if (seq->n_sent < seq->n_known)
+        return lks_smaller(seq->n_known, seq->stop) - seq->n_sent;
+    return seq->n_sent == seq->n_known && sched->lanes[seq->lane].shape->n_stages == 1;
+}
+
+void lks_unseat(lks_sched *sched, lks_seq *seq) {
+    if (seq->lane == LKS_NO_LANE)
+        return;
+    lks_steps_discard_jobs(sched, seq);
+    lks_pages_release(sched, seq);
+    seq->lane = LKS_NO_LANE;
+}
+
+void lks_sweep(lks_sched *sched) {
+    size_t n_kept = 0;
+    for (size_t i = 0; i < sched->n_seqs; i++) {
+        lks_seq *seq = sched->seqs[i];
+        if (seq->owner || seq->n_computed < seq->n_sent) {
+            sched->seqs[n_kept++] = seq;
+            continue;
+        }
+        lks_unseat(sched, seq);
+        if (seq->settings.is_private)
+            lks_sched_forget(sched, seq, true);
+        free_seq(seq);
+    }
+    if (n_kept < sched->n_seqs)
+        lks_copies_drop_unwanted(sched);
+    sched->n_seqs = n_kept;
 }
 
 void lks_sched_remove(lks_sched *sched, lks_seq *seq) {
-    release(sched, seq);
-    free(seq->pages);
-    seq->pages = NULL;
-    size_t at = 0;
-    while (sched->seqs[at] != seq)
-        at++;
-    sched->n_seqs--;
-    memmove(sched->seqs + at, sched->seqs + at + 1, (sched->n_seqs - at) * sizeof(lks_seq *));
+    seq->owner = NULL;
+    lks_sweep(sched);
 }
 
 void lks_sched_preempt(lks_sched *sched, lks_seq *seq) {
-    release(sched, seq);
+    lks_unseat(sched, seq);
+    seq->is_handed_over = false;
     sched->totals.preemptions++;
 }
 
@@ -111,137 +189,32 @@ lks_seq *const *lks_sched_seqs(const lks_sched *sched, size_t *n) {
     return sched->seqs;
 }
 
-/* ---- The mirror ---- */
+/* ---- Workers ---- */
 
-bool lks_sched_begin_store(lks_sched *sched, lks_page_copy *copy) {
-    if (sched->n_stores == LKS_STORES_IN_FLIGHT || !lks_kv_pool_can_store(sched->pool))
-        return false;
+void lks_sched_lose_worker(lks_sched *sched, uint32_t worker) {
+    lks_blame(sched, worker);
+    sched->up &= ~(1u << worker);
     for (size_t i = 0; i < sched->n_seqs; i++) {
         lks_seq *seq = sched->seqs[i];
-        if (seq->n_stored < seq->n_computed / LKS_PAGE_ROWS) {
-            uint32_t page = seq->pages[seq->n_stored++];
-            sched->stores[sched->n_stores++] = page;
-            *copy = lks_kv_pool_begin_store(sched->pool, page);
-            return true;
+        if (seq->lane != LKS_NO_LANE && (sched->lanes[seq->lane].shape->workers >> worker & 1)) {
+            lks_unseat(sched, seq);
+            seq->is_handed_over = false;
         }
     }
-    return false;
+    lks_steps_abandon(sched, worker);
+    lks_copies_abandon(sched, worker);
+    if (sched->pools[worker])
+        lks_kv_pool_forget_all(sched->pools[worker]);
+    lks_sweep(sched);
 }
 
-static void end_store(lks_sched *sched, bool succeeded) {
-    lks_kv_pool_end_store(sched->pool, sched->stores[0], succeeded);
-    memmove(sched->stores, sched->stores + 1, --sched->n_stores * sizeof *sched->stores);
-    sched->totals.pages_stored += succeeded;
+void lks_sched_regain_worker(lks_sched *sched, uint32_t worker) {
+    sched->up |= 1u << worker;
 }
 
-bool lks_sched_end_store(lks_sched *sched) {
-    if (sched->n_stores == 0)
-        return false;
-    end_store(sched, true);
-    return true;
-}
-
-/* A page can move only when no job or store names it. One that finds the arena full stays where it is. */
-static bool must_settle(const lks_sched *sched, const lks_seq *seq) {
-    uint32_t n_full = seq->n_sent / LKS_PAGE_ROWS;
-    if (!seq->reload || !lks_kv_pool_counts(sched->pool).is_mirrored || seq->n_reloaded == n_full)
-        return false;
-    return seq->n_computed < seq->n_sent || (seq->n_stored < n_full && lks_kv_pool_can_store(sched->pool)) ||
-           (seq->n_stored > 0 &&
-            lks_kv_pool_state(sched->pool, seq->pages[seq->n_stored - 1]) == LKS_PAGE_STORING);
-}
-
-static void reload_pages(lks_sched *sched, lks_seq *seq, lks_sched_step *step) {
-    for (; seq->n_reloaded < seq->n_sent / LKS_PAGE_ROWS; seq->n_reloaded++)
-        if (seq->n_reloaded < seq->n_stored)
-            step->loads[step->n_loads++] = lks_kv_pool_move(sched->pool, seq->pages[seq->n_reloaded]);
-}
-
-/* ---- Steps ---- */
-
-/* Returns the rows of the whole step. */
-static uint32_t plan(lks_sched *sched) {
-    for (;;) {
-        lks_kv_counts counts = lks_kv_pool_counts(sched->pool);
-        lks_plan_limits limits = {sched->chunk, sched->parallel, counts.free, counts.draining};
-        for (size_t i = 0; i < sched->n_seqs; i++)
-            sched->seqs[i]->is_settling = must_settle(sched, sched->seqs[i]);
-        size_t victim =
-            lks_sched_plan((const lks_seq *const *)sched->seqs, sched->n_seqs, limits, sched->rows);
-        if (victim == LKS_NO_VICTIM)
-            break;
-        lks_sched_preempt(sched, sched->seqs[victim]);
-    }
-    uint32_t n_rows = 0;
-    for (size_t i = 0; i < sched->n_seqs; i++)
-        n_rows += sched->rows[i];
-    return n_rows;
-}
-
-/* Requests come in bursts. Behind a step that starts one, a step with rows to spare is not queued: that costs
- * one round trip, and those that arrive meanwhile share its pass over the weights. */
-static bool should_gather(const lks_sched *sched, uint32_t n_rows) {
-    const lks_sched_step *running = lks_sched_step_at(sched, 0);
-    for (uint32_t j = 0; running && n_rows < sched->chunk && j < running->n_jobs; j++)
-        if (running->jobs[j].seq && running->jobs[j].position == 0)
-            return true;
-    return false;
-}
-
-static void add_job(lks_sched *sched, lks_sched_step *step, lks_seq *seq, uint32_t n_rows) {
-    if (seq->reload)
-        reload_pages(sched, seq, step);
-    step->path = seq->path;
-    step->jobs[step->n_jobs] = (lks_sched_job){
-        .seq = seq,
-        .position = seq->n_sent,
-        .n_rows = n_rows,
-        .feedback = seq->n_sent < seq->n_known ? LKS_NO_FEEDBACK : seq->last_job,
-    };
-    seq->last_step = step->id;
-    seq->last_job = step->n_jobs++;
-    seq->n_sent += n_rows;
-    while (seq->n_pages < lks_pages_for(seq->n_sent))
-        seq->pages[seq->n_pages++] = lks_kv_pool_take(sched->pool);
-    for (uint32_t i = 0; i < seq->n_pages; i++) {
-        lks_kv_pool_pin(sched->pool, seq->pages[i]);
-        step->pages[step->n_pages++] = seq->pages[i];
-    }
-}
-
-const lks_sched_step *lks_sched_begin_step(lks_sched *sched) {
-    uint32_t n_rows = sched->n_steps < LKS_STEPS_IN_FLIGHT ? plan(sched) : 0;
-    if (n_rows == 0 || should_gather(sched, n_rows))
-        return NULL;
-    uint64_t id = ++sched->totals.steps;
-    lks_sched_step *step = &sched->steps[id % LKS_STEPS_IN_FLIGHT];
-    sched->n_steps++;
-    step->id = id;
-    step->n_jobs = step->n_pages = step->n_loads = 0;
-    for (size_t i = 0; i < sched->n_seqs; i++)
-        if (sched->rows[i] > 0)
-            add_job(sched, step, sched->seqs[i], sched->rows[i]);
-    sched->totals.pages_reloaded += step->n_loads;
-    if (step->n_jobs > sched->totals.largest_batch)
-        sched->totals.largest_batch = step->n_jobs;
-    return step;
-}
-
-void lks_sched_end_step(lks_sched *sched) {
-    const lks_sched_step *step = lks_sched_step_at(sched, 0);
-    for (uint32_t j = 0; j < step->n_jobs; j++)
-        if (step->jobs[j].seq)
-            step->jobs[j].seq->n_computed = step->jobs[j].position + step->jobs[j].n_rows;
-    for (uint32_t i = step->n_pages; i > 0; i--)
-        lks_kv_pool_unpin(sched->pool, step->pages[i - 1]);
-    sched->n_steps--;
-}
-
-void lks_sched_reset(lks_sched *sched) {
-    for (size_t i = 0; i < sched->n_seqs; i++)
-        release(sched, sched->seqs[i]);
-    while (sched->n_steps > 0)
-        lks_sched_end_step(sched);
-    while (sched->n_stores > 0)
-        end_store(sched, false);
+bool lks_sched_can_serve(const lks_layout *layout, lks_worker_set workers) {
+    unsigned roles = 0;
+    for (uint32_t l = 0; l < layout->n_lanes; l++)
+        roles |= lks_covers(workers, layout->lanes[l].workers) ? layout->lanes[l].roles : 0;
+    return lks_covers(roles, LKS_ROLE_PREFILL | LKS_ROLE_VERIFY);
 }

@@ -1,0 +1,65 @@
+/* Carries out the scheduler's reads and writes, between the arena and the disk tier. */
+#include "daemon/engine/internal.h"
+
+static void on_listed(void *context) {
+    lks_engine *engine = context;
+    engine->is_listed = true;
+    lks_engine_start_if_ready(engine);
+}
+
+static void on_ended(void *context, uint32_t arena_slot, bool is_write, bool succeeded) {
+    lks_engine *engine = context;
+    if (is_write)
+        lks_sched_end_write(engine->sched, arena_slot);
+    else
+        lks_sched_end_read(engine->sched, arena_slot, succeeded);
+    lks_engine_note_flushed(engine);
+}
+
+bool lks_spill_open(lks_engine *engine, uv_loop_t *loop, lks_error *err) {
+    const lks_options *options = engine->options;
+    lks_disk_events events = {engine, on_listed, on_ended};
+    return !options->kv_dir ||
+           lks_disk_open(&engine->disk, loop, options->kv_dir, options->kv_dir_size, events, err);
+}
+
+static bool is_usable(const lks_engine *engine) {
+    return engine->is_listed && engine->is_identified;
+}
+
+static bool has(void *context, lks_digest key) {
+    const lks_engine *engine = context;
+    return is_usable(engine) && lks_disk_has(engine->disk, engine->identity, key);
+}
+
+bool lks_spill_attach(lks_engine *engine, lks_disk_index *index, lks_error *err) {
+    *index = (lks_disk_index){engine, engine->disk ? has : NULL};
+    return !engine->disk || lks_arena_map(&engine->arena, lks_supervisor_arena(engine->supervisor),
+                                          engine->layout->arena_bytes, err);
+}
+
+void lks_spill_identify(void *context, lks_digest identity) {
+    lks_engine *engine = context;
+    engine->identity = identity;
+    engine->is_identified = true;
+    lks_engine_note_flushed(engine);
+}
+
+/* Until the weights are hashed, pages wait in the arena for their turn. */
+void lks_spill_run(lks_engine *engine) {
+    size_t size = engine->layout->page_bytes;
+    lks_disk_page page;
+    while (is_usable(engine) && lks_sched_begin_read(engine->sched, &page))
+        if (!lks_disk_read(engine->disk, engine->identity, page.key,
+                           engine->arena.base + page.arena_slot * size, size, page.arena_slot))
+            on_ended(engine, page.arena_slot, false, false);
+    while (is_usable(engine) && lks_sched_begin_write(engine->sched, &page))
+        if (!lks_disk_write(engine->disk, engine->identity, page.key, page.depth,
+                            engine->arena.base + page.arena_slot * size, size, page.arena_slot))
+            lks_sched_end_write(engine->sched, page.arena_slot);
+}
+
+void lks_spill_note_use(lks_engine *engine, const lks_seq *seq) {
+    if (is_usable(engine) && !seq->settings.is_private && seq->n_known >= LKS_PAGE_ROWS)
+        lks_disk_note_use(engine->disk, engine->identity, seq->keys, seq->n_known / LKS_PAGE_ROWS);
+}

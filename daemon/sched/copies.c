@@ -1,0 +1,210 @@
+/* Pages on their way between the devices, the arena and the disk. A transfer pins both of its slots from the
+ * moment it is queued. A write to disk pins its page only while it runs, so a slow disk holds up nobody. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/sched/internal.h"
+
+enum { LOADS, STORES };
+
+/* ---- Queues ---- */
+
+static bool queue_open(lks_transfer_queue *queue, uint32_t capacity) {
+    queue->capacity = capacity;
+    queue->items = calloc(capacity, sizeof *queue->items);
+    return queue->items != NULL;
+}
+
+static void push(lks_transfer_queue *queue, lks_transfer transfer) {
+    queue->items[(queue->first + queue->count++) % queue->capacity] = transfer;
+}
+
+static lks_transfer pop(lks_transfer_queue *queue) {
+    lks_transfer transfer = queue->items[queue->first];
+    queue->first = --queue->count ? (queue->first + 1) % queue->capacity : 0;
+    return transfer;
+}
+
+bool lks_copies_open(lks_sched *sched) {
+    uint32_t arena_slots = sched->layout->arena_slots;
+    for (uint32_t w = 0; w < sched->layout->n_workers; w++) {
+        lks_transfer_queue *waiting = sched->copiers[w].waiting;
+        if (sched->pools[w] && !(queue_open(&waiting[LOADS], sched->layout->workers[w].device_slots) &&
+                                 queue_open(&waiting[STORES], arena_slots)))
+            return false;
+    }
+    return !sched->disk.has ||
+           (queue_open(&sched->reads, arena_slots) && queue_open(&sched->writes, arena_slots) &&
+            (sched->is_write_queued = calloc(arena_slots, sizeof *sched->is_write_queued)));
+}
+
+void lks_copies_close(lks_sched *sched) {
+    for (size_t w = 0; w < LKS_COUNT(sched->copiers); w++) {
+        free(sched->copiers[w].waiting[LOADS].items);
+        free(sched->copiers[w].waiting[STORES].items);
+    }
+    free(sched->reads.items);
+    free(sched->writes.items);
+    free(sched->is_write_queued);
+}
+
+/* ---- Devices ---- */
+
+static lks_slot *target_of(const lks_sched *sched, uint32_t worker, bool to_arena, lks_transfer transfer) {
+    return to_arena ? lks_kv_pool_at(sched->pools[LKS_ARENA], transfer.arena_slot)
+                    : lks_kv_pool_at(sched->pools[worker], transfer.device_slot);
+}
+
+/* Lanes with other cuts may store some of the same layers at once, but they store the same bytes. */
+void lks_copies_add(lks_sched *sched, uint32_t worker, bool to_arena, lks_page_copy page) {
+    lks_transfer_queue *queue = &sched->copiers[worker].waiting[to_arena];
+    lks_transfer transfer = {.arena_slot = page.arena_slot, .device_slot = page.device_slot};
+    lks_slot *target = target_of(sched, worker, to_arena, transfer);
+    transfer.filling = sched->layout->workers[worker].segments & ~(target->valid | target->filling);
+    if (!transfer.filling || queue->count == queue->capacity)
+        return;
+    target->filling |= transfer.filling;
+    lks_kv_pool_pin(sched->pools[LKS_ARENA], page.arena_slot);
+    lks_kv_pool_pin(sched->pools[worker], page.device_slot);
+    push(queue, transfer);
+    sched->totals.pages_copying++;
+}
+
+static void settle(lks_sched *sched, uint32_t worker, bool to_arena, lks_transfer transfer, bool succeeded) {
+    lks_slot *target = target_of(sched, worker, to_arena, transfer);
+    target->filling &= ~transfer.filling;
+    if (succeeded) {
+        target->valid |= sched->layout->workers[worker].segments;
+        ++*(to_arena ? &sched->totals.pages_stored : &sched->totals.pages_loaded);
+        if (to_arena)
+            lks_copies_offer(sched, transfer.arena_slot);
+    }
+    lks_kv_pool_unpin(sched->pools[LKS_ARENA], transfer.arena_slot);
+    lks_kv_pool_unpin(sched->pools[worker], transfer.device_slot);
+    sched->totals.pages_copying--;
+}
+
+/* Loads go first, since a request waits for them. */
+bool lks_sched_begin_copy(lks_sched *sched, uint32_t worker, lks_sched_copy *copy) {
+    lks_copier *copier = &sched->copiers[worker];
+    copy->to_arena = copier->waiting[LOADS].count == 0;
+    lks_transfer_queue *queue = &copier->waiting[copy->to_arena];
+    if (copier->n_sent == LKS_COPIES_IN_FLIGHT || queue->count == 0)
+        return false;
+    copy->n_pages = lks_smaller(queue->count, LKS_COPY_PAGES);
+    for (uint32_t i = 0; i < copy->n_pages; i++) {
+        lks_transfer transfer = copier->sent[copier->n_sent].pages[i] = pop(queue);
+        copy->pages[i] = (lks_page_copy){transfer.arena_slot, transfer.device_slot};
+    }
+    copier->sent[copier->n_sent].to_arena = copy->to_arena;
+    copier->sent[copier->n_sent++].n_pages = copy->n_pages;
+    return true;
+}
+
+uint32_t lks_sched_copies_under_way(const lks_sched *sched, uint32_t worker) {
+    return sched->copiers[worker].n_sent;
+}
+
+static void end_copy(lks_sched *sched, uint32_t worker, bool succeeded) {
+    lks_copier *copier = &sched->copiers[worker];
+    for (uint32_t i = 0; i < copier->sent[0].n_pages; i++)
+        settle(sched, worker, copier->sent[0].to_arena, copier->sent[0].pages[i], succeeded);
+    memmove(copier->sent, copier->sent + 1, --copier->n_sent * sizeof *copier->sent);
+}
+
+void lks_sched_end_copy(lks_sched *sched, uint32_t worker) {
+    end_copy(sched, worker, true);
+}
+
+static void drop_waiting(lks_sched *sched, uint32_t worker, bool drops_all) {
+    for (int to_arena = LOADS; to_arena <= STORES; to_arena++) {
+        lks_transfer_queue *queue = &sched->copiers[worker].waiting[to_arena];
+        for (uint32_t left = queue->count; left > 0; left--) {
+            lks_transfer transfer = pop(queue);
+            const lks_slot *target = target_of(sched, worker, to_arena, transfer);
+            if (!drops_all && (target->users > 0 || (to_arena && target->has_key)))
+                push(queue, transfer);
+            else
+                settle(sched, worker, to_arena, transfer, false);
+        }
+    }
+}
+
+void lks_copies_drop_unwanted(lks_sched *sched) {
+    for (uint32_t w = 0; w < sched->layout->n_workers; w++)
+        drop_waiting(sched, w, false);
+}
+
+void lks_copies_abandon(lks_sched *sched, uint32_t worker) {
+    while (sched->copiers[worker].n_sent > 0)
+        end_copy(sched, worker, false);
+    drop_waiting(sched, worker, true);
+}
+
+/* ---- The disk ---- */
+
+bool lks_is_on_disk(const lks_sched *sched, lks_digest key) {
+    return sched->disk.has && sched->disk.has(sched->disk.context, key);
+}
+
+void lks_copies_add_read(lks_sched *sched, uint32_t arena_slot) {
+    lks_kv_pool_at(sched->pools[LKS_ARENA], arena_slot)->filling = sched->layout->all_segments;
+    lks_kv_pool_pin(sched->pools[LKS_ARENA], arena_slot);
+    push(&sched->reads, (lks_transfer){.arena_slot = arena_slot});
+}
+
+bool lks_sched_begin_read(lks_sched *sched, lks_disk_page *page) {
+    while (sched->reads.count > 0 && sched->n_reading < LKS_READS_IN_FLIGHT) {
+        uint32_t slot = pop(&sched->reads).arena_slot;
+        const lks_slot *entry = lks_kv_pool_at(sched->pools[LKS_ARENA], slot);
+        *page = (lks_disk_page){slot, entry->depth, entry->key};
+        sched->n_reading++;
+        if (entry->users > 0)
+            return true;
+        lks_sched_end_read(sched, slot, false);
+    }
+    return false;
+}
+
+void lks_sched_end_read(lks_sched *sched, uint32_t arena_slot, bool succeeded) {
+    lks_slot *entry = lks_kv_pool_at(sched->pools[LKS_ARENA], arena_slot);
+    entry->valid = succeeded ? entry->filling : 0;
+    entry->filling = 0;
+    lks_kv_pool_unpin(sched->pools[LKS_ARENA], arena_slot);
+    sched->n_reading--;
+}
+
+static bool belongs_on_disk(const lks_sched *sched, const lks_slot *entry) {
+    return sched->disk.has && entry->has_key && !entry->is_private &&
+           entry->valid == sched->layout->all_segments && !lks_is_on_disk(sched, entry->key);
+}
+
+void lks_copies_offer(lks_sched *sched, uint32_t arena_slot) {
+    if (!belongs_on_disk(sched, lks_kv_pool_at(sched->pools[LKS_ARENA], arena_slot)) ||
+        sched->is_write_queued[arena_slot])
+        return;
+    sched->is_write_queued[arena_slot] = true;
+    push(&sched->writes, (lks_transfer){.arena_slot = arena_slot});
+}
+
+/* By its turn the slot may hold another page, or none. It stays marked until the write ends. */
+bool lks_sched_begin_write(lks_sched *sched, lks_disk_page *page) {
+    while (sched->writes.count > 0 && sched->n_writing < LKS_WRITES_IN_FLIGHT) {
+        uint32_t slot = pop(&sched->writes).arena_slot;
+        const lks_slot *entry = lks_kv_pool_at(sched->pools[LKS_ARENA], slot);
+        if (belongs_on_disk(sched, entry)) {
+            *page = (lks_disk_page){slot, entry->depth, entry->key};
+            lks_kv_pool_pin(sched->pools[LKS_ARENA], slot);
+            sched->n_writing++;
+            return true;
+        }
+        sched->is_write_queued[slot] = false;
+    }
+    return false;
+}
+
+void lks_sched_end_write(lks_sched *sched, uint32_t arena_slot) {
+    sched->is_write_queued[arena_slot] = false;
+    lks_kv_pool_unpin(sched->pools[LKS_ARENA], arena_slot);
+    sched->n_writing--;
+}

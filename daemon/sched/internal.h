@@ -1,0 +1,141 @@
+/* daemon/sched/internal.h: the state that the scheduler's files share. */
+#ifndef LKS_DAEMON_SCHED_INTERNAL_H
+#define LKS_DAEMON_SCHED_INTERNAL_H
+
+#include "daemon/sched/scheduler.h"
+
+/* Pools are numbered by their worker, and the arena comes after them. */
+#define LKS_ARENA LKS_MAX_WORKERS
+#define LKS_POOLS (LKS_MAX_WORKERS + 1)
+typedef uint32_t lks_pool_set;
+
+/* A pool in which a lane's sequences hold pages. */
+typedef struct {
+    uint32_t pool;
+    lks_segments segments; /* that the lane computes there: none if the arena is only a copy */
+} lks_home;
+
+typedef struct {
+    const lks_lane *shape;
+    lks_home homes[LKS_POOLS]; /* the arena first, as in a sequence's tables */
+    uint32_t n_homes;
+    uint32_t stage_homes[LKS_MAX_WORKERS];
+    lks_pool_set computes_in;
+    uint32_t first_step; /* of its lks_lane_depth steps */
+} lks_lane_state;
+
+typedef struct {
+    lks_sched_step shown;
+    uint32_t lane, stage;
+    uint64_t arrival; /* at its present worker; 0 while the step is not under way */
+    uint32_t *tables; /* shown.n_slots for each stage */
+    bool starts_one;  /* it has a sequence's first job in the lane */
+    bool is_solo;     /* nothing else may run on its workers */
+    bool is_void;     /* another stage was lost */
+} lks_step_state;
+
+typedef struct {
+    uint32_t arena_slot, device_slot;
+    lks_segments filling; /* the bits that it set where it writes */
+} lks_transfer;
+
+typedef struct {
+    lks_transfer *items;
+    uint32_t capacity, first, count;
+} lks_transfer_queue;
+
+typedef struct {
+    lks_transfer_queue waiting[2]; /* loads, then stores */
+    struct {
+        bool to_arena;
+        lks_transfer pages[LKS_COPY_PAGES];
+        uint32_t n_pages;
+    } sent[LKS_COPIES_IN_FLIGHT];
+    uint32_t n_sent;
+} lks_copier;
+
+struct lks_sched {
+    const lks_layout *layout;
+    lks_kv_pool *pools[LKS_POOLS]; /* NULL for a worker without memory of its own */
+    lks_lane_state lanes[LKS_MAX_LANES];
+    uint32_t most_homes;
+    lks_worker_set up;
+    lks_pool_set short_pools; /* some sequence waits for slots there, so no younger one may take any */
+
+    lks_seq **seqs;
+    uint32_t *rows; /* a plan, one entry a sequence */
+    size_t n_seqs, capacity;
+
+    lks_step_state *steps;
+    uint32_t n_steps;
+    uint64_t n_arrivals;
+
+    lks_copier copiers[LKS_MAX_WORKERS];
+    lks_disk_index disk;
+    lks_transfer_queue reads, writes;
+    bool *is_write_queued; /* by arena slot */
+    uint32_t n_reading, n_writing;
+
+    lks_sched_totals totals;
+};
+
+static inline uint32_t *lks_table(const lks_seq *seq, uint32_t home) {
+    return seq->slots + (size_t)home * lks_pages_for(seq->settings.end);
+}
+
+static inline bool lks_covers(uint32_t bits, uint32_t wanted) {
+    return (bits & wanted) == wanted;
+}
+
+static inline uint32_t lks_smaller(uint32_t a, uint32_t b) {
+    return a < b ? a : b;
+}
+
+/* scheduler.c */
+/* The rows that a sequence in a lane has tokens for. */
+uint32_t lks_rows_ready(const lks_sched *sched, const lks_seq *seq);
+/* Takes it out of its lane, if it has one. Its jobs are discarded. */
+void lks_unseat(lks_sched *sched, lks_seq *seq);
+/* Frees the sequences that have neither an owner nor rows under way. */
+void lks_sweep(lks_sched *sched);
+
+/* pages.c */
+typedef struct {
+    uint32_t n_found;          /* pages that need not be computed */
+    uint32_t n_loads, n_reads; /* of those, from the arena to some device, and from the disk */
+    uint32_t needs[LKS_POOLS]; /* available slots that using them takes */
+} lks_survey;
+
+void lks_pages_survey(const lks_sched *sched, const lks_seq *seq, uint32_t lane, lks_survey *survey);
+/* Holds the first n_found pages of a survey that has just been made, in the lane that seq now has. */
+void lks_pages_claim(lks_sched *sched, lks_seq *seq, uint32_t n_found);
+void lks_pages_grow(lks_sched *sched, lks_seq *seq, uint32_t n_pages);
+/* Brings the pages that were found to where the lane computes. False if one can no longer come. */
+bool lks_pages_fetch(lks_sched *sched, lks_seq *seq);
+/* Puts its full pages in the cache, and writes them through. */
+void lks_pages_publish(lks_sched *sched, lks_seq *seq);
+void lks_pages_release(lks_sched *sched, lks_seq *seq);
+
+/* copies.c */
+bool lks_copies_open(lks_sched *sched);
+void lks_copies_close(lks_sched *sched);
+/* Does nothing for layers that are there already, or on their way. */
+void lks_copies_add(lks_sched *sched, uint32_t worker, bool to_arena, lks_page_copy page);
+void lks_copies_add_read(lks_sched *sched, uint32_t arena_slot);
+/* Queues the page for the disk, if it is whole and belongs there. */
+void lks_copies_offer(lks_sched *sched, uint32_t arena_slot);
+void lks_copies_drop_unwanted(lks_sched *sched);
+void lks_copies_abandon(lks_sched *sched, uint32_t worker);
+bool lks_is_on_disk(const lks_sched *sched, lks_digest key);
+
+/* steps.c */
+bool lks_steps_open(lks_sched *sched);
+void lks_steps_close(lks_sched *sched);
+void lks_steps_discard_jobs(lks_sched *sched, const lks_seq *seq);
+void lks_steps_abandon(lks_sched *sched, uint32_t worker);
+
+/* blame.c */
+void lks_blame(lks_sched *sched, uint32_t worker);
+bool lks_is_suspect(const lks_seq *seq);
+
+#endif

@@ -1,0 +1,207 @@
+/* A sequence's pages: finding them in the cache, bringing them to its lane, and giving them back. Every pool
+ * is a cache by key, so reuse, preemption, hand-overs and recovery are all a release followed by a survey. */
+#include "daemon/kv/eviction.h"
+#include "daemon/sched/internal.h"
+
+static lks_kv_pool *pool_of(const lks_sched *sched, const lks_lane_state *lane, uint32_t home) {
+    return sched->pools[lane->homes[home].pool];
+}
+
+static void name(lks_kv_pool *pool, uint32_t slot, const lks_seq *seq, uint32_t page) {
+    lks_slot *entry = lks_kv_pool_at(pool, slot);
+    entry->depth = page;
+    entry->is_private = seq->settings.is_private;
+    lks_kv_pool_name(pool, slot, seq->keys[page]);
+}
+
+/* ---- Finding ---- */
+
+/* Where a page stands for one lane. */
+typedef struct {
+    uint32_t slots[LKS_POOLS]; /* by home: the slot to share, or LKS_NO_SLOT for a new one */
+    bool uses_arena, needs_load, needs_read;
+} whereabouts;
+
+static bool is_there_or_coming(const lks_kv_pool *pool, uint32_t slot, lks_segments segments) {
+    const lks_slot *entry = slot == LKS_NO_SLOT ? NULL : lks_kv_pool_at(pool, slot);
+    return entry && lks_covers(entry->valid | entry->filling, segments);
+}
+
+static bool locate(const lks_sched *sched, const lks_lane_state *lane, lks_digest key, whereabouts *at) {
+    lks_segments from_arena = lane->homes[0].segments;
+    at->needs_load = false;
+    for (uint32_t h = 1; h < lane->n_homes; h++) {
+        at->slots[h] = lks_kv_pool_find(pool_of(sched, lane, h), key);
+        if (!is_there_or_coming(pool_of(sched, lane, h), at->slots[h], lane->homes[h].segments)) {
+            from_arena |= lane->homes[h].segments;
+            at->needs_load = true;
+        }
+    }
+    at->uses_arena = from_arena != 0;
+    at->slots[0] = at->uses_arena ? lks_kv_pool_find(sched->pools[LKS_ARENA], key) : LKS_NO_SLOT;
+    at->needs_read = at->uses_arena && !is_there_or_coming(sched->pools[LKS_ARENA], at->slots[0], from_arena);
+    if (at->needs_read) /* a damaged entry must not spoil the layers that another slot has */
+        at->slots[0] = LKS_NO_SLOT;
+    return !at->needs_read || lks_is_on_disk(sched, key);
+}
+
+static bool takes_a_slot(const lks_kv_pool *pool, uint32_t slot) {
+    return slot == LKS_NO_SLOT || lks_kv_pool_at(pool, slot)->users + lks_kv_pool_at(pool, slot)->pins == 0;
+}
+
+void lks_pages_survey(const lks_sched *sched, const lks_seq *seq, uint32_t index, lks_survey *survey) {
+    const lks_lane_state *lane = &sched->lanes[index];
+    /* Where the arena is only a copy it may be small, so a hit is cut to fit and never waits for it. */
+    uint32_t arena_room =
+        lane->homes[0].segments ? UINT32_MAX : lks_kv_pool_counts(sched->pools[LKS_ARENA]).available;
+    *survey = (lks_survey){0};
+    for (whereabouts at; survey->n_found < seq->next_output / LKS_PAGE_ROWS; survey->n_found++) {
+        if (!locate(sched, lane, seq->keys[survey->n_found], &at))
+            break;
+        bool takes_arena = at.uses_arena && takes_a_slot(sched->pools[LKS_ARENA], at.slots[0]);
+        if (takes_arena && survey->needs[LKS_ARENA] == arena_room)
+            break;
+        survey->needs[LKS_ARENA] += takes_arena;
+        for (uint32_t h = 1; h < lane->n_homes; h++)
+            survey->needs[lane->homes[h].pool] += takes_a_slot(pool_of(sched, lane, h), at.slots[h]);
+        survey->n_loads += at.needs_load && !at.needs_read;
+        survey->n_reads += at.needs_read;
+    }
+}
+
+/* All that is shared is held before any slot is taken, since taking one may evict. */
+void lks_pages_claim(lks_sched *sched, lks_seq *seq, uint32_t n_found) {
+    static const uint32_t to_take = LKS_NO_SLOT - 1;
+    const lks_lane_state *lane = &sched->lanes[seq->lane];
+    for (uint32_t page = 0; page < n_found; page++) {
+        whereabouts at;
+        locate(sched, lane, seq->keys[page], &at);
+        for (uint32_t h = 0; h < lane->n_homes; h++) {
+            bool is_new = at.slots[h] == LKS_NO_SLOT && (h > 0 || at.uses_arena);
+            lks_table(seq, h)[page] = is_new ? to_take : at.slots[h];
+            if (at.slots[h] != LKS_NO_SLOT)
+                lks_kv_pool_hold(pool_of(sched, lane, h), at.slots[h]);
+        }
+    }
+    for (uint32_t h = 0; h < lane->n_homes; h++) {
+        for (uint32_t page = 0, *table = lks_table(seq, h); page < n_found; page++) {
+            if (table[page] != to_take)
+                continue;
+            table[page] = lks_kv_pool_take(pool_of(sched, lane, h));
+            name(pool_of(sched, lane, h), table[page], seq, page);
+            if (h == 0)
+                lks_copies_add_read(sched, table[page]);
+        }
+    }
+    seq->n_pages = seq->n_found = seq->n_published = n_found;
+    seq->n_sent = seq->n_computed = n_found * LKS_PAGE_ROWS;
+}
+
+void lks_pages_grow(lks_sched *sched, lks_seq *seq, uint32_t n_pages) {
+    const lks_lane_state *lane = &sched->lanes[seq->lane];
+    for (; seq->n_pages < n_pages; seq->n_pages++)
+        for (uint32_t h = 0; h < lane->n_homes; h++)
+            lks_table(seq, h)[seq->n_pages] =
+                lane->homes[h].segments ? lks_kv_pool_take(pool_of(sched, lane, h)) : LKS_NO_SLOT;
+}
+
+/* ---- Fetching ---- */
+
+typedef enum { LOST, COMING, THERE } progress;
+
+static progress fetch_to(lks_sched *sched, const lks_seq *seq, uint32_t page, uint32_t home) {
+    const lks_lane_state *lane = &sched->lanes[seq->lane];
+    lks_segments segments = lane->homes[home].segments;
+    lks_page_copy copy = {lks_table(seq, 0)[page], lks_table(seq, home)[page]};
+    if (!segments ||
+        lks_covers(lks_kv_pool_at(pool_of(sched, lane, home), copy.device_slot)->valid, segments))
+        return THERE;
+    if (is_there_or_coming(pool_of(sched, lane, home), copy.device_slot, segments))
+        return COMING;
+    if (!is_there_or_coming(sched->pools[LKS_ARENA], copy.arena_slot, segments))
+        return LOST;
+    if (lks_covers(lks_kv_pool_at(sched->pools[LKS_ARENA], copy.arena_slot)->valid, segments))
+        lks_copies_add(sched, lane->homes[home].pool, false, copy);
+    return COMING;
+}
+
+bool lks_pages_fetch(lks_sched *sched, lks_seq *seq) {
+    for (uint32_t page = seq->n_arrived; page < seq->n_found; page++) {
+        progress least = THERE;
+        for (uint32_t h = 0; h < sched->lanes[seq->lane].n_homes; h++)
+            least = (progress)lks_smaller(least, fetch_to(sched, seq, page, h));
+        if (least == LOST)
+            return false;
+        seq->n_arrived += least == THERE && seq->n_arrived == page;
+    }
+    return true;
+}
+
+/* ---- Publishing ---- */
+
+/* The sequence holds the arena's copy too, so that it is there should a worker die. */
+static bool write_through(lks_sched *sched, lks_seq *seq, uint32_t page) {
+    const lks_lane_state *lane = &sched->lanes[seq->lane];
+    lks_kv_pool *arena = sched->pools[LKS_ARENA];
+    uint32_t *slot = &lks_table(seq, 0)[page];
+    if (*slot == LKS_NO_SLOT) {
+        uint32_t found = lks_kv_pool_find(arena, seq->keys[page]);
+        if ((sched->short_pools >> LKS_ARENA & 1) ||
+            (found == LKS_NO_SLOT && lks_kv_pool_counts(arena).available == 0))
+            return false;
+        *slot = found == LKS_NO_SLOT ? lks_kv_pool_take(arena) : found;
+        if (found == LKS_NO_SLOT)
+            name(arena, *slot, seq, page);
+        else
+            lks_kv_pool_hold(arena, found);
+    }
+    for (uint32_t h = 1; h < lane->n_homes; h++)
+        lks_copies_add(sched, lane->homes[h].pool, true, (lks_page_copy){*slot, lks_table(seq, h)[page]});
+    lks_copies_offer(sched, *slot);
+    return true;
+}
+
+/* A page that was computed twice takes the key from its twin, which is freed once nobody uses it. */
+void lks_pages_publish(lks_sched *sched, lks_seq *seq) {
+    const lks_lane_state *lane = &sched->lanes[seq->lane];
+    for (; seq->n_published < lks_smaller(seq->n_computed, seq->n_known) / LKS_PAGE_ROWS;
+         seq->n_published++) {
+        for (uint32_t h = 0; h < lane->n_homes; h++) {
+            if (!lane->homes[h].segments)
+                continue;
+            uint32_t slot = lks_table(seq, h)[seq->n_published];
+            lks_kv_pool_at(pool_of(sched, lane, h), slot)->valid = lane->homes[h].segments;
+            name(pool_of(sched, lane, h), slot, seq, seq->n_published);
+        }
+    }
+    while (seq->n_arrived == seq->n_found && seq->n_backed < seq->n_published &&
+           write_through(sched, seq, seq->n_backed))
+        seq->n_backed++;
+}
+
+/* ---- Releasing ---- */
+
+/* The twin that took its key may have been evicted since. */
+static void leave_in_cache(lks_kv_pool *pool, uint32_t slot, const lks_seq *seq, uint32_t page) {
+    lks_slot *entry = lks_kv_pool_at(pool, slot);
+    if (!entry->has_key && entry->valid && lks_kv_pool_find(pool, seq->keys[page]) == LKS_NO_SLOT)
+        name(pool, slot, seq, page);
+    lks_eviction_rate(entry, page, seq->last_step ? seq->n_cached : seq->n_found, seq->n_published);
+}
+
+/* The last pages go first, so that they are evicted first: a page is useless without those before it. */
+void lks_pages_release(lks_sched *sched, lks_seq *seq) {
+    const lks_lane_state *lane = &sched->lanes[seq->lane];
+    for (uint32_t h = 0; h < lane->n_homes; h++) {
+        for (uint32_t page = seq->n_pages; page-- > 0;) {
+            uint32_t slot = lks_table(seq, h)[page];
+            if (slot == LKS_NO_SLOT)
+                continue;
+            if (page < seq->n_published)
+                leave_in_cache(pool_of(sched, lane, h), slot, seq, page);
+            lks_kv_pool_drop(pool_of(sched, lane, h), slot);
+        }
+    }
+    seq->n_pages = seq->n_found = seq->n_arrived = seq->n_published = seq->n_backed = 0;
+    seq->n_sent = seq->n_computed = 0;
+}

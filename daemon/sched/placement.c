@@ -1,0 +1,303 @@
+/* Gives sequences their lanes and pages, oldest first. One that is short of pages takes them from paused and
+ * then from younger sequences, and keeps younger ones from taking any. So the oldest always gets on. */
+#include "daemon/sched/internal.h"
+
+/* A lane's cost is counted in rows to compute. */
+#define COST_OF_NEIGHBOUR 64
+#define COST_OF_LOAD 1
+
+/* What the pass has seen of the sequences before the present one. */
+typedef struct {
+    uint32_t n_growing[LKS_POOLS];
+    bool is_hand_over_blocked;
+} older_ones;
+
+typedef struct {
+    uint32_t seats;
+    uint64_t backlog; /* rows */
+} lane_load;
+
+typedef struct {
+    uint32_t lane, stop, n_pages;
+    lks_survey survey; /* with the needs of all n_pages */
+    lks_pool_set lacking;
+    uint64_t cost;
+} offer;
+
+static bool is_running(const lks_seq *seq) {
+    return seq->lane != LKS_NO_LANE && seq->owner && !seq->is_paused;
+}
+
+static bool generates(const lks_seq *seq) {
+    return seq->settings.end > seq->settings.n_prompt;
+}
+
+/* ---- Making room ---- */
+
+static bool holds(const lks_sched *sched, const lks_seq *seq, lks_pool_set pools) {
+    return seq->lane != LKS_NO_LANE && (pools & (sched->lanes[seq->lane].computes_in | 1u << LKS_ARENA));
+}
+
+/* Preempts one sequence and returns true, or else has the needy one wait. */
+static bool make_room(lks_sched *sched, size_t needy, lks_pool_set lacking) {
+    lks_seq *paused = NULL, *younger = NULL;
+    bool is_room_coming = false;
+    for (uint32_t p = 0; p < LKS_POOLS; p++)
+        is_room_coming |= (lacking >> p & 1) && lks_kv_pool_counts(sched->pools[p]).draining > 0;
+    for (size_t i = 0; i < sched->n_seqs; i++) {
+        lks_seq *seq = sched->seqs[i];
+        if (!holds(sched, seq, lacking))
+            continue;
+        if (!seq->owner || (seq->n_sent == seq->settings.end && !seq->is_paused))
+            is_room_coming = true;
+        else if (seq->is_paused)
+            paused = seq;
+        else if (i > needy)
+            younger = seq;
+    }
+    if (is_room_coming || !(paused || younger)) {
+        sched->short_pools |= lacking;
+        return false;
+    }
+    lks_sched_preempt(sched, paused ? paused : younger);
+    return true;
+}
+
+static lks_pool_set find_lacking(const lks_sched *sched, const lks_lane_state *lane, const uint32_t *needs) {
+    lks_pool_set lacking = 0;
+    for (uint32_t h = 0; h < lane->n_homes; h++) {
+        uint32_t pool = lane->homes[h].pool;
+        if (lane->homes[h].segments && needs[pool] > lks_kv_pool_counts(sched->pools[pool]).available)
+            lacking |= 1u << pool;
+    }
+    return lacking;
+}
+
+static void grow(lks_sched *sched, size_t index) {
+    lks_seq *seq = sched->seqs[index];
+    const lks_lane_state *lane = &sched->lanes[seq->lane];
+    uint32_t n_pages = lks_pages_for(seq->n_sent + lks_rows_ready(sched, seq)), needs[LKS_POOLS];
+    if (n_pages <= seq->n_pages || (lane->computes_in & sched->short_pools))
+        return;
+    for (size_t p = 0; p < LKS_POOLS; p++)
+        needs[p] = n_pages - seq->n_pages;
+    for (lks_pool_set lacking; (lacking = find_lacking(sched, lane, needs));)
+        if (!make_room(sched, index, lacking))
+            return;
+    lks_pages_grow(sched, seq, n_pages);
+}
+
+/* ---- Choosing a lane ---- */
+
+static uint32_t whole_pages(uint32_t rows) {
+    return rows / LKS_PAGE_ROWS * LKS_PAGE_ROWS;
+}
+
+/* Only full pages can be handed over, so a lane that only prefills leaves the prompt's last rows to the next.
+ */
+static uint32_t choose_stop(const lks_seq *seq, const lks_lane_state *lane, uint32_t start) {
+    const lks_seq_settings *settings = &seq->settings;
+    uint32_t stop = settings->end;
+    if (!(lane->shape->roles & LKS_ROLE_VERIFY) && generates(seq))
+        stop = whole_pages(seq->n_known - 1);
+    if (settings->reload && lane->n_homes > 1) {
+        uint32_t stride =
+            settings->chunk > LKS_PAGE_ROWS ? lks_smaller(settings->chunk, stop) : LKS_PAGE_ROWS;
+        stop = lks_smaller(stop, whole_pages((start > seq->furthest ? start : seq->furthest) + stride));
+    }
+    return stop;
+}
+
+/* It gets the pages for every token it has, so a prompt never starts that cannot end. It also leaves one for
+ * each older sequence that will grow, or it would soon be preempted. */
+static offer make_offer(const lks_sched *sched, const lks_seq *seq, uint32_t index, const older_ones *older,
+                        lane_load load) {
+    const lks_lane_state *lane = &sched->lanes[index];
+    offer made = {.lane = index};
+    lks_survey *survey = &made.survey;
+    lks_pages_survey(sched, seq, index, survey);
+    uint32_t start = survey->n_found * LKS_PAGE_ROWS;
+    made.stop = choose_stop(seq, lane, start);
+    made.n_pages = lks_pages_for(lks_smaller(seq->n_known, made.stop));
+    for (uint32_t p = 0; p < LKS_POOLS; p++)
+        if (lane->computes_in >> p & 1)
+            survey->needs[p] += made.n_pages - survey->n_found + older->n_growing[p];
+    made.lacking = find_lacking(sched, lane, survey->needs);
+    made.cost = seq->n_known - start + load.backlog + (uint64_t)load.seats * COST_OF_NEIGHBOUR +
+                (uint64_t)(survey->n_loads + survey->n_reads) * COST_OF_LOAD;
+    return made;
+}
+
+static lane_load measure(const lks_sched *sched, uint32_t lane) {
+    lane_load load = {0};
+    for (size_t i = 0; i < sched->n_seqs; i++) {
+        const lks_seq *seq = sched->seqs[i];
+        if (seq->lane == lane && is_running(seq)) {
+            load.seats++;
+            load.backlog += seq->n_known - lks_smaller(seq->n_computed, seq->n_known);
+        }
+    }
+    return load;
+}
+
+static bool is_open(const lks_sched *sched, uint32_t index, lane_load load) {
+    const lks_lane_state *lane = &sched->lanes[index];
+    return lks_covers(sched->up, lane->shape->workers) && !(lane->computes_in & sched->short_pools) &&
+           load.seats < sched->layout->parallel;
+}
+
+/* The role that it needs next. With no full page left to compute, it has no use for a prefill lane. */
+static unsigned role_of(const lks_sched *sched, const lks_seq *seq) {
+    if (seq->is_handed_over)
+        return LKS_ROLE_VERIFY;
+    for (uint32_t l = 0; generates(seq) && l < sched->layout->n_lanes; l++) {
+        lks_survey survey;
+        if (sched->lanes[l].shape->roles != LKS_ROLE_VERIFY)
+            continue;
+        lks_pages_survey(sched, seq, l, &survey);
+        if (survey.n_found == (seq->n_known - 1) / LKS_PAGE_ROWS)
+            return LKS_ROLE_VERIFY;
+    }
+    return generates(seq) && seq->n_known <= LKS_PAGE_ROWS ? LKS_ROLE_VERIFY : LKS_ROLE_PREFILL;
+}
+
+/* The cheapest lane that has room, or else the cheapest. */
+static bool find_offer(const lks_sched *sched, const lks_seq *seq, const older_ones *older,
+                       const lane_load *loads, offer *best) {
+    unsigned role = 0;
+    bool has_offer = false;
+    for (uint32_t l = 0; l < sched->layout->n_lanes; l++) {
+        if (!is_open(sched, l, loads[l]))
+            continue;
+        role = role ? role : role_of(sched, seq);
+        if (!(sched->lanes[l].shape->roles & role))
+            continue;
+        offer made = make_offer(sched, seq, l, older, loads[l]);
+        if (!has_offer || (!made.lacking != !best->lacking ? !made.lacking : made.cost < best->cost))
+            *best = made;
+        has_offer = true;
+    }
+    return has_offer;
+}
+
+/* Whether the first page that it lacks is the next that another sequence will finish. */
+static bool should_follow(const lks_sched *sched, const lks_seq *seq, uint32_t page) {
+    for (size_t i = 0; page < seq->next_output / LKS_PAGE_ROWS && i < sched->n_seqs; i++) {
+        const lks_seq *other = sched->seqs[i];
+        uint32_t promised = lks_smaller(other->n_known, is_running(other) ? other->stop : other->n_sent);
+        if (other->lane != LKS_NO_LANE && other->n_published == page && page < promised / LKS_PAGE_ROWS &&
+            page < other->n_pages && lks_same_digest(other->keys[page], seq->keys[page]))
+            return true;
+    }
+    return false;
+}
+
+static void seat(lks_sched *sched, lks_seq *seq, const offer *taken) {
+    seq->lane = taken->lane;
+    seq->stop = taken->stop;
+    seq->is_starting = true;
+    if (!seq->last_step) {
+        seq->n_from_arena = taken->survey.n_loads;
+        seq->n_from_disk = taken->survey.n_reads;
+    }
+    lks_pages_claim(sched, seq, taken->survey.n_found);
+    lks_pages_grow(sched, seq, taken->n_pages);
+}
+
+/* ---- The pass ---- */
+
+typedef struct {
+    older_ones older;
+    lane_load loads[LKS_MAX_LANES];
+    bool are_loads_known;
+} pass;
+
+static void admit(lks_sched *sched, size_t index, pass *state) {
+    lks_seq *seq = sched->seqs[index];
+    for (offer best = {0};;) {
+        for (uint32_t l = 0; !state->are_loads_known && l < sched->layout->n_lanes; l++)
+            state->loads[l] = measure(sched, l);
+        state->are_loads_known = true;
+        if (!find_offer(sched, seq, &state->older, state->loads, &best) ||
+            should_follow(sched, seq, best.survey.n_found))
+            return;
+        if (!best.lacking) {
+            seat(sched, seq, &best);
+            state->are_loads_known = false;
+            return;
+        }
+        if (!make_room(sched, index, best.lacking))
+            return;
+        state->are_loads_known = false;
+    }
+}
+
+/* So that they must come back by way of the arena. */
+static void forget_new_pages(lks_sched *sched, const lks_seq *seq, uint32_t lane, uint32_t first,
+                             uint32_t end) {
+    for (uint32_t h = 1; h < sched->lanes[lane].n_homes; h++)
+        for (uint32_t page = first; page < end; page++)
+            lks_kv_pool_forget(sched->pools[sched->lanes[lane].homes[h].pool], seq->keys[page]);
+}
+
+/* While an older one waits for a verify lane it stays, which keeps its pages safe and the prefill lane from
+ * running ahead. */
+static void move_on(lks_sched *sched, lks_seq *seq, const older_ones *older) {
+    uint32_t lane = seq->lane, n_found = seq->n_found, n_backed = seq->n_backed;
+    bool hands_over = !(sched->lanes[lane].shape->roles & LKS_ROLE_VERIFY) && generates(seq) &&
+                      seq->stop == whole_pages(seq->n_known - 1);
+    if (hands_over && older->is_hand_over_blocked)
+        return;
+    lks_unseat(sched, seq);
+    seq->is_handed_over |= hands_over;
+    if (seq->settings.reload)
+        forget_new_pages(sched, seq, lane, n_found, n_backed);
+}
+
+static bool is_at_stop(const lks_seq *seq) {
+    return seq->n_computed == seq->stop && seq->stop < seq->settings.end && seq->n_arrived == seq->n_found;
+}
+
+/* Returns true if it has left its lane. */
+static bool tend(lks_sched *sched, lks_seq *seq, const older_ones *older) {
+    if (!lks_pages_fetch(sched, seq)) {
+        lks_unseat(sched, seq);
+        seq->is_handed_over = false;
+        return true;
+    }
+    lks_pages_publish(sched, seq);
+    if (seq->settings.preempt && seq->furthest - seq->preempted_at >= seq->settings.preempt) {
+        seq->preempted_at = seq->furthest;
+        lks_sched_preempt(sched, seq);
+    } else if (is_at_stop(seq)) {
+        move_on(sched, seq, older);
+    }
+    return seq->lane == LKS_NO_LANE;
+}
+
+static void advance_one(lks_sched *sched, size_t index, pass *state) {
+    lks_seq *seq = sched->seqs[index];
+    if (seq->lane == LKS_NO_LANE)
+        admit(sched, index, state);
+    while (seq->lane != LKS_NO_LANE && tend(sched, seq, &state->older)) {
+        state->are_loads_known = false;
+        admit(sched, index, state);
+    }
+    if (seq->lane == LKS_NO_LANE) {
+        state->older.is_hand_over_blocked |= seq->is_handed_over;
+        return;
+    }
+    uint64_t preemptions = sched->totals.preemptions;
+    grow(sched, index);
+    state->are_loads_known &= preemptions == sched->totals.preemptions;
+    for (uint32_t p = 0; lks_pages_for(seq->stop) > seq->n_pages && p < LKS_POOLS; p++)
+        state->older.n_growing[p] += sched->lanes[seq->lane].computes_in >> p & 1;
+}
+
+void lks_sched_advance(lks_sched *sched) {
+    pass state = {0};
+    sched->short_pools = 0;
+    for (size_t i = 0; i < sched->n_seqs; i++)
+        if (sched->seqs[i]->owner && !sched->seqs[i]->is_paused)
+            advance_one(sched, i, &state);
+}

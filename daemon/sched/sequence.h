@@ -1,0 +1,50 @@
+/* daemon/sched/sequence.h: a request as the scheduler sees it. Row r takes token r, and gives the logits for
+ * token r + 1. */
+#ifndef LKS_DAEMON_SCHED_SEQUENCE_H
+#define LKS_DAEMON_SCHED_SEQUENCE_H
+
+#include "proto/messages.h"
+
+#define LKS_NO_LANE UINT32_MAX
+
+typedef struct {
+    uint32_t n_prompt;
+    uint32_t end;   /* the most rows that it can need */
+    uint32_t chunk; /* the most rows in one step; 0 is no limit of its own */
+    lks_kernel_path path;
+    bool reload;      /* as in lks_request_path */
+    uint32_t preempt; /* likewise */
+    lks_digest root;  /* the key before its first page */
+    bool is_private;  /* its pages end with it */
+} lks_seq_settings;
+
+typedef struct {
+    lks_seq_settings settings;
+
+    /* The owner may set these. */
+    uint32_t
+        next_output; /* the first row whose output is still wanted; the cache may stand in for those before */
+    bool is_paused;
+
+    /* The rest is the scheduler's. */
+    void *owner; /* NULL once it is removed: it stays until its steps end, so that their pages are cached */
+    uint32_t n_known; /* the prompt, and the tokens that have come back */
+    lks_digest *keys; /* of the n_known / LKS_PAGE_ROWS full pages */
+
+    uint32_t lane;               /* without one it waits, and holds no page */
+    uint32_t stop;               /* the row at which it leaves this lane */
+    uint32_t n_sent, n_computed; /* rows */
+    uint32_t *slots;             /* a table for the arena, and one for each device of the lane */
+    /* Pages: held; found in the cache; of those, in place; full and named; and on their way to the arena. */
+    uint32_t n_pages, n_found, n_arrived, n_published, n_backed;
+    bool is_starting;    /* it has had no job in this lane */
+    bool is_handed_over; /* a prefill lane has done its part */
+    uint64_t last_step;  /* 0 before its first */
+    uint32_t last_job;
+
+    uint32_t furthest, preempted_at;              /* rows */
+    uint32_t n_cached, n_from_arena, n_from_disk; /* pages that its first job did not compute */
+    uint32_t death_row, n_deaths, n_deaths_alone; /* workers lost under it since `furthest` last rose */
+} lks_seq;
+
+#endif
