@@ -33,6 +33,9 @@ static void add_worker(lks_facts *facts, const json_t *worker) {
              lks_worker_label(worker).text);
     if (lks_json_count(worker, "threads") > facts->threads)
         facts->threads = (uint32_t)lks_json_count(worker, "threads");
+    facts->n_computing += json_array_size(json_object_get(worker, "layers")) > 0;
+    facts->all_ready &= strcmp(lks_json_text(worker, "state"), "ready") == 0;
+    facts->restarts += lks_json_count(worker, "restarts");
     facts->has_gpu |= strncmp(lks_json_text(worker, "device"), "cpu", 3) != 0;
     facts->has_graphs |= is_true(worker, "has_graphs");
     facts->has_plain |= is_true(worker, "has_plain");
@@ -47,6 +50,7 @@ static void add_worker(lks_facts *facts, const json_t *worker) {
 
 void lks_facts_read(lks_facts *facts, const json_t *status) {
     const json_t *model = json_object_get(status, "model"), *workers = json_object_get(status, "workers");
+    const json_t *disk = json_object_get(status, "disk"), *device = json_object_get(status, "device");
     *facts = (lks_facts){
         .pid = lks_json_count(status, "pid"),
         .has_model = json_is_object(model),
@@ -56,6 +60,7 @@ void lks_facts_read(lks_facts *facts, const json_t *status) {
         .name = lks_text_label(model, "name"),
         .vocabulary = (uint32_t)lks_json_count(model, "vocabulary"),
         .context = (uint32_t)lks_json_count(model, "context"),
+        .layers = (uint32_t)lks_json_count(model, "layers"),
         .weight_bytes = lks_json_count(model, "weight_bytes"),
         .weight_bytes_per_token = lks_json_count(model, "bytes_per_token"),
         .kv_bytes_per_token = lks_json_count(model, "kv_bytes_per_token"),
@@ -67,7 +72,15 @@ void lks_facts_read(lks_facts *facts, const json_t *status) {
         .largest_batch = lks_json_count(status, "largest_batch"),
         .preemptions = lks_json_count(status, "preemptions"),
         .pages_reloaded = lks_json_count(status, "pages_reloaded"),
-        .device_kv_bytes = lks_json_count(json_object_get(status, "device"), "bytes"),
+        .pages_cached = lks_json_count(json_object_get(status, "arena"), "pages_cached") +
+                        lks_json_count(device, "pages_cached"),
+        .pages_copying = lks_json_count(status, "pages_copying"),
+        .has_disk = json_is_object(disk),
+        .disk_is_ready = is_true(disk, "ready"),
+        .disk_pending = lks_json_count(disk, "pending"),
+        .disk_read = lks_json_count(disk, "read"),
+        .all_ready = true,
+        .device_kv_bytes = lks_json_count(device, "bytes"),
         .resident_bytes = lks_json_count(status, "resident_bytes"),
         .peak_resident_bytes = lks_json_count(status, "peak_resident_bytes"),
     };

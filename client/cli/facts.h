@@ -11,15 +11,21 @@ typedef struct {
     bool has_model, has_tokenizer, has_chat_template;
     bool samples_unshaped; /* by default at temperature 1, with no cut and no penalty */
     lks_label name;
-    uint32_t vocabulary, context;
+    uint32_t vocabulary, context, layers;
     uint64_t weight_bytes, weight_bytes_per_token, kv_bytes_per_token;
     uint32_t chunk, parallel;
     bool graphs;
     uint64_t requests; /* running or waiting */
     uint64_t steps, largest_batch, preemptions, pages_reloaded;
+    uint64_t pages_cached, pages_copying;
+    bool has_disk, disk_is_ready;
+    uint64_t disk_pending, disk_read;
 
     /* Of all the workers together. */
-    lks_label devices; /* "cpu (AMD EPYC, avx2, portable)" */
+    lks_label devices;    /* "cpu (AMD EPYC, avx2, portable)" */
+    uint32_t n_computing; /* those that hold layers */
+    bool all_ready;
+    uint64_t restarts;
     uint32_t threads;
     bool has_gpu, has_graphs, has_plain, own_memory;
     uint32_t thresholds[LKS_MAX_FACT_THRESHOLDS], n_thresholds;

@@ -8,6 +8,8 @@
 #include "client/cli/signals.h"
 #include "client/hub/hub.h"
 
+#define POLLS_PER_SECOND 100
+
 bool lks_resolve_model(lks_options *options, char **path, lks_error *err) {
     *path = NULL;
     options->command = LKS_COMMAND_DAEMON;
@@ -23,6 +25,13 @@ void lks_override_count(lks_options *options, const char *name, uint32_t value) 
     char text[16];
     snprintf(text, sizeof text, "%" PRIu32, value);
     lks_options_set(options, name, text, NULL);
+}
+
+void lks_withdraw_flag(lks_options *options, const char *name) {
+    lks_options only;
+    lks_options_init(&only, LKS_COMMAND_DAEMON);
+    lks_options_set(&only, name, "1", NULL);
+    options->given &= ~only.given;
 }
 
 static bool start_private(lks_session *session, const lks_options *options, lks_error *err) {
@@ -71,6 +80,16 @@ bool lks_session_refresh(lks_session *session, lks_error *err) {
         return lks_fail(err, LKS_EFORMAT, "%s is not a Lockstep daemon",
                         lks_endpoint_name(&session->endpoint));
     return true;
+}
+
+bool lks_session_await(lks_session *session, bool (*condition)(const lks_facts *), unsigned seconds,
+                       lks_error *err) {
+    for (unsigned polls = 0; lks_session_refresh(session, err); polls++) {
+        if (condition(&session->facts) || polls == seconds * POLLS_PER_SECOND)
+            return true;
+        nanosleep(&(struct timespec){.tv_nsec = 1000000000 / POLLS_PER_SECOND}, NULL);
+    }
+    return false;
 }
 
 void lks_session_close(lks_session *session) {

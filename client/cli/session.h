@@ -18,6 +18,9 @@ typedef struct {
  * whether or not this succeeds, and do not move it. */
 bool lks_session_open(lks_session *session, const lks_options *options, lks_error *err);
 bool lks_session_refresh(lks_session *session, lks_error *err);
+/* Refreshes until the facts meet the condition, or the time is up: the caller looks which it was. */
+bool lks_session_await(lks_session *session, bool (*condition)(const lks_facts *), unsigned seconds,
+                       lks_error *err);
 void lks_session_close(lks_session *session);
 
 /* Changes options into those of a daemon for their model, which is downloaded if need be. The caller frees
@@ -25,5 +28,7 @@ void lks_session_close(lks_session *session);
 bool lks_resolve_model(lks_options *options, char **path, lks_error *err);
 /* Gives a count such as "parallel" a value, for a private daemon. */
 void lks_override_count(lks_options *options, const char *name, uint32_t value);
+/* Takes back a flag that has a path or a size as its value. The caller clears its field. */
+void lks_withdraw_flag(lks_options *options, const char *name);
 
 #endif

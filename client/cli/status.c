@@ -34,15 +34,27 @@ static void print_worker(const json_t *worker) {
         fputs(i == 0 ? ", " : "+", stdout);
         lks_print_inert(json_string_value(role), json_string_length(role), stdout);
     }
-    printf(", %" PRIu64 " restarts, %s resident\n", lks_json_count(worker, "restarts"),
-           lks_size_label(lks_json_count(worker, "resident_bytes")).text);
+    printf(", %" PRIu64 " restarts, %" PRIu64 " rows in %" PRIu64 " steps, %s resident\n",
+           lks_json_count(worker, "restarts"), lks_json_count(worker, "rows"),
+           lks_json_count(worker, "steps"), lks_size_label(lks_json_count(worker, "resident_bytes")).text);
 }
 
 static void print_pool(const json_t *pool, const char *place) {
     if (lks_json_count(pool, "pages") > 0)
-        printf("kv cache  %" PRIu64 " of %" PRIu64 " pages in use, of %s on the %s\n",
+        printf("kv cache  %" PRIu64 " of %" PRIu64 " pages in use and %" PRIu64 " cached, of %s on %s\n",
                lks_json_count(pool, "pages_used"), lks_json_count(pool, "pages"),
-               lks_size_label(lks_json_count(pool, "bytes")).text, place);
+               lks_json_count(pool, "pages_cached"), lks_size_label(lks_json_count(pool, "bytes")).text,
+               place);
+}
+
+static void print_disk(const json_t *disk) {
+    printf("disk      %" PRIu64 " pages, %s of %s; %" PRIu64 " read, %" PRIu64 " written, %" PRIu64
+           " pending, %" PRIu64 " damaged, %" PRIu64 " failed%s\n",
+           lks_json_count(disk, "entries"), lks_size_label(lks_json_count(disk, "bytes")).text,
+           lks_size_label(lks_json_count(disk, "limit")).text, lks_json_count(disk, "read"),
+           lks_json_count(disk, "written"), lks_json_count(disk, "pending"), lks_json_count(disk, "damaged"),
+           lks_json_count(disk, "failed"),
+           json_is_true(json_object_get(disk, "ready")) ? "" : "; not in use until the weights are hashed");
 }
 
 static void print_status(const json_t *status) {
@@ -52,12 +64,21 @@ static void print_status(const json_t *status) {
         print_model(model);
     for (size_t i = 0; i < json_array_size(workers); i++)
         print_worker(json_array_get(workers, i));
-    print_pool(json_object_get(status, "arena"), "host");
-    print_pool(json_object_get(status, "device"), "device");
+    print_pool(json_object_get(status, "arena"), "the host");
+    for (size_t i = 0; i < json_array_size(workers); i++) {
+        const json_t *worker = json_array_get(workers, i);
+        print_pool(json_object_get(worker, "mirror"), lks_text_label(worker, "device").text);
+    }
+    if (json_is_object(json_object_get(status, "disk")))
+        print_disk(json_object_get(status, "disk"));
     printf("requests  %" PRIu64 " running, %" PRIu64 " waiting; %" PRIu64 " tokens read and %" PRIu64
            " generated\n",
            lks_json_count(status, "running"), lks_json_count(status, "waiting"),
            lks_json_count(status, "prompt_tokens"), lks_json_count(status, "generated_tokens"));
+    printf("reuse     %" PRIu64 " prompt tokens from the cache; %" PRIu64 " preemptions, %" PRIu64
+           " tokens computed again\n",
+           lks_json_count(status, "cached_tokens"), lks_json_count(status, "preemptions"),
+           lks_json_count(status, "recomputed_tokens"));
 }
 
 bool lks_command_status(const lks_options *options, lks_error *err) {

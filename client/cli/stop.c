@@ -1,5 +1,8 @@
 #include <poll.h>
+#include <string.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -24,17 +27,41 @@ static bool await_silence(lks_session *session, lks_error *err) {
                     lks_endpoint_name(&session->endpoint), PATIENCE_SECONDS);
 }
 
+/* A descriptor that is readable once the socket's listener has exited, or -1. The kernel names the process,
+ * since the pid in the status means another one if the daemon is in a container. */
+static int watch_listener(const lks_endpoint *endpoint) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    memcpy(address.sun_path, endpoint->socket, sizeof endpoint->socket);
+    int probe = *endpoint->socket ? socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0) : -1;
+    if (probe < 0)
+        return -1;
+    struct ucred peer = {0};
+    if (connect(probe, (const struct sockaddr *)&address, sizeof address) == 0)
+        getsockopt(probe, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+    close(probe);
+    return (int)syscall(SYS_pidfd_open, peer.pid, 0);
+}
+
+/* A flush has no time limit here: the daemon gives up on one that makes no progress. */
+static bool await_exit(const lks_session *session, int process, bool flushes, lks_error *err) {
+    if (flushes)
+        return lks_cancel_wait(session->channel.cancel, process, err);
+    poll(&(struct pollfd){.fd = process, .events = POLLIN}, 1, EXIT_MILLISECONDS);
+    return true;
+}
+
 static bool stop(lks_session *session, lks_error *err) {
-    /* The daemon stops listening before it has freed its devices. Where its process can be watched, wait for
-     * that too, so that the next command finds the memory free. */
-    int process = *session->endpoint.socket ? (int)syscall(SYS_pidfd_open, (pid_t)session->facts.pid, 0) : -1;
+    /* The daemon stops listening before it has flushed its cache and freed its devices. Where its process can
+     * be watched, wait for that too, so that the next command finds the pages on disk and the memory free. */
+    int process = watch_listener(&session->endpoint);
+    bool flushes = session->facts.has_disk;
     json_t *body = json_object(), *reply = NULL;
     bool ok = (body || lks_out_of_memory(err)) &&
               lks_call(session->channel, "/lockstep/stop", body, &reply, err) && await_silence(session, err);
     json_decref(body);
     json_decref(reply);
     if (ok && process >= 0)
-        poll(&(struct pollfd){.fd = process, .events = POLLIN}, 1, EXIT_MILLISECONDS);
+        ok = await_exit(session, process, flushes, err);
     if (process >= 0)
         close(process);
     return ok;

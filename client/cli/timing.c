@@ -25,12 +25,12 @@ static double now(void) {
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-/* The sampling is a chat's, and the same for every model. */
+/* The sampling is a chat's, and the same for every model. The prefix cache is neither read nor filled. */
 static json_t *new_body(lks_timer *timer, uint32_t prompt_tokens, uint32_t max_tokens) {
     json_t *ids = lks_seeded_ids(&timer->random, prompt_tokens, timer->session->facts.vocabulary);
-    return json_pack("{so sI sb sf si sf sf sf sI}", "prompt", ids, "max_tokens", (json_int_t)max_tokens,
-                     "ignore_eos", 1, "temperature", 0.8, "top_k", 40, "top_p", 0.95, "min_p", 0.05,
-                     "repetition_penalty", 1.0, "seed", (json_int_t)(timer->random >> 1));
+    return json_pack("{so sI sb sb sf si sf sf sf sI}", "prompt", ids, "max_tokens", (json_int_t)max_tokens,
+                     "cache_prompt", 0, "ignore_eos", 1, "temperature", 0.8, "top_k", 40, "top_p", 0.95,
+                     "min_p", 0.05, "repetition_penalty", 1.0, "seed", (json_int_t)(timer->random >> 1));
 }
 
 static bool note_first_token(void *context, const struct lockstep_event *event, lks_error *err) {

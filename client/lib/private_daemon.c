@@ -18,6 +18,7 @@
 
 struct lks_private_daemon {
     pid_t pid;
+    bool flushes; /* to --kv-dir, which may take long; the daemon gives up if that makes no progress */
     int lifeline; /* the daemon's standard input and output */
     char folder[LKS_SOCKET_PATH_BYTES];
 };
@@ -70,10 +71,10 @@ static bool spawn(lks_private_daemon *daemon, char *const *argv, lks_error *err)
 /* Returns the wait status, or -1 if the program that uses the library has reaped the child itself. */
 static int reap(lks_private_daemon *daemon) {
     int status = -1;
-    for (int waited = 0; daemon->pid > 0; waited++) {
+    for (uint64_t waited = 0; daemon->pid > 0; waited++) {
         if (waitpid(daemon->pid, &status, WNOHANG) != 0)
             daemon->pid = 0;
-        else if (waited == STOP_MILLISECONDS)
+        else if (waited == STOP_MILLISECONDS && !daemon->flushes)
             kill(daemon->pid, SIGKILL);
         else
             nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
@@ -129,6 +130,7 @@ bool lks_private_daemon_start(lks_private_daemon **out, const char *program, con
     if (!daemon)
         return lks_out_of_memory(err);
     daemon->lifeline = -1;
+    daemon->flushes = options->kv_dir != NULL;
     if (!launch(daemon, program, options, endpoint, err) || !await_report(daemon, cancel, err)) {
         lks_private_daemon_stop(daemon);
         return false;
@@ -143,6 +145,10 @@ static int remove_entry(const char *path, const struct stat *info, int kind, str
     return 0;
 }
 
+void lks_remove_folder(const char *path) {
+    nftw(path, remove_entry, 4, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+}
+
 void lks_private_daemon_stop(lks_private_daemon *daemon) {
     if (!daemon)
         return;
@@ -153,6 +159,6 @@ void lks_private_daemon_stop(lks_private_daemon *daemon) {
     if (daemon->lifeline >= 0)
         close(daemon->lifeline);
     if (*daemon->folder) /* A daemon that was killed could not remove it. */
-        nftw(daemon->folder, remove_entry, 4, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+        lks_remove_folder(daemon->folder);
     free(daemon);
 }

@@ -14,5 +14,7 @@ bool lks_private_daemon_start(lks_private_daemon **out, const char *program, con
                               lks_cancel cancel, lks_endpoint *endpoint, lks_error *err);
 /* Returns once the daemon has exited and its folder is gone. Accepts NULL. */
 void lks_private_daemon_stop(lks_private_daemon *daemon);
+/* Removes a private folder and all that it holds. Follows no link. */
+void lks_remove_folder(const char *path);
 
 #endif

@@ -8,6 +8,7 @@ from support.daemon import Daemon
 
 COMPLETIONS, CHAT, LOGITS = "/v1/completions", "/v1/chat/completions", "/lockstep/logits"
 SPEC = tiny_models.Spec(context=64)
+NOTHING_CACHED = {"prompt_tokens_details": {"cached_tokens": 0}}
 PROMPT = [5, 6, 7]
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -48,7 +49,12 @@ def test_a_model_without_a_tokenizer_speaks_ids(daemon):
     (choice,) = reply["choices"]
     assert (reply["object"], reply["model"]) == ("text_completion", 'a "name"')
     assert (choice["text"], choice["finish_reason"], choice["logprobs"]) == ("", "length", None)
-    assert reply["usage"] == {"prompt_tokens": 3, "completion_tokens": 16, "total_tokens": 19}
+    assert reply["usage"] == {
+        "prompt_tokens": 3,
+        "completion_tokens": 16,
+        "total_tokens": 19,
+        **NOTHING_CACHED,
+    }
     streamed = [chunk["choices"][0]["token_ids"] for chunk in daemon.stream(COMPLETIONS, request)]
     assert streamed == [[token] for token in choice["token_ids"]]
 
@@ -96,7 +102,12 @@ def test_lists_of_prompts_and_choices(daemon):
     reply = daemon.call(COMPLETIONS, {"prompt": prompts, **fields})
     choices = [choice["token_ids"] for choice in reply["choices"]]
     assert [choice["index"] for choice in reply["choices"]] == list(range(6))
-    assert reply["usage"] == {"prompt_tokens": 4, "completion_tokens": 48, "total_tokens": 52}
+    assert reply["usage"] == {
+        "prompt_tokens": 4,
+        "completion_tokens": 48,
+        "total_tokens": 52,
+        **NOTHING_CACHED,
+    }
     assert len({tuple(tokens) for tokens in choices}) == 6
     assert choices[3] == generate(daemon, prompt=[9], seed=-7, max_tokens=8)
 
@@ -163,8 +174,13 @@ def test_digests_follow_the_rows(daemon):
     assert (whole["first_row"], len(set(whole["digests"]))) == (0, 24)
     assert whole["tokens"] == generate(daemon, prompt=ids, max_tokens=5, seed=5)
     assert by_token == whole
-    assert tail == {"tokens": whole["tokens"], "first_row": 19, "digests": whole["digests"][19:]}
-    assert prompt == {"tokens": [], "first_row": 0, "digests": whole["digests"][:20]}
+    assert tail == {
+        "tokens": whole["tokens"],
+        "first_row": 19,
+        "cached_tokens": 0,
+        "digests": whole["digests"][19:],
+    }
+    assert prompt == {"tokens": [], "first_row": 0, "cached_tokens": 0, "digests": whole["digests"][:20]}
     assert nothing["tokens"] == nothing["digests"] == []
     assert np.array_equal(logits(daemon, **sampled), logits(daemon, ids + whole["tokens"][:-1]))
     assert logits(daemon, ids, prompt_rows=False).shape == (0, SPEC.vocab)

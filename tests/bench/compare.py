@@ -114,7 +114,8 @@ def host_bytes_outside_arena(pid: int) -> int:
 
 def describe_memory(daemon: Daemon, report: Any, on_gpu: int) -> str:
     memory = report["memory"]
-    on_host = sum(map(host_bytes_outside_arena, (daemon.process.pid, report["workers"][0]["pid"])))
+    pids = [daemon.process.pid, *(worker["pid"] for worker in report["workers"])]
+    on_host = sum(map(host_bytes_outside_arena, pids))
     extra = on_gpu + on_host - memory["weight_bytes"] - memory["device_kv_bytes"]
     return f"{memory['weight_bytes'] / 1e9:.2f} GB of weights, KV, and {extra / 1e9:.2f} GB more"
 

@@ -29,6 +29,25 @@ def test_every_figure_is_reported(lockstep, worker, tmp_path):
     assert report["verify"]["rows"] == 16
 
 
+@pytest.mark.parametrize(
+    "details", [("", ""), (",layers=0-0", ",layers=1-1"), (",roles=prefill", ",roles=verify")], ids=str
+)
+def test_it_stays_cold_in_any_layout(lockstep, serve, chat_model, worker, details):
+    daemon = serve(chat_model, "--parallel=4", *(f"--worker={worker}{detail}" for detail in details))
+    flags = [
+        "--json",
+        "--repeats=2",
+        "--prompt-tokens=200",
+        "--decode-tokens=8",
+        "--depth=0,130",
+        "--streams=1,2",
+    ]
+    report = json.loads(lockstep("bench", "--connect", daemon.socket, *flags).stdout)
+    assert len(report["workers"]) == 2 and len(report["decode"]) == 4
+    status = daemon.settle()
+    assert status["cached_tokens"] == status["arena"]["pages_cached"] == status["device"]["pages_cached"] == 0
+
+
 def test_the_table_and_no_figure_for_rows_that_were_not_one_step(lockstep, chat_model):
     done = lockstep(
         "bench", chat_model, "--repeats=1", "--decode-tokens=8", "--prompt-tokens=20", "--chunk=4"

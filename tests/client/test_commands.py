@@ -51,6 +51,34 @@ def test_status(lockstep, running, chat_model):
     assert "context 4096" in text
 
 
+def test_status_shows_the_cache_the_disk_and_each_worker(lockstep, serve, chat_model, tmp_path):
+    daemon = serve(chat_model, "--worker=cpu,layers=0-0", "--worker=cpu,layers=1-1", "--kv-dir", tmp_path)
+    assert re.search(r"serving .* on cpu .* with layers 0-0, cpu .* with layers 1-1, at ", daemon.log())
+    for _ in range(2):
+        daemon.call("/v1/completions", {"prompt": [5] * 130, "max_tokens": 1})
+    daemon.wait_for(lambda now: now["disk"]["written"] == 2 and not now["arena"]["pages_used"])
+    text = lockstep("status", "--socket", daemon.socket).stdout
+    assert re.findall(r"^worker .*layers (\d-\d).* (\d+) rows", text, re.MULTILINE) == [
+        ("0-0", "132"),
+        ("1-1", "132"),
+    ]
+    assert re.search(r"^kv cache  0 of \d+ pages in use and 2 cached", text, re.MULTILINE)
+    assert re.search(r"^disk      2 pages, .* 0 read, 2 written, 0 pending", text, re.MULTILINE)
+    assert "128 prompt tokens from the cache" in text
+
+
+def test_a_private_daemon_flushes_to_a_relative_folder(lockstep, serve, chat_model, tmp_path):
+    question = "Why? " * 60
+    lockstep("run", chat_model, question, "--max-tokens=1", "--kv-dir=kv", cwd=tmp_path)
+    daemon = serve(chat_model, "--kv-dir", tmp_path / "kv")
+    daemon.wait_for(lambda now: now["disk"]["ready"])
+    body = {"messages": [{"role": "user", "content": question}], "max_tokens": 1}
+    usage = daemon.call("/v1/chat/completions", body)["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == (usage["prompt_tokens"] - 1) // 64 * 64 > 0
+    lockstep("stop", "--socket", daemon.socket)
+    assert daemon.process.poll() == 0
+
+
 def test_the_default_socket(lockstep, programs, chat_model, runtime):
     for command in ("status", "stop"):
         done = lockstep(command, status=1)

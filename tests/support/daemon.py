@@ -13,7 +13,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -176,6 +176,31 @@ class Daemon:
                     return
             time.sleep(0.01)
         raise AssertionError(f"the daemon did not become ready:\n{self.log()}")
+
+    def status(self) -> Any:
+        return self.get("/lockstep/status").json()
+
+    def wait_for(self, condition: Callable[[Any], object], seconds: float = 60) -> Any:
+        """Returns the first status that meets the condition."""
+        deadline = time.monotonic() + seconds
+        while not condition(status := self.status()):
+            assert time.monotonic() < deadline, f"the daemon's status stayed {status}"
+            time.sleep(0.003)
+        return status
+
+    def settle(self) -> Any:
+        """Waits until no request, job or copy holds a page, and returns that status."""
+        return self.wait_for(
+            lambda now: (
+                not (
+                    now["running"]
+                    or now["waiting"]
+                    or now["pages_copying"]
+                    or now["arena"]["pages_used"]
+                    or now["device"]["pages_used"]
+                )
+            )
+        )
 
     def connect(self) -> UnixConnection:
         return UnixConnection(self.socket)
