@@ -17,6 +17,13 @@ typedef struct {
     unsigned counts[N_RESULTS];
 } report;
 
+static void print_work(const lks_comparison *c) {
+    printf("%" PRIu64 " rows in %" PRIu64 " step%s", c->rows, c->steps, c->steps == 1 ? "" : "s");
+    if (c->cached_tokens > 0)
+        printf(", after %" PRIu64 " cached", c->cached_tokens);
+    putchar('\n');
+}
+
 static void print_verdict(const lks_path *path, const lks_verdict *verdict, result outcome) {
     const lks_comparison *c = &verdict->comparison;
     printf("%-9s  %-38s  ", outcome == DIFFERENT ? "DIFFERENT" : result_names[outcome], path->name);
@@ -26,7 +33,7 @@ static void print_verdict(const lks_path *path, const lks_verdict *verdict, resu
     else if (outcome == SKIPPED)
         puts(verdict->skipped.text);
     else
-        printf("%" PRIu64 " rows in %" PRIu64 " step%s\n", c->rows, c->steps, c->steps == 1 ? "" : "s");
+        print_work(c);
 }
 
 static bool record(report *r, const lks_path *path, const lks_verdict *verdict, lks_error *err) {
@@ -37,8 +44,9 @@ static bool record(report *r, const lks_path *path, const lks_verdict *verdict, 
         print_verdict(path, verdict, outcome);
         return lks_flush_output(err);
     }
-    json_t *entry = json_pack("{sssssIsI}", "name", path->name, "result", result_names[outcome], "rows",
-                              (json_int_t)c->rows, "steps", (json_int_t)c->steps);
+    json_t *entry = json_pack("{sssssIsIsI}", "name", path->name, "result", result_names[outcome], "rows",
+                              (json_int_t)c->rows, "steps", (json_int_t)c->steps, "cached_tokens",
+                              (json_int_t)c->cached_tokens);
     if (json_array_append_new(r->paths, entry) != 0)
         return lks_out_of_memory(err);
     if (outcome == DIFFERENT)
@@ -49,11 +57,12 @@ static bool record(report *r, const lks_path *path, const lks_verdict *verdict, 
     return outcome == EQUAL || lks_json_set(entry, "reason", json_string(verdict->skipped.text), err);
 }
 
-static bool conclude(const report *r, const lks_session *session, uint32_t tokens, lks_error *err) {
+static bool conclude(const report *r, const lks_prover *prover, lks_error *err) {
     if (r->paths) {
-        json_t *all = json_pack(
-            "{sbsssOsIsO}", "exact", r->counts[DIFFERENT] == 0, "model", session->facts.name.text, "workers",
-            json_object_get(session->status, "workers"), "tokens", (json_int_t)tokens, "paths", r->paths);
+        json_t *all =
+            json_pack("{sbsssOsIsO}", "exact", r->counts[DIFFERENT] == 0, "model", prover->first.name.text,
+                      "workers", json_object_get(prover->first_status, "workers"), "tokens",
+                      (json_int_t)prover->long_one.n_rows, "paths", r->paths);
         if (!all)
             return lks_out_of_memory(err);
         lks_print_json(all);
@@ -73,13 +82,13 @@ static bool try_paths(lks_prover *prover, const lks_options *options, lks_error 
     report r = {.paths = options->json ? json_array() : NULL};
     bool ok = (paths && (r.paths || !options->json)) || lks_out_of_memory(err);
     if (ok)
-        lks_paths_list(paths, &prover->session->facts, options->chunk);
+        lks_paths_list(paths, &prover->first, options->chunk, options->model != NULL);
     for (size_t i = 0; ok && i < paths->count; i++) {
         lks_verdict verdict;
         ok = lks_prover_try(prover, &paths->items[i], &verdict, err) &&
              record(&r, &paths->items[i], &verdict, err);
     }
-    ok = ok && conclude(&r, prover->session, prover->long_one.n_rows, err);
+    ok = ok && conclude(&r, prover, err);
     json_decref(r.paths);
     free(paths);
     return ok;
@@ -105,6 +114,11 @@ bool lks_command_check(const lks_options *options, lks_error *err) {
     lks_override_count(&flags, "chunk", tokens > LEAST_CHUNK ? tokens : LEAST_CHUNK);
     if (!options->parallel)
         lks_override_count(&flags, "parallel", DEFAULT_PARALLEL);
+    /* The check's pages must not push the user's out of their folder. */
+    flags.kv_dir = NULL;
+    flags.kv_dir_size = 0;
+    lks_withdraw_flag(&flags, "kv-dir");
+    lks_withdraw_flag(&flags, "kv-dir-size");
 
     lks_session session;
     lks_prover prover = {0};
@@ -112,9 +126,7 @@ bool lks_command_check(const lks_options *options, lks_error *err) {
     if (ok)
         lks_log(LKS_LOG_INFO, "checking %s on %s; first, %" PRIu32 " tokens one by one",
                 session.facts.name.text, session.facts.devices.text, tokens);
-    uint64_t seed = options->seed < 0 ? 0 : (uint64_t)options->seed;
-    ok = ok && lks_prover_open(&prover, &session, tokens, seed, options->full, err) &&
-         try_paths(&prover, options, err);
+    ok = ok && lks_prover_open(&prover, &session, &flags, tokens, err) && try_paths(&prover, options, err);
     lks_prover_close(&prover);
     lks_session_close(&session);
     return ok;

@@ -60,6 +60,7 @@ def assert_all_paths_were_taken(report):
         "graphs off": not worker["has_graphs"],
         "plain code": not worker["has_plain"],
         "reload through the arena": not worker["own_memory"],
+        "from the arena": not worker["own_memory"],
     }
     assert report["exact"] and report["tokens"] == LONG
     assert named(report, "skipped") == {name for name, lacks in lacking.items() if lacks}
@@ -73,6 +74,7 @@ def assert_all_paths_were_taken(report):
         assert paths[f"decoding in a batch of {size}"]["steps"] == 8
     assert (paths["whole prompt"]["rows"], paths["whole prompt"]["steps"]) == (300 + LONG, 2)
     assert set(CROWDS) <= named(report, "equal")
+    assert paths["warm"]["cached_tokens"] in (192, 192 + 2048)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -155,7 +157,7 @@ def tampering(daemon, tamper):
 @pytest.mark.parametrize("row", [0, 21, 39])
 def test_one_wrong_row_is_found(lockstep, honest, row):
     def tamper(asked, result, _):
-        if asked["path"].get("chunk") == 16:
+        if asked.get("path", {}).get("chunk") == 16:
             result["digests"][row] = "0" * 16
 
     with tampering(honest, tamper) as socket:

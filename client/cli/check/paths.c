@@ -3,32 +3,53 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define PAGE_ROWS 64
 #define ATTENTION_PART_KEYS 256
 #define AROUND(n) (n) - 1, (n), (n) + 1
 
 /* The devices' own thresholds are added to these two lists. */
 static const uint32_t widths[] = {
-    1, 2, 3, 4, 5, AROUND(16), AROUND(PAGE_ROWS), AROUND(128), AROUND(ATTENTION_PART_KEYS), 512,
+    1, 2, 3, 4, 5, AROUND(16), AROUND(LKS_CHECK_PAGE_ROWS), AROUND(128), AROUND(ATTENTION_PART_KEYS), 512,
 };
 static const uint32_t batch_sizes[] = {2, 3};
 
 static const lks_path named_paths[] = {
-    {"whole prompt", {.chunk = LKS_WHOLE}, LKS_ON_BOTH, 0},
-    {"greedy decoding", {.decodes = true, .last_row_only = true}, LKS_ON_GREEDY, 0},
-    {"greedy tokens as a prompt", {0}, LKS_ON_GREEDY, 0},
-    {"sampled decoding with penalties", {.decodes = true, .last_row_only = true}, LKS_ON_SAMPLED, 0},
-    {"sampled tokens as a prompt", {0}, LKS_ON_SAMPLED, 0},
-    {"decoding after a long prefill", {.decodes = true, .last_row_only = true}, LKS_ON_LONG, 0},
-    {"1 thread", {.threads = 1, .decodes = true}, LKS_ON_SHORT, 0},
-    {"2 threads", {.threads = 2, .decodes = true}, LKS_ON_SHORT, 0},
-    {"all threads", {.threads = LKS_WHOLE, .decodes = true}, LKS_ON_SHORT, 0},
-    {"graphs on", {.chunk = 7, .graphs = LKS_GRAPHS_ON, .decodes = true}, LKS_ON_BOTH, 0},
-    {"graphs off", {.chunk = 7, .graphs = LKS_GRAPHS_OFF, .decodes = true}, LKS_ON_BOTH, 0},
-    {"plain code", {.plain = true, .decodes = true}, LKS_ON_SHORT, 0},
-    {"reload through the arena", {.chunk = 100, .reload = true, .decodes = true}, LKS_ON_BOTH, 0},
-    {"chunk 37 among 31 other requests", {.chunk = 37, .decodes = true}, LKS_ON_SHORT, LKS_CROWD},
-    {"long decoding among 31 other requests", {.decodes = true}, LKS_ON_LONG, LKS_CROWD},
+    {"whole prompt", {.chunk = LKS_WHOLE}, LKS_ON_BOTH, 0, LKS_BY_WAY},
+    {"greedy decoding", {.decodes = true, .last_row_only = true}, LKS_ON_GREEDY, 0, LKS_BY_WAY},
+    {"greedy tokens as a prompt", {0}, LKS_ON_GREEDY, 0, LKS_BY_WAY},
+    {"sampled decoding with penalties",
+     {.decodes = true, .last_row_only = true},
+     LKS_ON_SAMPLED,
+     0,
+     LKS_BY_WAY},
+    {"sampled tokens as a prompt", {0}, LKS_ON_SAMPLED, 0, LKS_BY_WAY},
+    {"decoding after a long prefill", {.decodes = true, .last_row_only = true}, LKS_ON_LONG, 0, LKS_BY_WAY},
+    {"1 thread", {.threads = 1, .decodes = true}, LKS_ON_SHORT, 0, LKS_BY_WAY},
+    {"2 threads", {.threads = 2, .decodes = true}, LKS_ON_SHORT, 0, LKS_BY_WAY},
+    {"all threads", {.threads = LKS_WHOLE, .decodes = true}, LKS_ON_SHORT, 0, LKS_BY_WAY},
+    {"graphs on", {.chunk = 7, .graphs = LKS_GRAPHS_ON, .decodes = true}, LKS_ON_BOTH, 0, LKS_BY_WAY},
+    {"graphs off", {.chunk = 7, .graphs = LKS_GRAPHS_OFF, .decodes = true}, LKS_ON_BOTH, 0, LKS_BY_WAY},
+    {"plain code", {.plain = true, .decodes = true}, LKS_ON_SHORT, 0, LKS_BY_WAY},
+    {"reload through the arena", {.chunk = 100, .reload = true, .decodes = true}, LKS_ON_BOTH, 0, LKS_BY_WAY},
+    {"chunk 37 among 31 other requests", {.chunk = 37, .decodes = true}, LKS_ON_SHORT, LKS_CROWD, LKS_BY_WAY},
+    {"long decoding among 31 other requests", {.decodes = true}, LKS_ON_LONG, LKS_CROWD, LKS_BY_WAY},
+};
+
+/* These come last and in this order, because a restart and the layouts replace the daemon. */
+static const lks_path staged_paths[] = {
+    {"cold, with the cache on", .method = LKS_BY_MISS},
+    {"warm", .method = LKS_BY_HIT},
+    {"warm, continuing a cached reply", .subject = LKS_ON_GREEDY, .method = LKS_BY_HIT_ON_REPLY},
+    {"warm, leaving the cache mid-page", .method = LKS_BY_PARTIAL_HIT},
+    {"a prefix shared by 3 requests at once", .method = LKS_BY_SHARING},
+    {"from the arena", .method = LKS_BY_ARENA},
+    {"after preemption", .method = LKS_BY_PREEMPTION},
+    {"after its worker is killed", .method = LKS_BY_KILLING},
+    {"from disk", .method = LKS_BY_DISK},
+    {"from disk after a restart", .method = LKS_BY_RESTART},
+    {"layer split", .method = LKS_BY_SPLIT},
+    {"layers=auto", .method = LKS_BY_AUTO_SPLIT},
+    {"separate prefill and verify workers", .method = LKS_BY_ROLES},
+    {"replicas", .method = LKS_BY_REPLICAS},
 };
 
 typedef struct {
@@ -36,7 +57,8 @@ typedef struct {
     size_t count;
 } number_set;
 
-_Static_assert(2 * sizeof(number_set) / sizeof(uint32_t) + LKS_COUNT(named_paths) <= LKS_MAX_PATHS,
+_Static_assert(2 * sizeof(number_set) / sizeof(uint32_t) + LKS_COUNT(named_paths) + LKS_COUNT(staged_paths) <=
+                   LKS_MAX_PATHS,
                "every path fits the list");
 
 /* Keeps the set sorted. */
@@ -67,7 +89,7 @@ static bool needs_long_one(const lks_way *way, const lks_facts *facts) {
     return way->chunk > ATTENTION_PART_KEYS + 1 || (facts->has_gpu && (way->chunk == 0 || way->chunk >= 15));
 }
 
-void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_width) {
+void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_width, bool is_private) {
     paths->count = 0;
     number_set set = with_thresholds(widths, LKS_COUNT(widths), facts);
     add_number(&set, extra_width);
@@ -82,8 +104,14 @@ void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_wid
     for (size_t i = set.items[0] == 1; i < set.count; i++) {
         lks_path *path = &paths->items[paths->count++];
         *path = (lks_path){.subject = LKS_ON_NEIGHBOURS, .requests = set.items[i]};
-        snprintf(path->name, sizeof path->name, "decoding in a batch of %u", set.items[i]);
+        /* Several workers divide the requests among their steps. */
+        snprintf(path->name, sizeof path->name,
+                 facts->n_computing > 1 ? "decoding %u requests at once" : "decoding in a batch of %u",
+                 set.items[i]);
     }
+    for (size_t i = 0; i < LKS_COUNT(staged_paths); i++)
+        if (staged_paths[i].method != (is_private ? LKS_BY_DISK : LKS_BY_RESTART))
+            paths->items[paths->count++] = staged_paths[i];
     for (size_t i = 0; i < paths->count; i++)
         if (paths->items[i].subject == LKS_ON_SHORT && needs_long_one(&paths->items[i].way, facts))
             paths->items[i].subject = LKS_ON_BOTH;
@@ -104,8 +132,10 @@ bool lks_path_applies(const lks_path *path, const lks_facts *facts, uint32_t n_r
         return because("the daemon has --graphs off");
     if (way->plain && !facts->has_plain)
         return because("the device has only one kind of code");
-    if (way->reload && !facts->own_memory)
+    if ((way->reload || path->method == LKS_BY_ARENA) && !facts->own_memory)
         return because("the device computes in the arena");
+    if (path->method == LKS_BY_DISK && !facts->has_disk)
+        return because("the daemon has no --kv-dir");
     if (!way->decodes && width > n_rows)
         return because("the sequence has %u tokens", n_rows);
     if (!way->decodes && width > facts->chunk)

@@ -6,6 +6,7 @@
 
 #define LKS_MAX_PATHS 400
 #define LKS_CROWD 32
+#define LKS_CHECK_PAGE_ROWS 64
 #define LKS_WHOLE UINT32_MAX /* a chunk as wide as the long sequence, or all threads */
 
 /* The sequences that a path runs. With --full, a path that has a short one also has the long one. */
@@ -18,11 +19,33 @@ typedef enum {
     LKS_ON_NEIGHBOURS, /* none but the neighbours */
 } lks_subject;
 
+/* What is done with the sequences, beyond computing them in some way. */
+typedef enum {
+    LKS_BY_WAY,
+    /* The prefix cache. */
+    LKS_BY_MISS,
+    LKS_BY_HIT,
+    LKS_BY_HIT_ON_REPLY,
+    LKS_BY_PARTIAL_HIT,
+    LKS_BY_SHARING,
+    LKS_BY_ARENA,
+    LKS_BY_DISK,
+    LKS_BY_PREEMPTION,
+    /* The rest need private daemons. */
+    LKS_BY_KILLING,
+    LKS_BY_RESTART,
+    LKS_BY_SPLIT,
+    LKS_BY_AUTO_SPLIT,
+    LKS_BY_ROLES,
+    LKS_BY_REPLICAS,
+} lks_method;
+
 typedef struct {
     char name[64];
     lks_way way;
     lks_subject subject;
     uint32_t requests; /* at once, neighbours making up the number; 0 is alone */
+    lks_method method;
 } lks_path;
 
 typedef struct {
@@ -31,7 +54,7 @@ typedef struct {
 } lks_paths;
 
 /* extra_width is one more chunk width to try, or 0. */
-void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_width);
+void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_width, bool is_private);
 /* False, with the reason in `why`, if the path cannot run on this daemon with sequences of up to n_rows. */
 bool lks_path_applies(const lks_path *path, const lks_facts *facts, uint32_t n_rows, lks_label *why);
 

@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/random.h>
+#include <time.h>
 
 /* A short sequence is a prompt of 240 tokens, so its decoding crosses the page and attention edges at 256. */
 #define SHORT_ROWS 300
@@ -53,10 +55,16 @@ static bool check_alive(const lks_reference *reference, lks_error *err) {
                     "the model gives the same logits at every position: its weights are damaged");
 }
 
-bool lks_prover_open(lks_prover *prover, lks_session *session, uint32_t n_rows, uint64_t seed, bool full,
+bool lks_prover_open(lks_prover *prover, lks_session *session, const lks_options *flags, uint32_t n_rows,
                      lks_error *err) {
     uint32_t short_rows = smaller(n_rows, SHORT_ROWS);
-    *prover = (lks_prover){.session = session, .full = full};
+    uint64_t seed = flags->seed < 0 ? 0 : (uint64_t)flags->seed;
+    *prover = (lks_prover){.session = session,
+                           .flags = *flags,
+                           .first_status = json_incref(session->status),
+                           .first = session->facts};
+    if (getrandom(&prover->salt, sizeof prover->salt, 0) < 0)
+        prover->salt = (uint64_t)time(NULL) << 20;
     prover->long_one = plan("long", n_rows, smaller(LONG_DECODED_ROWS, n_rows / 2), false, &seed);
     prover->short_ones[0] = plan("greedy", short_rows, short_rows / 5, false, &seed);
     prover->short_ones[1] = plan("sampled", short_rows, short_rows / 5, true, &seed);
@@ -64,6 +72,28 @@ bool lks_prover_open(lks_prover *prover, lks_session *session, uint32_t n_rows, 
            check_alive(&prover->short_ones[0], err) &&
            lks_reference_run(&prover->short_ones[1], session, err) &&
            lks_reference_run(&prover->long_one, session, err);
+}
+
+lks_label lks_prover_new_salt(lks_prover *prover) {
+    lks_label salt;
+    snprintf(salt.text, sizeof salt.text, "check %016" PRIx64, prover->salt++);
+    return salt;
+}
+
+bool lks_prover_wants_long_one(const lks_prover *prover, const lks_path *path) {
+    return path->subject == LKS_ON_LONG || path->subject == LKS_ON_BOTH ||
+           (path->subject == LKS_ON_SHORT && prover->flags.full);
+}
+
+/* The fewest steps that the trials can take if no two ever share one. */
+static uint64_t steps_apart(const lks_trial *trials, size_t count) {
+    uint64_t steps = 0;
+    for (size_t i = 0; i < count; i++) {
+        const lks_reference *reference = trials[i].reference;
+        steps += (trials[i].way.chunk ? divide_up(reference->n_prompt, trials[i].way.chunk) : 1) +
+                 reference->n_rows - reference->n_prompt;
+    }
+    return steps;
 }
 
 /* The most steps that the trials can take if none waits for another to finish. For neighbours alone, whose
@@ -95,7 +125,10 @@ static bool try_together(lks_prover *prover, const lks_trial *subject, uint32_t 
     bool ok = lks_trials_run(trials, count, prover->session, &verdict->comparison, err);
     const lks_facts *facts = &prover->session->facts;
     uint64_t steps = verdict->comparison.steps - steps_before;
-    if (facts->largest_batch < count || steps > steps_together(trials, count, facts->chunk))
+    /* Several workers divide the requests among lanes and stages, so only some are meant to share a step. */
+    if (facts->n_computing > 1
+            ? steps >= steps_apart(trials, count)
+            : facts->largest_batch < count || steps > steps_together(trials, count, facts->chunk))
         snprintf(verdict->skipped.text, sizeof verdict->skipped.text,
                  "the requests did not all share steps (%" PRIu64 " steps, batches of up to %" PRIu64 ")",
                  steps, facts->largest_batch);
@@ -105,6 +138,8 @@ static bool try_together(lks_prover *prover, const lks_trial *subject, uint32_t 
 
 static bool try_subject(lks_prover *prover, const lks_path *path, lks_reference *reference,
                         lks_verdict *verdict, lks_error *err) {
+    if (path->method != LKS_BY_WAY)
+        return lks_try_cache(prover, path->method, reference, verdict, err);
     lks_trial trial = {reference, path->way};
     const lks_facts *facts = &prover->session->facts;
     trial.way.chunk = smaller(trial.way.chunk, facts->chunk);
@@ -123,8 +158,16 @@ static lks_reference *choose_short_one(lks_prover *prover, lks_subject subject) 
 bool lks_prover_try(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err) {
     *verdict = (lks_verdict){0};
     const lks_facts *facts = &prover->session->facts;
-    if (!lks_path_applies(path, facts, prover->long_one.n_rows, &verdict->skipped))
+    if (!lks_path_applies(path, &prover->first, prover->long_one.n_rows, &verdict->skipped))
         return true;
+    if (path->method >= LKS_BY_KILLING && !prover->flags.model)
+        return lks_skip(verdict, "it needs a daemon of its own, not --connect");
+    if (path->method == LKS_BY_KILLING)
+        return lks_try_killing(prover, verdict, err);
+    if (path->method == LKS_BY_RESTART)
+        return lks_try_restart(prover, verdict, err);
+    if (path->method > LKS_BY_RESTART)
+        return lks_try_layout(prover, path, verdict, err);
     lks_subject subject = path->subject;
     if (subject == LKS_ON_NEIGHBOURS)
         return try_together(prover, NULL, path->requests, verdict, err);
@@ -132,9 +175,8 @@ bool lks_prover_try(lks_prover *prover, const lks_path *path, lks_verdict *verdi
     uint64_t reloaded_before = facts->pages_reloaded;
     if (subject != LKS_ON_LONG && !try_subject(prover, path, choose_short_one(prover, subject), verdict, err))
         return false;
-    bool on_long =
-        subject == LKS_ON_LONG || subject == LKS_ON_BOTH || (subject == LKS_ON_SHORT && prover->full);
-    if (on_long && !try_subject(prover, path, &prover->long_one, verdict, err))
+    if (lks_prover_wants_long_one(prover, path) &&
+        !try_subject(prover, path, &prover->long_one, verdict, err))
         return false;
     if (path->way.reload && facts->pages_reloaded == reloaded_before)
         snprintf(verdict->skipped.text, sizeof verdict->skipped.text, "no page came back from the arena");
@@ -148,4 +190,5 @@ void lks_prover_close(lks_prover *prover) {
     for (uint32_t i = 0; i < prover->n_neighbours; i++)
         lks_reference_free(&prover->neighbours[i]);
     free(prover->neighbours);
+    json_decref(prover->first_status);
 }

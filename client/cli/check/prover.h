@@ -7,8 +7,11 @@
 #define LKS_CHECK_LEAST_TOKENS 8
 
 typedef struct {
-    lks_session *session;
-    bool full;
+    lks_session *session; /* a restart or a layout puts another daemon in it */
+    lks_options flags;    /* of the first daemon, whose model is NULL if it is not private */
+    json_t *first_status;
+    lks_facts first; /* of first_status */
+    uint64_t salt;   /* the next: random at first, so that no run meets an earlier one's pages */
     lks_reference long_one, short_ones[2]; /* the second short one is sampled */
     lks_reference *neighbours;
     uint32_t n_neighbours;
@@ -21,9 +24,27 @@ typedef struct {
 } lks_verdict;
 
 /* Runs the long and short sequences token by token. Close the prover whether or not this succeeds. */
-bool lks_prover_open(lks_prover *prover, lks_session *session, uint32_t n_rows, uint64_t seed, bool full,
+bool lks_prover_open(lks_prover *prover, lks_session *session, const lks_options *flags, uint32_t n_rows,
                      lks_error *err);
 bool lks_prover_try(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err);
 void lks_prover_close(lks_prover *prover);
+
+/* ---- For the files that try the paths ---- */
+
+/* Gives the reason why the path proves nothing, and yields true: that is not a failure. */
+#define lks_skip(verdict, ...)                                                                               \
+    (snprintf((verdict)->skipped.text, sizeof(verdict)->skipped.text, __VA_ARGS__), true)
+
+lks_label lks_prover_new_salt(lks_prover *prover);
+bool lks_prover_wants_long_one(const lks_prover *prover, const lks_path *path);
+
+/* cache.c */
+bool lks_try_cache(lks_prover *prover, lks_method method, lks_reference *reference, lks_verdict *verdict,
+                   lks_error *err);
+/* kill.c */
+bool lks_try_killing(lks_prover *prover, lks_verdict *verdict, lks_error *err);
+/* daemons.c */
+bool lks_try_restart(lks_prover *prover, lks_verdict *verdict, lks_error *err);
+bool lks_try_layout(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err);
 
 #endif

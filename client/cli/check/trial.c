@@ -3,6 +3,8 @@
 #include "client/cli/seeded_ids.h"
 
 static uint32_t prompt_length(const lks_trial *trial) {
+    if (trial->way.n_prompt)
+        return trial->way.n_prompt;
     return trial->way.decodes ? trial->reference->n_prompt : trial->reference->n_rows;
 }
 
@@ -11,11 +13,12 @@ static uint32_t first_row(const lks_trial *trial) {
 }
 
 static uint32_t generated_length(const lks_trial *trial) {
-    return trial->way.decodes ? trial->reference->n_rows - trial->reference->n_prompt + 1 : 0;
+    return trial->way.decodes ? trial->reference->n_rows - prompt_length(trial) + 1 : 0;
 }
 
 static bool describe_way(json_t *sequence, const lks_way *way, lks_error *err) {
-    json_t *path = json_pack("{sbsb}", "plain", way->plain, "reload", way->reload);
+    json_t *path = json_pack("{sbsbsIss*}", "plain", way->plain, "reload", way->reload, "preempt",
+                             (json_int_t)way->preempt, "from", way->from);
     return lks_json_set(sequence, "path", path, err) &&
            (!way->chunk || lks_json_set(path, "chunk", json_integer(way->chunk), err)) &&
            (!way->threads || lks_json_set(path, "threads", json_integer(way->threads), err)) &&
@@ -30,18 +33,20 @@ static bool describe_sampling(json_t *sequence, uint64_t seed, lks_error *err) {
     return json_object_update_new(sequence, fields) == 0 || lks_out_of_memory(err);
 }
 
-static bool describe_trial(json_t *sequences, const lks_trial *trial, lks_error *err) {
+json_t *lks_trial_describe(const lks_trial *trial) {
     const lks_reference *reference = trial->reference;
-    json_t *sequence = json_pack("{s[]sIsb}", "ids", "max_tokens", (json_int_t)generated_length(trial),
-                                 "prompt_rows", !trial->way.last_row_only);
-    bool ok = json_array_append_new(sequences, sequence) == 0;
-    json_t *ids = ok ? json_object_get(sequence, "ids") : NULL;
+    json_t *sequence = json_pack("{s[]sIsbss*}", "ids", "max_tokens", (json_int_t)generated_length(trial),
+                                 "prompt_rows", !trial->way.last_row_only, "cache_salt", trial->way.salt);
+    json_t *ids = json_object_get(sequence, "ids");
+    bool ok =
+        describe_way(sequence, &trial->way, NULL) &&
+        (!reference->sampled || !trial->way.decodes || describe_sampling(sequence, reference->seed, NULL));
     for (uint32_t i = 0; ok && i < prompt_length(trial); i++)
         ok = json_array_append(ids, json_array_get(reference->ids, i)) == 0;
-    if (!ok)
-        return lks_out_of_memory(err);
-    return describe_way(sequence, &trial->way, err) &&
-           (!reference->sampled || !trial->way.decodes || describe_sampling(sequence, reference->seed, err));
+    if (ok)
+        return sequence;
+    json_decref(sequence);
+    return NULL;
 }
 
 /* A reply that lacks rows must not pass for one whose rows are equal. */
@@ -59,7 +64,8 @@ static bool fetch(const lks_trial *trials, size_t count, lks_session *session, j
     json_t *body = json_pack("{sss[]}", "format", "digests", "sequences"), *reply = NULL;
     bool ok = true;
     for (size_t i = 0; ok && i < count; i++)
-        ok = describe_trial(json_object_get(body, "sequences"), &trials[i], err);
+        ok = json_array_append_new(json_object_get(body, "sequences"), lks_trial_describe(&trials[i])) == 0 ||
+             lks_out_of_memory(err);
     ok = ok && lks_call(session->channel, LKS_LOGITS_ROUTE, body, &reply, err);
     *results = json_incref(json_object_get(reply, "sequences"));
     for (size_t i = 0; ok && i < count; i++)
@@ -91,15 +97,32 @@ void lks_reference_free(lks_reference *reference) {
     json_decref(reference->digests);
 }
 
+bool lks_reference_plant(const lks_reference *reference, uint32_t n_same, const char *salt,
+                         lks_session *session, lks_error *err) {
+    json_t *ids = json_array(), *reply = NULL;
+    json_t *body = json_pack("{s[{sOsiss}]}", "sequences", "ids", ids, "max_tokens", 1, "cache_salt", salt);
+    bool ok = body != NULL;
+    for (uint32_t i = 0; ok && i < reference->n_prompt; i++) {
+        json_int_t id = json_integer_value(json_array_get(reference->ids, i)) + (i >= n_same);
+        ok = json_array_append_new(ids, json_integer(id % session->facts.vocabulary)) == 0;
+    }
+    ok = ok ? lks_call(session->channel, LKS_LOGITS_ROUTE, body, &reply, err) : lks_out_of_memory(err);
+    json_decref(ids);
+    json_decref(body);
+    json_decref(reply);
+    return ok;
+}
+
 static void compare(const lks_trial *trial, const json_t *result, lks_comparison *comparison) {
     const lks_reference *reference = trial->reference;
     const json_t *digests = json_object_get(result, "digests"), *tokens = json_object_get(result, "tokens");
+    comparison->cached_tokens += lks_json_count(result, "cached_tokens");
     comparison->rows += json_array_size(digests);
     for (uint32_t row = first_row(trial); !comparison->culprit && row < reference->n_rows; row++) {
         bool same_logits = json_equal(json_array_get(digests, row - first_row(trial)),
                                       json_array_get(reference->digests, row));
-        bool samples = trial->way.decodes && row + 1 >= reference->n_prompt;
-        if (same_logits && (!samples || json_equal(json_array_get(tokens, row + 1 - reference->n_prompt),
+        bool samples = trial->way.decodes && row + 1 >= prompt_length(trial);
+        if (same_logits && (!samples || json_equal(json_array_get(tokens, row + 1 - prompt_length(trial)),
                                                    json_array_get(reference->ids, row + 1))))
             continue;
         comparison->culprit = reference;

@@ -22,7 +22,12 @@ typedef struct {
     uint32_t chunk, threads;
     lks_graphs graphs;
     bool plain, reload;
-    bool decodes;       /* generate the reference's tokens again; otherwise they are part of the prompt */
+    uint32_t preempt; /* each time it has got this many rows further */
+    const char *salt; /* NULL bypasses the prefix cache */
+    const char *from; /* the first tier that may still hold the prompt */
+    uint32_t
+        n_prompt; /* if it decodes greedily: a longer prompt than the reference's, with some of its reply */
+    bool decodes; /* generate the reference's tokens again; otherwise they are part of the prompt */
     bool last_row_only; /* ask for no row of the prompt but its last, as a real request does */
 } lks_way;
 
@@ -32,7 +37,7 @@ typedef struct {
 } lks_trial;
 
 typedef struct {
-    uint64_t rows, steps;
+    uint64_t rows, steps, cached_tokens;
     const lks_reference *culprit; /* the first that differed, or NULL */
     uint32_t position;
     bool in_sampling; /* the logits there were equal, and the token was not */
@@ -41,6 +46,14 @@ typedef struct {
 /* Does nothing if it has run. */
 bool lks_reference_run(lks_reference *reference, lks_session *session, lks_error *err);
 void lks_reference_free(lks_reference *reference);
+
+/* Leaves in the cache a prompt as long as the reference's, and equal to it in its first n_same tokens only.
+ */
+bool lks_reference_plant(const lks_reference *reference, uint32_t n_same, const char *salt,
+                         lks_session *session, lks_error *err);
+
+/* The trial as one of the "sequences" of /lockstep/logits, or NULL if memory ran out. */
+json_t *lks_trial_describe(const lks_trial *trial);
 
 /* Starts the trials at one instant, and adds to *comparison. Refreshes the session's facts. */
 bool lks_trials_run(const lks_trial *trials, size_t count, lks_session *session, lks_comparison *comparison,

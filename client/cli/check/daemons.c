@@ -1,0 +1,164 @@
+/* The paths that need other daemons than the first: a restart, and the layouts. One daemon runs at a time. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "client/cli/check/prover.h"
+
+#define PAGE LKS_CHECK_PAGE_ROWS
+#define HASHING_SECONDS 3600
+#define SPARE_DISK_BYTES ((uint64_t)16 << 20)
+#define PARALLEL 8
+#define NARROW_CHUNK 37 /* so that a short prompt keeps every stage busy */
+#define WIDE_CHUNK 500
+
+/* The first daemon's flags, with no more memory than the sequences need. */
+static bool inherit_flags(const lks_prover *prover, lks_options *flags, lks_error *err) {
+    *flags = prover->flags;
+    flags->command = LKS_COMMAND_DAEMON;
+    flags->model = lks_json_text(json_object_get(prover->first_status, "model"), "path");
+    lks_override_count(flags, "ctx", prover->long_one.n_rows + 1);
+    lks_override_count(flags, "parallel", PARALLEL);
+    return lks_options_set(flags, "name", prover->flags.model, err);
+}
+
+static bool replace_daemon(lks_prover *prover, const lks_options *flags, lks_error *err) {
+    lks_session_close(prover->session);
+    return lks_session_open(prover->session, flags, err);
+}
+
+/* ---- From disk after a restart ---- */
+
+static bool has_disk_ready(const lks_facts *facts) {
+    return facts->disk_is_ready;
+}
+
+static bool restart(lks_prover *prover, const lks_options *flags, lks_error *err) {
+    return replace_daemon(prover, flags, err) &&
+           lks_session_await(prover->session, has_disk_ready, HASHING_SECONDS, err);
+}
+
+static bool run_across_restart(lks_prover *prover, const char *folder, lks_verdict *verdict, lks_error *err) {
+    lks_reference *reference = prover->flags.full ? &prover->long_one : &prover->short_ones[1];
+    if (reference->n_prompt <= PAGE)
+        return lks_skip(verdict, "the prompt fills no page");
+    lks_options flags;
+    char limit[24];
+    snprintf(limit, sizeof limit, "%" PRIu64,
+             2 * prover->first.kv_bytes_per_token * reference->n_rows + SPARE_DISK_BYTES);
+    lks_label salt = lks_prover_new_salt(prover);
+    lks_trial trial = {reference, {.salt = salt.text, .decodes = true, .last_row_only = true}};
+    lks_session *session = prover->session;
+    return inherit_flags(prover, &flags, err) && lks_options_set(&flags, "kv-dir", folder, err) &&
+           lks_options_set(&flags, "kv-dir-size", limit, err) && restart(prover, &flags, err) &&
+           lks_reference_plant(reference, UINT32_MAX, salt.text, session, err) &&
+           restart(prover, &flags, err) && lks_trials_run(&trial, 1, session, &verdict->comparison, err) &&
+           ((verdict->comparison.cached_tokens > 0 && session->facts.disk_read > 0) ||
+            lks_skip(verdict, "no page came back from the disk"));
+}
+
+bool lks_try_restart(lks_prover *prover, lks_verdict *verdict, lks_error *err) {
+    char folder[LKS_SOCKET_PATH_BYTES];
+    if (!lks_private_folder(folder, sizeof folder, err))
+        return false;
+    bool ok = run_across_restart(prover, folder, verdict, err);
+    lks_session_close(prover->session);
+    lks_remove_folder(folder);
+    return ok;
+}
+
+/* ---- Layouts ---- */
+
+typedef struct {
+    const char *names[LKS_MAX_WORKERS], *math;
+    uint32_t count;
+} device_list;
+
+static bool same_text(const json_t *a, const json_t *b, const char *key) {
+    return strcmp(lks_json_text(a, key), lks_json_text(b, key)) == 0;
+}
+
+/* The distinct devices that computed the references, or the only one twice. False if their bits differ. */
+static bool list_devices(const json_t *workers, device_list *devices) {
+    const json_t *first = NULL;
+    *devices = (device_list){0};
+    for (size_t i = 0; i < json_array_size(workers) && i < LKS_MAX_WORKERS; i++) {
+        const json_t *worker = json_array_get(workers, i);
+        if (json_array_size(json_object_get(worker, "layers")) == 0)
+            continue;
+        first = first ? first : worker;
+        devices->math = lks_json_text(first, "math");
+        if (!same_text(worker, first, "math") ||
+            (strcmp(devices->math, "portable") != 0 && !same_text(worker, first, "architecture")))
+            return false;
+        uint32_t at = 0;
+        while (at < devices->count && strcmp(devices->names[at], lks_json_text(worker, "device")) != 0)
+            at++;
+        if (at == devices->count)
+            devices->names[devices->count++] = lks_json_text(worker, "device");
+    }
+    if (devices->count == 1)
+        devices->names[devices->count++] = devices->names[0];
+    return devices->count > 0;
+}
+
+static bool lay_out(lks_options *flags, lks_method method, const device_list *devices, uint32_t n_layers,
+                    lks_error *err) {
+    flags->workers.count = 0;
+    for (uint32_t i = 0; i < devices->count; i++) {
+        char detail[40] = "", worker[80];
+        if (method == LKS_BY_SPLIT)
+            snprintf(detail, sizeof detail, ",layers=%u-%u", n_layers * i / devices->count,
+                     n_layers * (i + 1) / devices->count - 1);
+        else if (method == LKS_BY_AUTO_SPLIT)
+            snprintf(detail, sizeof detail, ",layers=auto");
+        else if (method == LKS_BY_ROLES)
+            snprintf(detail, sizeof detail, ",roles=%s", i == 0 ? "prefill" : "verify");
+        snprintf(worker, sizeof worker, "%s%s", devices->names[i], detail);
+        if (!lks_options_set(flags, "worker", worker, err))
+            return false;
+    }
+    return lks_options_set(flags, "math", devices->math, err);
+}
+
+/* Enough requests at once for every lane to get some: with every row and without, through the cache and past
+ * it. */
+static bool run_layout(lks_prover *prover, const lks_path *path, uint32_t n_workers, lks_verdict *verdict,
+                       lks_error *err) {
+    lks_label salt = lks_prover_new_salt(prover);
+    lks_trial trials[3 + LKS_MAX_WORKERS] = {
+        {&prover->short_ones[0], {.chunk = NARROW_CHUNK, .decodes = true}},
+        {&prover->short_ones[1], {.salt = salt.text, .decodes = true, .last_row_only = true}},
+    };
+    size_t count = 2;
+    if (lks_prover_wants_long_one(prover, path))
+        trials[count++] = (lks_trial){&prover->long_one, {.chunk = WIDE_CHUNK, .decodes = true}};
+    for (uint32_t i = 0; i < prover->n_neighbours && i < n_workers; i++)
+        if (prover->neighbours[i].digests) /* Another's reference would be this layout's own work. */
+            trials[count++] = (lks_trial){&prover->neighbours[i], {.decodes = true}};
+    if (!lks_trials_run(trials, count, prover->session, &verdict->comparison, err))
+        return false;
+    if (prover->session->facts.restarts > 0)
+        return lks_fail(err, LKS_EINTERNAL, "a worker died");
+    const json_t *workers = json_object_get(prover->session->status, "workers");
+    for (size_t i = 0; i < json_array_size(workers); i++)
+        if (lks_json_count(json_array_get(workers, i), "rows") == 0)
+            return lks_skip(verdict, "worker %zu computed no row", i);
+    return true;
+}
+
+bool lks_try_layout(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err) {
+    device_list devices;
+    uint32_t n_layers = prover->first.layers;
+    if (!list_devices(json_object_get(prover->first_status, "workers"), &devices))
+        return lks_skip(verdict, "the workers' arithmetics differ, so another layout has other bits");
+    if ((path->method == LKS_BY_SPLIT || path->method == LKS_BY_AUTO_SPLIT) && n_layers < devices.count)
+        return lks_skip(verdict, "the model has too few layers for %u workers", devices.count);
+    lks_options flags;
+    if (!inherit_flags(prover, &flags, err) || !lay_out(&flags, path->method, &devices, n_layers, err))
+        return false;
+    bool started = replace_daemon(prover, &flags, err);
+    if (!started && err->code == LKS_ENOMEM)
+        return lks_skip(verdict, "%.255s", err->text);
+    return (started && run_layout(prover, path, devices.count, verdict, err)) ||
+           lks_fail(err, err->code, "%s: %s", path->name, err->text);
+}
