@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from support.daemon import Argument, Daemon, Programs
+from support.daemon import Argument, Daemon, Programs, run_program
 from support.tiny_models import Spec, token_ids, write_gguf
 
 SPEC = Spec(context=1024)
@@ -35,10 +35,19 @@ def status(daemon: Daemon) -> Any:
     return daemon.get("/lockstep/status").json()
 
 
-def worker_pid(daemon: Daemon) -> int:
-    pid: int = status(daemon)["workers"][0]["pid"]
+def worker_pid(daemon: Daemon, index: int = 0) -> int:
+    pid: int = status(daemon)["workers"][index]["pid"]
     assert pid > 0
     return pid
+
+
+def of_each_worker(daemon: Daemon, field: str) -> list[Any]:
+    return [worker[field] for worker in status(daemon)["workers"]]
+
+
+def worker_flags(layout: str) -> list[str]:
+    """A --worker for each word."""
+    return [f"--worker={word}" for word in layout.split()]
 
 
 def wait_until_idle(daemon: Daemon) -> None:
@@ -67,10 +76,12 @@ def run_alone(daemon: Daemon, *sequences: dict[str, Any]) -> list[Any]:
 class Rig:
     """Copies of the programs in `folder`. mirror_backend.c lists the controls."""
 
-    def __init__(self, built: Programs, folder: Path, daemons: contextlib.ExitStack) -> None:
+    def __init__(
+        self, built: Programs, folder: Path, daemons: contextlib.ExitStack, spec: Spec = SPEC
+    ) -> None:
         self.programs = Programs(folder)
         self.controls = folder / "controls"
-        self.model = write_gguf(folder / "tiny.gguf", SPEC)
+        self.model = write_gguf(folder / "tiny.gguf", spec)
         self.env = {"MIRROR_CONTROLS": str(self.controls)}
         self.daemons = daemons
         self.controls.mkdir()
@@ -81,6 +92,14 @@ class Rig:
 
     def serve(self, *flags: Argument, wait: bool = True) -> Daemon:
         return self.daemons.enter_context(Daemon(self.programs, self.model, *flags, env=self.env, wait=wait))
+
+    def refusal(self, *flags: Argument) -> str:
+        """The one line with which the daemon refuses to start."""
+        done = run_program(self.programs.lockstep, "serve", self.model, *flags, status=1, env=self.env)
+        lines = [line for line in done.stderr.splitlines() if "listening" not in line]
+        assert len(lines) == 1, done.stderr
+        assert not worker_sockets()
+        return lines[0]
 
     def set(self, control: str, number: int | str = "") -> None:
         (self.controls / "new").write_text(str(number))
@@ -99,9 +118,9 @@ class Rig:
 
 
 @contextlib.contextmanager
-def open_rig(built: Programs, folder: Path) -> Iterator[Rig]:
+def open_rig(built: Programs, folder: Path, spec: Spec = SPEC) -> Iterator[Rig]:
     with contextlib.ExitStack() as daemons:
-        yield Rig(built, folder, daemons)
+        yield Rig(built, folder, daemons, spec)
 
 
 def worker_sockets() -> list[Path]:
