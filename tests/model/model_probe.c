@@ -66,7 +66,6 @@ static json_t *describe(const lks_model *model, lks_error *err) {
         {"parameters", json_integer((json_int_t)info->parameters)},
         {"page_bytes", json_integer((json_int_t)info->page_bytes)},
         {"bytes_per_token", json_integer((json_int_t)info->bytes_per_token)},
-        {"stamp", digest(info->stamp)},
         {"has_tokenizer", json_boolean(v.kind != LKS_VOCABULARY_NONE)},
         {"tokenizer_json", text(&v.tokenizer_json)},
         {"pre", text(&v.pre)},

@@ -154,6 +154,50 @@ def test_progress_cancelling_and_a_file_cut_while_it_loads(probe, tmp_path):
     assert "truncated after it was opened" in error
 
 
+def test_a_file_that_changes_while_it_loads(probe, tmp_path):
+    file = tiny_models.write_gguf(tmp_path / "m.gguf", SMALL)
+    assert probe("touch", file, status=1)["error"] == f"{file} changed while the model was loading"
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_range_reads_only_its_weights(probe, tmp_path, tied):
+    spec = Spec(layers=3, tied=tied)
+    file = tiny_models.write_gguf(tmp_path / "m.gguf", spec)
+    sizes = {name: len(tensor.data) for name, tensor in tiny_models.gguf_tensors(spec).items()}
+    head = "token_embd." if tied else "output."
+    for first, count, prefixes in (
+        (0, 1, ("token_embd.", "blk.0.")),
+        (1, 1, ("blk.1.",)),
+        (1, 2, ("blk.1.", "blk.2.", "output_norm.", head)),
+        (0, 3, ("",)),
+    ):
+        total = sum(size for name, size in sizes.items() if name.startswith(prefixes))
+        assert probe("load", file, first, count, 1)["reports"][-1] == [total, total]
+    assert probe("load", file, 0, 0, 1)["reports"] == []
+    assert "m has 3" in probe("load", file, 2, 2, 1, status=1)["error"]
+
+
+def test_the_loaded_digest_covers_what_was_read_on_any_number_of_threads(probe, tmp_path):
+    spec = Spec(vocab=5000)  # enough rows to share out
+    metadata, tensors = tiny_models.gguf_metadata(spec), tiny_models.gguf_tensors(spec)
+
+    def digests(threads=1):
+        file = gguf_writer.write(tmp_path / "m.gguf", metadata, tensors)
+        return [probe("load", file, layer, 1, threads)["loaded"] for layer in range(2)]
+
+    def swap_halves(name):
+        data = tensors[name].data
+        tensors[name] = tensors[name]._replace(data=data[len(data) // 2 :] + data[: len(data) // 2])
+
+    before = digests()
+    assert digests(threads=3) == digests(threads=7) == before
+    for name, layer in (("token_embd.weight", 0), ("blk.1.attn_q.weight", 1), ("blk.0.ffn_norm.weight", 0)):
+        swap_halves(name)
+        after = digests()
+        assert [a != b for a, b in zip(after, before, strict=True)] == [layer == 0, layer == 1], name
+        before = after
+
+
 def test_no_damaged_header_byte_crashes_the_reader(probe, folder, tmp_path):
     file = tiny_models.write_gguf(tmp_path / "m.gguf", SMALL)
     head, _ = gguf_writer.header(tiny_models.gguf_metadata(SMALL), tiny_models.gguf_tensors(SMALL))
