@@ -49,7 +49,9 @@ def identify(start, memos):
 
 @pytest.fixture
 def model(tmp_path):
-    return write_gguf(tmp_path / "m.gguf", SPEC)
+    path = write_gguf(tmp_path / "m.gguf", SPEC)
+    yield path
+    path.unlink()  # some tests make it huge, though sparse
 
 
 def differences(a, b):
