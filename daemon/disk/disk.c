@@ -66,7 +66,7 @@ void lks_disk_free(lks_disk *disk) {
     if (!disk)
         return;
     lks_disk_threads_free(disk->threads);
-    lks_disk_index_free(&disk->index);
+    lks_entry_index_free(&disk->index);
     free(disk);
 }
 
@@ -110,9 +110,9 @@ static lks_disk_use use_of_new_page(lks_disk *disk, lks_digest model, uint32_t d
 static void add_use(lks_disk *disk, lks_disk_node *node, lks_disk_use use) {
     lks_disk_entry entry = node->entry;
     entry.use = lks_disk_merge_uses(entry.use, use);
-    lks_disk_index_set(&disk->index, entry, node->state);
+    lks_entry_index_set(&disk->index, entry, node->state);
     if (node->state == LKS_DISK_STORED || node->state == LKS_DISK_WRITING)
-        lks_disk_index_add_touch(&disk->index, node);
+        lks_entry_index_add_touch(&disk->index, node);
 }
 
 void lks_disk_note_use(lks_disk *disk, lks_digest model, const lks_digest *keys, size_t n) {
@@ -124,13 +124,13 @@ void lks_disk_note_use(lks_disk *disk, lks_digest model, const lks_digest *keys,
     put_tail(disk, LKS_DISK_RECENT_TAILS - 1, (lks_disk_tail){model, (uint32_t)n, use});
     /* Backwards, so that each page is protected at least as well as those that need it. */
     for (size_t i = n; i-- > 0;) {
-        lks_disk_node *node = lks_disk_index_find(&disk->index, model, keys[i]);
+        lks_disk_node *node = lks_entry_index_find(&disk->index, model, keys[i]);
         if (node) {
             use = lks_disk_merge_uses(use, node->entry.use);
             add_use(disk, node, use);
         } else {
             lks_disk_entry entry = {.model = model, .key = keys[i], .use = use, .depth = (uint32_t)i};
-            lks_disk_index_set(&disk->index, entry, LKS_DISK_EXPECTED);
+            lks_entry_index_set(&disk->index, entry, LKS_DISK_EXPECTED);
         }
     }
     lks_disk_keep_up(disk);
@@ -139,7 +139,7 @@ void lks_disk_note_use(lks_disk *disk, lks_digest model, const lks_digest *keys,
 /* ---- Reading ---- */
 
 static lks_disk_node *find_stored(const lks_disk *disk, lks_digest model, lks_digest key) {
-    lks_disk_node *node = lks_disk_index_find(&disk->index, model, key);
+    lks_disk_node *node = lks_entry_index_find(&disk->index, model, key);
     return node && node->state == LKS_DISK_STORED ? node : NULL;
 }
 
@@ -161,7 +161,7 @@ static void end_read(lks_disk_work *work) {
         if (node)
             add_use(disk, node, (lks_disk_use){.was_read = true});
     } else if (node) {
-        lks_disk_index_set(&disk->index, node->entry, LKS_DISK_EXPECTED);
+        lks_entry_index_set(&disk->index, node->entry, LKS_DISK_EXPECTED);
     }
     if (task->verdict == LKS_DISK_DAMAGED) {
         char path[LKS_PATH_BYTES];
@@ -219,8 +219,8 @@ static void end_write(lks_disk_work *work) {
     transfer *task = (transfer *)work;
     lks_disk *disk = task->disk;
     bool succeeded = task->verdict == LKS_DISK_SOUND;
-    const lks_disk_node *node = lks_disk_index_find(&disk->index, task->entry.model, task->entry.key);
-    lks_disk_index_set(&disk->index, node->entry, succeeded ? LKS_DISK_STORED : LKS_DISK_EXPECTED);
+    const lks_disk_node *node = lks_entry_index_find(&disk->index, task->entry.model, task->entry.key);
+    lks_entry_index_set(&disk->index, node->entry, succeeded ? LKS_DISK_STORED : LKS_DISK_EXPECTED);
     if (succeeded) {
         disk->counts.written++;
         disk->written_since_listing += lks_disk_cost(&task->entry);
@@ -237,15 +237,16 @@ static bool fits_limit(lks_disk *disk, const lks_disk_entry *entry) {
         return true;
     if (!disk->has_warned_of_size)
         lks_log(LKS_LOG_WARN,
-                "nothing is cached on disk: a page takes %" PRIu64 " bytes, and --kv-dir-size is %" PRIu64,
-                lks_disk_cost(entry), disk->counts.limit);
+                "the disk cache cannot hold a page of %" PRIu64 " bytes: --kv-dir-size is %" PRIu64 "%s",
+                lks_disk_cost(entry), disk->counts.limit,
+                disk->has_default_limit ? ", a quarter of the free space" : "");
     disk->has_warned_of_size = true;
     return false;
 }
 
 bool lks_disk_write(lks_disk *disk, lks_digest model, lks_digest key, uint32_t depth, const void *bytes,
                     size_t size, uint32_t ticket) {
-    const lks_disk_node *node = lks_disk_index_find(&disk->index, model, key);
+    const lks_disk_node *node = lks_entry_index_find(&disk->index, model, key);
     if (!is_serving(disk) || (node && (node->state == LKS_DISK_STORED || node->state == LKS_DISK_WRITING)))
         return false;
     lks_disk_entry entry = {
@@ -258,7 +259,7 @@ bool lks_disk_write(lks_disk *disk, lks_digest model, lks_digest key, uint32_t d
     if (!fits_limit(disk, &entry) || !lks_disk_make_room(disk, &entry))
         return false;
     transfer *task = malloc(sizeof *task);
-    if (!task || !lks_disk_index_set(&disk->index, entry, LKS_DISK_WRITING)) {
+    if (!task || !lks_entry_index_set(&disk->index, entry, LKS_DISK_WRITING)) {
         free(task);
         return false;
     }

@@ -56,7 +56,7 @@ static void heap_remove(lks_disk_heap *heap, lks_disk_node *node) {
     node->position = NO_POSITION;
 }
 
-static lks_disk_heap *heap_of(lks_disk_index *index, const lks_disk_node *node) {
+static lks_disk_heap *heap_of(lks_entry_index *index, const lks_disk_node *node) {
     lks_disk_use use = node->entry.use;
     return node->state == LKS_DISK_STORED ? &index->stored[use.length_class][use.was_read] : &index->expected;
 }
@@ -65,7 +65,7 @@ static bool takes_space(const lks_disk_node *node) {
     return node->state == LKS_DISK_STORED || node->state == LKS_DISK_WRITING;
 }
 
-static void enter(lks_disk_index *index, lks_disk_node *node) {
+static void enter(lks_entry_index *index, lks_disk_node *node) {
     if (node->state == LKS_DISK_STORED || node->state == LKS_DISK_EXPECTED)
         heap_add(heap_of(index, node), node);
     if (takes_space(node)) {
@@ -74,7 +74,7 @@ static void enter(lks_disk_index *index, lks_disk_node *node) {
     }
 }
 
-static void leave(lks_disk_index *index, lks_disk_node *node) {
+static void leave(lks_entry_index *index, lks_disk_node *node) {
     if (node->position != NO_POSITION)
         heap_remove(heap_of(index, node), node);
     if (takes_space(node)) {
@@ -113,7 +113,7 @@ static bool table_make_room(lks_disk_table *table) {
     return true;
 }
 
-lks_disk_node *lks_disk_index_find(const lks_disk_index *index, lks_digest model, lks_digest key) {
+lks_disk_node *lks_entry_index_find(const lks_entry_index *index, lks_digest model, lks_digest key) {
     const lks_disk_table *table = &index->tables[lks_disk_shard(key)];
     lks_disk_node *node = table->n_buckets ? *bucket_of(table, model, key) : NULL;
     while (node && !(lks_same_digest(node->entry.key, key) && lks_same_digest(node->entry.model, model)))
@@ -121,14 +121,14 @@ lks_disk_node *lks_disk_index_find(const lks_disk_index *index, lks_digest model
     return node;
 }
 
-lks_disk_node *lks_disk_index_set(lks_disk_index *index, lks_disk_entry entry, lks_disk_state state) {
-    lks_disk_node *node = lks_disk_index_find(index, entry.model, entry.key);
+lks_disk_node *lks_entry_index_set(lks_entry_index *index, lks_disk_entry entry, lks_disk_state state) {
+    lks_disk_node *node = lks_entry_index_find(index, entry.model, entry.key);
     if (node) {
         leave(index, node);
         node->entry = entry;
     } else {
         if (index->expected.count >= LKS_DISK_MAX_EXPECTED)
-            lks_disk_index_remove(index, index->expected.items[0]);
+            lks_entry_index_remove(index, index->expected.items[0]);
         lks_disk_table *table = &index->tables[lks_disk_shard(entry.key)];
         if (!table_make_room(table) || !(node = malloc(sizeof *node)))
             return NULL;
@@ -140,7 +140,7 @@ lks_disk_node *lks_disk_index_set(lks_disk_index *index, lks_disk_entry entry, l
     return node;
 }
 
-void lks_disk_index_remove(lks_disk_index *index, lks_disk_node *node) {
+void lks_entry_index_remove(lks_entry_index *index, lks_disk_node *node) {
     lks_disk_table *table = &index->tables[lks_disk_shard(node->entry.key)];
     lks_disk_node **link = bucket_of(table, node->entry.model, node->entry.key);
     while (*link != node)
@@ -153,25 +153,25 @@ void lks_disk_index_remove(lks_disk_index *index, lks_disk_node *node) {
     free(node);
 }
 
-void lks_disk_index_keep_listed(lks_disk_index *index, unsigned shard) {
+void lks_entry_index_keep_listed(lks_entry_index *index, unsigned shard) {
     const lks_disk_table *table = &index->tables[shard];
     for (uint32_t i = 0; i < table->n_buckets; i++)
         for (lks_disk_node *node = table->buckets[i], *next; node; node = next) {
             next = node->next;
             if (node->state == LKS_DISK_STORED && !node->is_listed)
-                lks_disk_index_remove(index, node);
+                lks_entry_index_remove(index, node);
             else
                 node->is_listed = false;
         }
 }
 
-void lks_disk_index_add_touch(lks_disk_index *index, lks_disk_node *node) {
+void lks_entry_index_add_touch(lks_entry_index *index, lks_disk_node *node) {
     if (!node->needs_touch)
         LIST_INSERT_HEAD(&index->touches, node, touches);
     node->needs_touch = true;
 }
 
-lks_disk_node *lks_disk_index_take_touch(lks_disk_index *index) {
+lks_disk_node *lks_entry_index_take_touch(lks_entry_index *index) {
     lks_disk_node *node = LIST_FIRST(&index->touches);
     if (node) {
         LIST_REMOVE(node, touches);
@@ -180,7 +180,7 @@ lks_disk_node *lks_disk_index_take_touch(lks_disk_index *index) {
     return node;
 }
 
-void lks_disk_index_free(lks_disk_index *index) {
+void lks_entry_index_free(lks_entry_index *index) {
     for (unsigned shard = 0; shard < LKS_DISK_SHARDS; shard++) {
         lks_disk_table *table = &index->tables[shard];
         for (uint32_t i = 0; i < table->n_buckets; i++)
@@ -206,7 +206,8 @@ static lks_disk_node *earlier(lks_disk_node *best, const lks_disk_heap *heap) {
 
 /* The oldest page that was never read back and whose request was much shorter, if such pages have had their
  * share. */
-static lks_disk_node *shorter_victim(const lks_disk_index *index, const lks_disk_node *than, uint64_t limit) {
+static lks_disk_node *shorter_victim(const lks_entry_index *index, const lks_disk_node *than,
+                                     uint64_t limit) {
     lks_disk_node *oldest = NULL;
     uint64_t bytes = 0;
     for (unsigned length = 0; length + SHORT_GAP <= than->entry.use.length_class; length++) {
@@ -216,8 +217,8 @@ static lks_disk_node *shorter_victim(const lks_disk_index *index, const lks_disk
     return bytes >= limit / SHORT_SHARE ? oldest : NULL;
 }
 
-lks_disk_node *lks_disk_index_victim(const lks_disk_index *index, const lks_disk_entry *newcomer,
-                                     uint64_t limit, uint64_t now) {
+lks_disk_node *lks_entry_index_victim(const lks_entry_index *index, const lks_disk_entry *newcomer,
+                                      uint64_t limit, uint64_t now) {
     lks_disk_node *victim = NULL;
     for (unsigned length = 0; length < LKS_DISK_LENGTH_CLASSES; length++)
         victim = earlier(earlier(victim, &index->stored[length][false]), &index->stored[length][true]);

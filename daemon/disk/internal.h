@@ -22,7 +22,7 @@ struct lks_disk {
     lks_disk_folder folder; /* constant, and the only part that the threads see */
     lks_disk_events events;
     lks_disk_threads *threads;
-    lks_disk_index index;
+    lks_entry_index index;
     lks_disk_counts counts; /* but for bytes and entries, which the index has */
     bool has_default_limit, is_listed, is_stopping;
 

@@ -39,7 +39,7 @@ lks_disk_use lks_disk_merge_uses(lks_disk_use a, lks_disk_use b) {
                           .was_read = a.was_read || b.was_read};
 }
 
-/* What the cache holds counts as free, or the limit would shrink at each start. */
+/* What the cache holds counts as free, or the limit would shrink as the cache grows. */
 uint64_t lks_disk_default_limit(uint64_t free_bytes, uint64_t held_bytes) {
     uint64_t quarter = free_bytes / 4 + held_bytes / 4;
     return quarter < MOST_DEFAULT_LIMIT ? quarter : MOST_DEFAULT_LIMIT;
@@ -83,16 +83,16 @@ static void run_deletions(lks_disk_work *work) {
 
 static void end_deletions(lks_disk_work *work) {
     batch *task = (batch *)work;
-    lks_disk_index *index = &task->disk->index;
+    lks_entry_index *index = &task->disk->index;
     for (size_t i = 0; i < task->entries.count; i++) {
         const lks_disk_entry *entry = &task->entries.items[i];
-        lks_disk_node *node = lks_disk_index_find(index, entry->model, entry->key);
+        lks_disk_node *node = lks_entry_index_find(index, entry->model, entry->key);
         if (!node || node->state != LKS_DISK_DELETING)
             continue;
         if (node->entry.use.time) /* A request has named it since. */
-            lks_disk_index_set(index, node->entry, LKS_DISK_EXPECTED);
+            lks_entry_index_set(index, node->entry, LKS_DISK_EXPECTED);
         else
-            lks_disk_index_remove(index, node);
+            lks_entry_index_remove(index, node);
     }
     if (task->is_trim)
         task->disk->is_trimming = false;
@@ -102,14 +102,14 @@ static void end_deletions(lks_disk_work *work) {
 static bool evict_one(batch *task, const lks_disk_entry *newcomer) {
     lks_disk *disk = task->disk;
     const lks_disk_node *victim =
-        lks_disk_index_victim(&disk->index, newcomer, disk->counts.limit, lks_disk_now(disk));
+        lks_entry_index_victim(&disk->index, newcomer, disk->counts.limit, lks_disk_now(disk));
     if (!victim || !lks_disk_entries_add(&task->entries, &victim->entry))
         return false;
     lks_disk_entry entry = victim->entry;
     uint64_t cost = lks_disk_cost(&entry);
     disk->bytes_to_give_back -= cost < disk->bytes_to_give_back ? cost : disk->bytes_to_give_back;
     entry.use = (lks_disk_use){0};
-    lks_disk_index_set(&disk->index, entry, LKS_DISK_DELETING);
+    lks_entry_index_set(&disk->index, entry, LKS_DISK_DELETING);
     return true;
 }
 
@@ -164,7 +164,7 @@ static void touch(lks_disk *disk) {
     if (!task)
         return;
     const lks_disk_node *node;
-    while (task->entries.count < BATCH_ENTRIES && (node = lks_disk_index_take_touch(&disk->index)))
+    while (task->entries.count < BATCH_ENTRIES && (node = lks_entry_index_take_touch(&disk->index)))
         if (node->state == LKS_DISK_STORED || node->state == LKS_DISK_WRITING)
             lks_disk_entries_add(&task->entries, &node->entry);
     disk->is_touching = submit_entries(task);
@@ -196,7 +196,7 @@ static void drop_twin(lks_disk *disk, const lks_disk_entry *entry) {
 }
 
 static void take_listed(lks_disk *disk, lks_disk_entry entry) {
-    lks_disk_node *node = lks_disk_index_find(&disk->index, entry.model, entry.key);
+    lks_disk_node *node = lks_entry_index_find(&disk->index, entry.model, entry.key);
     if (node && (node->state == LKS_DISK_WRITING || node->state == LKS_DISK_DELETING))
         return;
     if (node && node->state == LKS_DISK_STORED && node->entry.depth != entry.depth) {
@@ -207,16 +207,14 @@ static void take_listed(lks_disk *disk, lks_disk_entry entry) {
         disk->latest_use = entry.use.time;
     if (!node || node->state != LKS_DISK_STORED || entry.use.time > node->entry.use.time) {
         entry.use = node ? lks_disk_merge_uses(node->entry.use, entry.use) : entry.use;
-        node = lks_disk_index_set(&disk->index, entry, LKS_DISK_STORED);
+        node = lks_entry_index_set(&disk->index, entry, LKS_DISK_STORED);
     }
     if (node)
         node->is_listed = true;
 }
 
-static void announce(lks_disk *disk, uint64_t free_bytes) {
+static void announce(lks_disk *disk) {
     disk->is_listed = true;
-    if (disk->has_default_limit)
-        disk->counts.limit = lks_disk_default_limit(free_bytes, disk->index.bytes);
     lks_log(LKS_LOG_INFO, "the disk cache in %s holds %.1f of at most %.1f MiB", disk->folder.root,
             (double)disk->index.bytes / (1 << 20), (double)disk->counts.limit / (1 << 20));
     if (!disk->is_stopping)
@@ -229,15 +227,17 @@ static void end_listing(lks_disk_work *work) {
     for (size_t i = 0; i < task->entries.count; i++)
         take_listed(disk, task->entries.items[i]);
     for (unsigned shard = task->first_shard; task->is_whole && shard < task->end_shard; shard++)
-        lks_disk_index_keep_listed(&disk->index, shard);
+        lks_entry_index_keep_listed(&disk->index, shard);
     disk->counts.damaged += task->damaged;
     disk->listing_took += task->took;
     disk->next_shard = task->end_shard % LKS_DISK_SHARDS;
     disk->is_listing = false;
     if (disk->next_shard == 0) {
         disk->list_at = lks_disk_uptime() + LISTING_INTERVAL_MS + LISTING_REST_FACTOR * disk->listing_took;
+        if (disk->has_default_limit && task->free_bytes != UINT64_MAX)
+            disk->counts.limit = lks_disk_default_limit(task->free_bytes, disk->index.bytes);
         if (!disk->is_listed)
-            announce(disk, task->free_bytes);
+            announce(disk);
     }
     finish(task);
 }
