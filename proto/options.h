@@ -70,7 +70,7 @@ typedef struct {
     uint64_t kv_size, kv_device_size;
     const char *kv_dir; /* NULL: no disk tier */
     uint64_t kv_dir_size;
-    uint32_t job_timeout; /* seconds; by default it follows from the size of the job */
+    uint32_t job_timeout;    /* seconds; by default it follows from the size of the job */
     lks_log_level log_level; /* info by default; warn for a private daemon */
 
     /* The server. */
