@@ -132,8 +132,10 @@ static void send_copies(lks_engine *engine, uint32_t worker) {
 void lks_dispatch_send(lks_engine *engine) {
     lks_sched_advance(engine->sched);
     const lks_sched_step *step;
-    while ((step = lks_sched_begin_step(engine->sched)))
+    while ((step = lks_sched_begin_step(engine->sched))) {
         send_step(engine, step);
+        lks_sched_advance(engine->sched); /* the step queued behind it may need new pages */
+    }
     for (uint32_t w = 0; w < engine->layout->n_workers; w++)
         send_copies(engine, w);
     mind_slow_readers(engine);

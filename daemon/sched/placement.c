@@ -101,8 +101,8 @@ static uint32_t choose_stop(const lks_seq *seq, const lks_lane_state *lane, uint
     if (!(lane->shape->roles & LKS_ROLE_VERIFY) && generates(seq))
         stop = whole_pages(seq->n_known - 1);
     if (settings->reload && lane->n_homes > 1) {
-        uint32_t stride =
-            settings->chunk > LKS_PAGE_ROWS ? lks_smaller(settings->chunk, stop) : LKS_PAGE_ROWS;
+        uint32_t stride = lks_smaller(settings->chunk, stop);
+        stride = stride > LKS_PAGE_ROWS ? stride : LKS_PAGE_ROWS;
         stop = lks_smaller(stop, whole_pages((start > seq->furthest ? start : seq->furthest) + stride));
     }
     return stop;

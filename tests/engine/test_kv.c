@@ -1,18 +1,18 @@
-/* The arena, the page pool, and the memory budget. */
+/* The arena, keys, the page pool and eviction. */
 #include "tests/engine/check.h"
 
-#include <ftw.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "daemon/kv/budget.h"
+#include "daemon/kv/eviction.h"
+#include "daemon/kv/key.h"
 #include "daemon/kv/pool.h"
 #include "proto/arena.h"
+#include "proto/job.h"
 
 #define MIB ((uint64_t)1 << 20)
 #define GIB ((uint64_t)1 << 30)
+#define POOL 160
 
 static void test_the_arena_is_shared_sealed_and_lazy(void **state) {
     (void)state;
@@ -34,161 +34,130 @@ static void test_the_arena_is_shared_sealed_and_lazy(void **state) {
     close(fd);
 }
 
-static void test_a_pinned_page_is_not_reused(void **state) {
+/* Keys name what is on disk, so these values may never change. They are from Python's hashlib. */
+static void test_keys_are_stable(void **state) {
     (void)state;
+    uint32_t tokens[LKS_PAGE_ROWS];
+    for (uint32_t i = 0; i < LKS_PAGE_ROWS; i++)
+        tokens[i] = 1000 * i;
+    lks_digest key = lks_key_of_page(lks_key_of_salt("salt", 4), tokens);
+    assert_int_equal(key.low, 0x4A181AD6CAAC4E9Du);
+    assert_int_equal(key.high, 0x073685A8A0171FDDu);
+    uint64_t number = 7;
+    assert_false(lks_same_digest(lks_key_of_loner(number), lks_key_of_salt(&number, sizeof number)));
+}
+
+static lks_kv_pool *open_pool(uint32_t n_slots, uint32_t retained) {
     lks_kv_pool *pool;
-    assert_true(lks_kv_pool_open(&pool, 3, 0, NULL));
-    uint32_t page = lks_kv_pool_take(pool), slot = lks_kv_pool_slot(pool, page);
-    lks_kv_pool_pin(pool, page);
-    lks_kv_pool_drop(pool, page);
-    assert_int_equal(lks_kv_pool_counts(pool).free, 2);
+    assert_true(lks_kv_pool_open(&pool, n_slots, retained, NULL));
+    return pool;
+}
+
+static void test_a_pinned_slot_is_not_reused(void **state) {
+    (void)state;
+    lks_kv_pool *pool = open_pool(3, 3);
+    uint32_t slot = lks_kv_pool_take(pool);
+    lks_kv_pool_pin(pool, slot);
+    lks_kv_pool_drop(pool, slot);
+    assert_int_equal(lks_kv_pool_counts(pool).available, 2);
     assert_int_equal(lks_kv_pool_counts(pool).draining, 1);
-    assert_int_not_equal(lks_kv_pool_slot(pool, lks_kv_pool_take(pool)), slot);
-    lks_kv_pool_unpin(pool, page);
+    assert_int_not_equal(lks_kv_pool_take(pool), slot);
+    lks_kv_pool_unpin(pool, slot);
     assert_int_equal(lks_kv_pool_counts(pool).draining, 0);
-    assert_int_equal(lks_kv_pool_slot(pool, lks_kv_pool_take(pool)), slot); /* before the untouched one */
-    assert_false(lks_kv_pool_can_store(pool));
+    assert_int_equal(lks_kv_pool_take(pool), slot); /* before the untouched one */
     lks_kv_pool_close(pool);
 }
 
-static void test_a_mirrored_page_gets_its_arena_slot_when_stored(void **state) {
-    (void)state;
-    lks_kv_pool *pool;
-    assert_true(lks_kv_pool_open(&pool, 1, 3, NULL));
-    uint32_t first = lks_kv_pool_take(pool), second = lks_kv_pool_take(pool);
-    assert_int_equal(lks_kv_pool_counts(pool).arena_used, 0);
-    lks_kv_pool_begin_store(pool, first);
-    assert_false(lks_kv_pool_can_store(pool));
-    lks_kv_pool_drop(pool, first);
-    assert_int_equal(lks_kv_pool_counts(pool).device_used, 2); /* the copy still reads it */
-    lks_kv_pool_end_store(pool, first, true);
-    assert_int_equal(lks_kv_pool_counts(pool).device_used, 1);
+/* A request whose first n_shared pages are those of request 0. */
+typedef struct {
+    uint32_t number, n_pages, n_shared;
+} request;
 
-    lks_kv_pool_begin_store(pool, second);
-    lks_kv_pool_end_store(pool, second, false);
-    assert_int_equal(lks_kv_pool_state(pool, second), LKS_PAGE_UNSTORED);
-    lks_page_copy stored = lks_kv_pool_begin_store(pool, second);
-    lks_kv_pool_end_store(pool, second, true);
-    lks_page_copy moved = lks_kv_pool_move(pool, second);
-    assert_int_equal(moved.arena_slot, stored.arena_slot);
-    assert_int_not_equal(moved.device_slot, stored.device_slot);
-    assert_int_equal(lks_kv_pool_slot(pool, second), moved.device_slot);
-    assert_int_equal(lks_kv_pool_counts(pool).device_used, 1);
+static lks_digest key_of(request one, uint32_t page) {
+    return lks_key_of_loner((uint64_t)(page < one.n_shared ? 0 : one.number) << 32 | page);
+}
+
+/* Uses the pool as the scheduler does, and returns the pages that were found. */
+static uint32_t serve(lks_kv_pool *pool, request one) {
+    uint32_t slots[POOL], n_found = 0;
+    while (n_found < one.n_pages &&
+           (slots[n_found] = lks_kv_pool_find(pool, key_of(one, n_found))) != LKS_NO_SLOT)
+        lks_kv_pool_hold(pool, slots[n_found++]);
+    for (uint32_t page = n_found; page < one.n_pages; page++) {
+        slots[page] = lks_kv_pool_take(pool);
+        lks_kv_pool_at(pool, slots[page])->valid = 1;
+        lks_kv_pool_name(pool, slots[page], key_of(one, page));
+    }
+    for (uint32_t page = one.n_pages; page-- > 0;) {
+        lks_eviction_rate(lks_kv_pool_at(pool, slots[page]), page, n_found, one.n_pages);
+        lks_kv_pool_drop(pool, slots[page]);
+    }
+    return n_found;
+}
+
+static void test_like_requests_lose_their_oldest_tail_first(void **state) {
+    (void)state;
+    lks_kv_pool *pool = open_pool(POOL, POOL);
+    for (uint32_t number = 1; number <= 3; number++)
+        serve(pool, (request){number, 60, 0});
+    assert_int_equal(serve(pool, (request){2, 60, 0}), 60);
+    assert_int_equal(serve(pool, (request){1, 60, 0}), 40);
     lks_kv_pool_close(pool);
 }
 
-static void test_budgets(void **state) {
+static void test_side_requests_cannot_flush_a_conversation(void **state) {
     (void)state;
-#define HOST(limit, available) .host = {(limit)*GIB, (available)*GIB }
-#define GPU(free) HOST(16, 16), .own_memory = true, .device_free = (free)*GIB
-    /* A model of 4 GiB with 32,768 positions, whose pages of 8 MiB make 4 GiB a sequence. */
     static const struct {
-        const char *name;
-        lks_kv_demand demand;
-        lks_load_message want;
-        const char *error;
-    } cases[] = {
-        {"no more than every sequence can fill", {HOST(512, 512), .parallel = 2}, {1024, 0, 32768}, NULL},
-        {"three quarters of what is left", {HOST(16, 12), .parallel = 64}, {768, 0, 32768}, NULL},
-        {"a smaller context where memory is short", {HOST(8, 6), .parallel = 64}, {192, 0, 12288}, NULL},
-        {"a busy machine still starts", {HOST(16, 1), .parallel = 64}, {32, 0, 2048}, NULL},
-        {"--ctx passes the default", {HOST(16, 1), .parallel = 1, .context = 6400}, {100, 0, 6400}, NULL},
-        {"--kv-size sets the context", {HOST(16, 16), .parallel = 1, .kv_size = 20 * MIB}, {2, 0, 128}, NULL},
-        {"a mirror larger than the arena", {GPU(80), .parallel = 8}, {1024, 4096, 32768}, NULL},
-        {"a mirror leaves headroom", {GPU(8), .parallel = 64}, {1024, 400, 25600}, NULL},
-        {"an arena larger than the mirror",
-         {GPU(80), .parallel = 8, .kv_size = GIB, .kv_device_size = 64 * MIB},
-         {128, 8, 512},
-         NULL},
-        {"an arena of less than a sequence",
-         {GPU(80), .parallel = 1, .kv_size = 8 * MIB},
-         {1, 512, 32768},
-         NULL},
-        {"--ctx past the model", {HOST(64, 64), .context = 32769}, {0}, "--ctx 32769 is more than the 32768"},
-        {"--ctx past memory",
-         {HOST(6, 6), .parallel = 1, .context = 32768},
-         {0},
-         "--ctx 32768 needs 4 GiB of KV cache, and host memory gives it 1.75 GiB"},
-        {"--ctx past --kv-size",
-         {HOST(64, 64), .context = 129, .kv_size = 16 * MIB},
-         {0},
-         "--kv-size gives it 16 MiB, or 128 tokens"},
-        {"--kv-size past the limit",
-         {HOST(6, 6), .kv_size = 2 * GIB},
-         {0},
-         "--kv-size 2 GiB does not fit: host memory has 1.75 GiB"},
-        {"--kv-size under a page", {HOST(6, 6), .kv_size = MIB}, {0}, "1 MiB, less than one page"},
-        {"--kv-device-size past the device", {GPU(8), .kv_device_size = 4 * GIB}, {0}, "dev has 3.75 GiB"},
-        {"too large for the host", {HOST(4, 4)}, {0}, "m.gguf is too large for dev: it needs 4.008 GiB"},
-        {"too large for the device", {GPU(2)}, {0}, "and 1.75 GiB can be used"},
-    };
-    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
-        lks_kv_demand demand = cases[i].demand;
-        demand.model = "m.gguf";
-        demand.device = "dev";
-        demand.model_bytes = 4 * GIB;
-        demand.page_bytes = 8 * MIB;
-        demand.model_context = 32768;
-        lks_load_message got;
-        lks_error err = {0};
-        bool ok = lks_kv_budget(&demand, &got, &err);
-        EXPECT(cases[i].error ? !ok && strstr(err.text, cases[i].error)
-                              : ok && memcmp(&got, &cases[i].want, sizeof got) == 0,
-               "%s: %u, %u, %u '%s'", cases[i].name, got.arena_slots, got.device_slots, got.context,
-               err.text);
+        request side;
+        uint32_t repeats;
+    } bursts[] = {{{0, 1, 0}, 1}, {{0, 8, 0}, 1}, {{0, 3, 0}, 2}, {{0, 42, 40}, 1}};
+    for (size_t b = 0; b < LKS_COUNT(bursts); b++) {
+        lks_kv_pool *pool = open_pool(POOL, POOL);
+        request conversation = {0, 140, 0}, side = bursts[b].side;
+        serve(pool, conversation);
+        for (side.number = 1; side.number < 2000; side.number++)
+            for (uint32_t i = 0; i < bursts[b].repeats; i++)
+                serve(pool, side);
+        assert_int_equal(serve(pool, conversation), conversation.n_pages);
+        lks_kv_pool_close(pool);
     }
 }
 
-static void write_below(const char *root, const char *name, const char *text) {
-    char path[256];
-    snprintf(path, sizeof path, "%s/%s", root, name);
-    for (char *slash = path + strlen(root); (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        mkdir(path, 0700);
-        *slash = '/';
-    }
-    FILE *file = fopen(path, "w");
-    EXPECT(file, "cannot write %s", path);
-    fputs(text, file);
-    fclose(file);
-}
-
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place) {
-    (void)status, (void)type, (void)place;
-    return remove(path);
-}
-
-static void expect_room(const char *root, uint64_t limit, uint64_t available) {
-    lks_host_memory memory = lks_host_memory_read(root);
-    assert_int_equal(memory.limit, limit);
-    assert_int_equal(memory.available, available);
-}
-
-static void test_the_tightest_cgroup_counts(void **state) {
+static void test_a_conversation_that_has_ended_gives_way_to_live_ones(void **state) {
     (void)state;
-    char root[] = "/tmp/lks-memory-XXXXXX";
-    assert_non_null(mkdtemp(root));
-    write_below(root, "proc/meminfo", "MemTotal:  1000 kB\nMemFree: 1 kB\nMemAvailable:  500 kB\n");
-    expect_room(root, 1024000, 512000);
-    write_below(root, "proc/self/cgroup", "0::/a/b\n");
-    write_below(root, "sys/fs/cgroup/a/b/memory.max", "max\n");
-    expect_room(root, 1024000, 512000);
-    write_below(root, "sys/fs/cgroup/a/memory.max", "9000\n");
-    write_below(root, "sys/fs/cgroup/a/memory.stat", "anon_thp 5\nanon 1000\nfile 7000\n");
-    expect_room(root, 9000, 8000);
-    write_below(root, "proc/self/cgroup", "5:cpu:/a\n4:memory:/seen/from/outside\n");
-    write_below(root, "sys/fs/cgroup/memory/memory.limit_in_bytes", "700\n");
-    expect_room(root, 700, 700);
-    assert_int_equal(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
+    lks_kv_pool *pool = open_pool(POOL, POOL);
+    serve(pool, (request){0, 150, 0});
+    serve(pool, (request){0, 150, 0});
+    uint32_t n_found = 0;
+    for (uint32_t round = 0; round < 5; round++) {
+        n_found = 0;
+        for (uint32_t number = 1; number <= 10; number++)
+            n_found += serve(pool, (request){number, 12, 0});
+    }
+    assert_int_equal(n_found, 120);
+    lks_kv_pool_close(pool);
+}
+
+static void test_the_cache_alone_does_not_grow_past_its_share(void **state) {
+    (void)state;
+    lks_kv_pool *pool = open_pool(POOL, 20);
+    for (uint32_t number = 1; number <= 9; number++)
+        serve(pool, (request){number, 10, 0});
+    assert_int_equal(lks_kv_pool_counts(pool).cached, 20);
+    serve(pool, (request){0, POOL, 0});
+    assert_int_equal(lks_kv_pool_counts(pool).cached, POOL);
+    lks_kv_pool_close(pool);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_the_arena_is_shared_sealed_and_lazy),
-        cmocka_unit_test(test_a_pinned_page_is_not_reused),
-        cmocka_unit_test(test_a_mirrored_page_gets_its_arena_slot_when_stored),
-        cmocka_unit_test(test_budgets),
-        cmocka_unit_test(test_the_tightest_cgroup_counts),
+        cmocka_unit_test(test_keys_are_stable),
+        cmocka_unit_test(test_a_pinned_slot_is_not_reused),
+        cmocka_unit_test(test_like_requests_lose_their_oldest_tail_first),
+        cmocka_unit_test(test_side_requests_cannot_flush_a_conversation),
+        cmocka_unit_test(test_a_conversation_that_has_ended_gives_way_to_live_ones),
+        cmocka_unit_test(test_the_cache_alone_does_not_grow_past_its_share),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,102 +1,125 @@
-/* The scheduler's decisions, as a table of named behaviours. */
+/* The scheduler's decisions, as tables of named behaviours. */
 #include "tests/engine/check.h"
 
 #include "daemon/sched/plan.h"
+#include "daemon/sched/scheduler.h"
 
 #define MOST 3
-#define PAGES(rows) (((rows) + LKS_PAGE_ROWS - 1) / LKS_PAGE_ROWS)
-#define SEQ(prompt, known, sent)                                                                             \
-    .n_prompt = (prompt), .n_known = (known), .n_sent = (sent), .n_pages = PAGES(sent)
-#define PROMPT(length) SEQ(length, length, 0), .end = 1000
-#define DECODE(sent) SEQ(1, (sent) + 1, sent), .end = 1000
-#define ROOMY(chunk)                                                                                         \
-    { chunk, 8, 100, 0 }
-#define NONE LKS_NO_VICTIM
+#define PROMPT .settings.n_prompt = 100
+#define DECODE .settings.n_prompt = 1, .n_sent = 5
 
 static void test_plans(void **state) {
     (void)state;
     static const struct {
         const char *name;
         lks_seq seqs[MOST];
-        lks_plan_limits limits;
-        uint32_t rows[MOST];
-        size_t victim;
+        uint32_t ready[MOST], chunk, parallel, rows[MOST];
     } cases[] = {
-        {"a decode precedes an older prompt", {{PROMPT(90)}, {DECODE(5)}}, ROOMY(8), {7, 1}, NONE},
-        {"spare rows reach the next prompt",
-         {{PROMPT(3)}, {PROMPT(9)}, {PROMPT(9)}},
-         ROOMY(8),
-         {3, 5, 0},
-         NONE},
-        {"chunk 1 still batches decodes", {{DECODE(5)}, {DECODE(9)}, {PROMPT(9)}}, ROOMY(1), {1, 1, 1}, NONE},
+        {"a decode precedes an older prompt", {{PROMPT}, {DECODE}}, {90, 1}, 8, 8, {7, 1}},
+        {"spare rows reach the next prompt", {{PROMPT}, {PROMPT}, {PROMPT}}, {3, 9, 9}, 8, 8, {3, 5, 0}},
+        {"chunk 1 still batches decodes", {{DECODE}, {DECODE}, {PROMPT}}, {1, 1, 9}, 1, 8, {1, 1, 1}},
         {"a request's own chunk",
-         {{PROMPT(90), .chunk = 3}, {PROMPT(90), .chunk = 99}},
-         ROOMY(8),
-         {3, 5},
-         NONE},
-        {"the row after a token in flight", {{SEQ(5, 5, 5), .end = 6}}, ROOMY(8), {1}, NONE},
-        {"no row past max_tokens", {{SEQ(5, 5, 5), .end = 5}}, ROOMY(8), {0}, NONE},
-        {"a recomputed reply runs wide", {{SEQ(2, 30, 4), .end = 99}}, ROOMY(64), {26}, NONE},
-        {"--parallel", {{DECODE(5)}, {PROMPT(2)}, {PROMPT(2)}}, {8, 2, 100, 0}, {1, 2, 0}, NONE},
-        {"a paused request leaves its place",
-         {{DECODE(5), .is_paused = true}, {PROMPT(2)}},
-         {8, 1, 100, 0},
-         {0, 2},
-         NONE},
-        {"a settling request keeps its place",
-         {{DECODE(64), .is_settling = true}, {PROMPT(2)}},
-         {8, 1, 100, 0},
-         {0, 0},
-         NONE},
+         {{PROMPT, .settings.chunk = 3}, {PROMPT, .settings.chunk = 99}},
+         {90, 90},
+         8,
+         8,
+         {3, 5}},
+        {"a recomputed reply runs wide", {{DECODE}}, {26}, 64, 8, {26}},
+        {"--parallel", {{DECODE}, {PROMPT}, {PROMPT}}, {1, 2, 2}, 8, 2, {1, 2, 0}},
         {"the path that waited longest",
-         {{DECODE(5), .last_step = 9}, {DECODE(5), .last_step = 8, .path.plain = true}, {PROMPT(4)}},
-         ROOMY(8),
-         {0, 1, 0},
-         NONE},
+         {{DECODE, .last_step = 9}, {DECODE, .last_step = 8, .settings.path.plain = true}, {PROMPT}},
+         {1, 1, 4},
+         8,
+         8,
+         {0, 1, 0}},
         {"unlike threads",
-         {{PROMPT(2), .path.threads = 1}, {PROMPT(2)}, {PROMPT(2), .path.threads = 1}},
-         ROOMY(8),
-         {2, 0, 2},
-         NONE},
-        {"a prompt waits until all of it fits, and is not overtaken",
-         {{DECODE(5)}, {PROMPT(200)}, {PROMPT(2)}},
-         {8, 8, 3, 0},
-         {1, 0, 0},
-         NONE},
-        {"a newcomer leaves room to grow", {{DECODE(5)}, {PROMPT(2)}}, {8, 8, 1, 0}, {1, 0}, NONE},
-        {"the youngest gives way", {{DECODE(64)}, {DECODE(5)}, {DECODE(5)}}, {8, 8, 0, 0}, {0}, 2},
-        {"a paused one gives way first",
-         {{DECODE(5), .is_paused = true}, {DECODE(64)}, {DECODE(5)}},
-         {8, 8, 0, 0},
-         {0},
-         0},
-        {"a paused one cannot block the queue",
-         {{DECODE(5), .is_paused = true}, {PROMPT(2)}},
-         {8, 8, 0, 0},
-         {0},
-         0},
-        {"the youngest waits for its page", {{DECODE(5)}, {DECODE(64)}}, {8, 8, 0, 0}, {1, 0}, NONE},
-        {"draining pages are waited for", {{DECODE(64)}, {DECODE(5)}}, {8, 8, 0, 1}, {0, 1}, NONE},
-        {"so are those of a last step",
-         {{DECODE(64)}, {SEQ(5, 5, 5), .end = 5}, {DECODE(5)}},
-         {8, 8, 0, 0},
-         {0, 0, 1},
-         NONE},
+         {{PROMPT, .settings.path.threads = 1}, {PROMPT}, {PROMPT, .settings.path.threads = 1}},
+         {2, 2, 2},
+         8,
+         8,
+         {2, 0, 2}},
     };
     for (size_t c = 0; c < LKS_COUNT(cases); c++) {
         const lks_seq *seqs[MOST];
         uint32_t rows[MOST];
-        size_t n = 0;
-        for (; n < MOST && cases[c].seqs[n].end > 0; n++)
-            seqs[n] = &cases[c].seqs[n];
-        size_t victim = lks_sched_plan(seqs, n, cases[c].limits, rows);
-        EXPECT(victim == cases[c].victim, "%s: victim %zd", cases[c].name, victim);
-        for (size_t i = 0; victim == NONE && i < n; i++)
+        for (size_t i = 0; i < MOST; i++) {
+            seqs[i] = &cases[c].seqs[i];
+            rows[i] = cases[c].ready[i];
+        }
+        lks_sched_plan(seqs, MOST, cases[c].chunk, cases[c].parallel, rows);
+        for (size_t i = 0; i < MOST; i++)
             EXPECT(rows[i] == cases[c].rows[i], "%s: sequence %zu got %u rows", cases[c].name, i, rows[i]);
     }
 }
 
+typedef struct {
+    uint32_t n_prompt;
+    enum { NEW, PREFILLED, PAUSED } state; /* the last two have sampled their first token */
+} arrival;
+
+static lks_seq *add(lks_sched *sched, arrival one, uint32_t number) {
+    static const uint32_t tokens[256];
+    lks_seq_settings settings = {.n_prompt = one.n_prompt, .end = 256, .root = {number, 0}};
+    lks_seq *seq = lks_sched_add(sched, sched, &settings, tokens);
+    if (one.state == NEW)
+        return seq;
+    lks_sched_advance(sched);
+    assert_non_null(lks_sched_begin_step(sched));
+    lks_sched_add_token(seq, tokens);
+    lks_sched_end_stage(sched, 0);
+    seq->next_output++;
+    seq->is_paused = true;
+    return seq;
+}
+
+static void test_who_gets_pages(void **state) {
+    (void)state;
+    static const struct {
+        const char *name;
+        arrival arrivals[MOST];
+        uint32_t n_slots, parallel, pages[MOST];
+    } cases[] = {
+        {"a prompt waits until all of it fits, and is not overtaken",
+         {{5, PREFILLED}, {200, NEW}, {2, NEW}},
+         4,
+         8,
+         {1, 0, 0}},
+        {"a newcomer leaves room to grow", {{130, PREFILLED}, {2, NEW}}, 4, 8, {3, 0}},
+        {"a paused request leaves its place", {{5, PAUSED}, {2, NEW}, {2, NEW}}, 8, 1, {1, 1, 0}},
+        {"the youngest gives way", {{128, PREFILLED}, {5, PREFILLED}, {5, PREFILLED}}, 4, 8, {3, 1, 0}},
+        {"a paused one gives way first", {{5, PAUSED}, {128, PREFILLED}, {5, PREFILLED}}, 4, 8, {0, 3, 1}},
+        {"a paused one cannot block the line", {{200, PAUSED}, {2, NEW}}, 4, 8, {0, 1}},
+        {"the youngest waits for its page", {{130, PREFILLED}, {64, PREFILLED}}, 4, 8, {3, 1}},
+    };
+    for (size_t c = 0; c < LKS_COUNT(cases); c++) {
+        lks_layout layout = {
+            .workers = {{.n_layers = 1, .segments = 1}},
+            .n_workers = 1,
+            .lanes =
+                {{.roles = LKS_ROLE_PREFILL | LKS_ROLE_VERIFY, .n_stages = 1, .workers = 1, .chunk = 256}},
+            .n_lanes = 1,
+            .all_segments = 1,
+            .arena_slots = cases[c].n_slots,
+            .context = 256,
+            .parallel = cases[c].parallel,
+        };
+        lks_sched *sched;
+        assert_true(lks_sched_open(&sched, &layout, (lks_disk_index){0}, NULL));
+        lks_seq *seqs[MOST];
+        uint32_t n = 0;
+        for (; n < MOST && cases[c].arrivals[n].n_prompt; n++)
+            seqs[n] = add(sched, cases[c].arrivals[n], n);
+        for (uint32_t i = 0; i < n; i++)
+            seqs[i]->is_paused = cases[c].arrivals[i].state == PAUSED;
+        lks_sched_advance(sched);
+        for (uint32_t i = 0; i < n; i++)
+            EXPECT(seqs[i]->n_pages == cases[c].pages[i], "%s: sequence %u has %u pages", cases[c].name, i,
+                   seqs[i]->n_pages);
+        lks_sched_close(sched);
+    }
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(test_plans)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(test_plans), cmocka_unit_test(test_who_gets_pages)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

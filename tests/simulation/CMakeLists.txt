@@ -1,0 +1,1 @@
+lks_add_test(test_simulation SOURCES audit.c clients.c devices.c test_simulation.c LIBRARIES lks_sched)

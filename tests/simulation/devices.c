@@ -1,0 +1,234 @@
+/* Workers and a disk that do what they are told, at their own pace, and fail now and then. */
+#include "tests/simulation/world.h"
+
+#include <string.h>
+
+#define GARBAGE 0xBAD
+
+static page *slot_of(world *w, uint32_t index, uint32_t slot) {
+    uint32_t device_slots = w->layout.workers[index].device_slots;
+    EXPECT(slot < (device_slots ? device_slots : w->layout.arena_slots), "slot %u does not exist", slot);
+    return device_slots ? &w->workers[index].slots[slot] : &w->arena[slot];
+}
+
+/* ---- Steps ---- */
+
+static void record_job(sent_job *sent, const lks_sched_job *job, const lks_sched_step *step) {
+    const lks_seq *seq = job->seq;
+    const client *c = seq->owner;
+    uint32_t end = job->position + job->n_rows;
+    EXPECT(!seq->is_paused && seq->settings.path.threads == step->path.threads, "it is in the wrong step");
+    EXPECT(job->n_rows > 0 && (!seq->settings.chunk || job->n_rows <= seq->settings.chunk), "%u rows",
+           job->n_rows);
+    EXPECT(end <= seq->settings.end, "rows past the end");
+    EXPECT(job->feedback == LKS_NO_FEEDBACK
+               ? end <= seq->n_known
+               : job->position == seq->n_known && job->n_rows == 1 && step->is_at_last_stage,
+           "a row without a token");
+    *sent = (sent_job){*job, c->request, job->position <= c->poison && c->poison < end, {0}, {0}};
+    for (uint32_t p = 0, edge = LKS_PAGE_ROWS; p < lks_pages_for(end); p++, edge += LKS_PAGE_ROWS) {
+        sent->before[p] = c->hashes[job->position < edge ? job->position : edge];
+        sent->after[p] = c->hashes[end < edge ? end : edge];
+    }
+}
+
+static void send_to_stage(world *w, const lks_sched_step *step) {
+    worker *to = &w->workers[step->worker];
+    EXPECT(!to->is_down && to->n_steps < MOST_STEPS, "worker %u cannot take a step", step->worker);
+    to->steps[to->n_steps++] = step->index;
+    memcpy(to->tables[step->index], step->slots, step->n_slots * sizeof *step->slots);
+}
+
+static void send_step(world *w, const lks_sched_step *step) {
+    sent_step *sent = &w->steps[step->index];
+    EXPECT(!sent->is_under_way && step->n_jobs <= w->layout.parallel, "too many steps or jobs");
+    for (size_t i = 0; i < MOST_STEPS && !step->is_at_last_stage; i++)
+        EXPECT(!w->steps[i].is_under_way || w->steps[i].handoff != step->handoff,
+               "a hand-off buffer is shared");
+    uint32_t n_rows = 0;
+    for (uint32_t j = 0; j < step->n_jobs; j++) {
+        record_job(&sent->jobs[j], &step->jobs[j], step);
+        n_rows += step->jobs[j].n_rows;
+    }
+    EXPECT(n_rows <= w->layout.lanes[0].chunk || n_rows <= w->layout.parallel, "%u rows in a step", n_rows);
+    sent->n_jobs = step->n_jobs;
+    sent->handoff = step->handoff;
+    sent->is_under_way = true;
+    send_to_stage(w, step);
+}
+
+static void run_job(world *w, uint32_t index, const sent_job *sent, const uint32_t *slots) {
+    const lks_layout_worker *shape = &w->layout.workers[index];
+    const lks_sched_job *job = &sent->job;
+    if (job->feedback != LKS_NO_FEEDBACK) {
+        const sent_step *last = &w->workers[index].last_run;
+        const sent_job *source = &last->jobs[job->feedback];
+        EXPECT(job->feedback < last->n_jobs && source->request == sent->request &&
+                   source->job.position + source->job.n_rows == job->position,
+               "feedback from the wrong job");
+    }
+    for (uint32_t p = 0; p < lks_pages_for(job->position + job->n_rows); p++) {
+        for (uint32_t layer = shape->first_layer; layer < shape->first_layer + shape->n_layers; layer++) {
+            uint64_t *rows = &slot_of(w, index, slots[p])->layers[layer];
+            EXPECT(job->position <= p * LKS_PAGE_ROWS || *rows == sent->before[p] + layer,
+                   "request %u reads wrong rows in page %u, layer %u", sent->request, p, layer);
+            *rows = sent->after[p] + layer;
+        }
+    }
+}
+
+static void run_step(world *w, uint32_t index) {
+    worker *self = &w->workers[index];
+    const sent_step *step = &w->steps[self->steps[self->n_run]];
+    const uint32_t *slots = self->tables[self->steps[self->n_run++]];
+    for (const sent_job *sent = step->jobs; sent < step->jobs + step->n_jobs; sent++) {
+        if (sent->is_poisoned) {
+            kill_worker(w, index, false);
+            return;
+        }
+        run_job(w, index, sent, slots);
+        slots += lks_pages_for(sent->job.position + sent->job.n_rows);
+    }
+    self->last_run = *step;
+}
+
+static void end_stage(world *w, uint32_t index) {
+    worker *self = &w->workers[index];
+    const lks_sched_step *step = lks_sched_step_at(w->sched, index, 0);
+    EXPECT(step && step->index == self->steps[0], "the steps of worker %u are out of order", index);
+    for (uint32_t j = 0; step->is_at_last_stage && j < step->n_jobs; j++)
+        take_outputs(w, &step->jobs[j]);
+    const lks_sched_step *next = lks_sched_end_stage(w->sched, index).next;
+    w->steps[self->steps[0]].is_under_way = next != NULL;
+    memmove(self->steps, self->steps + 1, --self->n_steps * sizeof *self->steps);
+    self->n_run--;
+    if (next)
+        send_to_stage(w, next);
+}
+
+/* ---- Copies ---- */
+
+/* A copy reads its source at any time between its start and its end, so that may not change. */
+static void move_pages(world *w, uint32_t index, uint32_t at, bool is_ending) {
+    worker *self = &w->workers[index];
+    const lks_layout_worker *shape = &w->layout.workers[index];
+    const lks_sched_copy *copy = &self->copies[at];
+    size_t bytes = shape->n_layers * sizeof(uint64_t);
+    for (uint32_t i = 0; i < copy->n_pages; i++) {
+        uint64_t *device = slot_of(w, index, copy->pages[i].device_slot)->layers + shape->first_layer;
+        uint64_t *arena = w->arena[copy->pages[i].arena_slot].layers + shape->first_layer;
+        uint64_t *source = copy->to_arena ? device : arena, *seen = self->sources[at][i].layers;
+        EXPECT(!is_ending || memcmp(seen, source, bytes) == 0, "a page changed under its copy");
+        memcpy(!is_ending ? seen : copy->to_arena ? arena : device, source, bytes);
+    }
+}
+
+static void end_copy(world *w, uint32_t index) {
+    worker *self = &w->workers[index];
+    move_pages(w, index, 0, true);
+    self->n_copies--;
+    memmove(self->copies, self->copies + 1, self->n_copies * sizeof *self->copies);
+    memmove(self->sources, self->sources + 1, self->n_copies * sizeof *self->sources);
+    lks_sched_end_copy(w->sched, index);
+}
+
+/* ---- The disk ---- */
+
+static disk_entry *place_of(world *w, lks_digest key) {
+    return &w->disk[key.low % DISK_ENTRIES];
+}
+
+bool disk_has(void *context, lks_digest key) {
+    const disk_entry *entry = place_of(context, key);
+    return entry->is_there && lks_same_digest(entry->key, key);
+}
+
+static void end_disk_task(world *w, uint32_t at) {
+    disk_task task = w->tasks[at];
+    w->tasks[at] = w->tasks[--w->n_tasks];
+    page *in_arena = &w->arena[task.page.arena_slot];
+    disk_entry *entry = place_of(w, task.page.key);
+    if (task.is_write) {
+        EXPECT(memcmp(in_arena, &task.source, sizeof *in_arena) == 0, "a page changed while it was written");
+        if (!one_in(w, 10))
+            *entry = (disk_entry){task.page.key, *in_arena, true, one_in(w, 10)};
+        lks_sched_end_write(w->sched, task.page.arena_slot);
+        return;
+    }
+    bool is_found = disk_has(w, task.page.key), succeeded = is_found && !entry->is_damaged;
+    if (succeeded)
+        *in_arena = entry->content;
+    else if (is_found)
+        entry->is_there = false;
+    ++*(succeeded ? &w->tally->reads : &w->tally->damaged);
+    lks_sched_end_read(w->sched, task.page.arena_slot, succeeded);
+}
+
+/* ---- All of them ---- */
+
+void dispatch(world *w) {
+    lks_sched_advance(w->sched);
+    for (const lks_sched_step *step; (step = lks_sched_begin_step(w->sched));)
+        send_step(w, step);
+    for (uint32_t i = 0; i < w->layout.n_workers; i++) {
+        worker *self = &w->workers[i];
+        for (lks_sched_copy copy; lks_sched_begin_copy(w->sched, i, &copy);) {
+            EXPECT(!self->is_down && self->n_copies < LKS_COPIES_IN_FLIGHT, "worker %u cannot copy", i);
+            self->copies[self->n_copies] = copy;
+            move_pages(w, i, self->n_copies++, false);
+        }
+    }
+    lks_disk_page asked;
+    while (lks_sched_begin_read(w->sched, &asked)) {
+        w->arena[asked.arena_slot] = (page){{GARBAGE}};
+        w->tasks[w->n_tasks++] = (disk_task){.page = asked};
+    }
+    while (lks_sched_begin_write(w->sched, &asked))
+        w->tasks[w->n_tasks++] = (disk_task){asked, true, w->arena[asked.arena_slot]};
+}
+
+static bool has_only(const world *w, const worker *self, const client *c) {
+    for (uint32_t i = 0; i < self->n_steps; i++)
+        for (uint32_t j = 0; j < w->steps[self->steps[i]].n_jobs; j++)
+            if (w->steps[self->steps[i]].jobs[j].request != c->request)
+                return false;
+    return self->n_steps > 0;
+}
+
+void kill_worker(world *w, uint32_t index, bool is_random) {
+    worker *self = &w->workers[index];
+    for (client *c = w->clients; c < w->clients + CLIENTS; c++)
+        c->n_mishaps += is_random && has_only(w, self, c);
+    for (uint32_t i = 0; i < self->n_steps; i++)
+        w->steps[self->steps[i]].is_under_way = false;
+    *self = (worker){.is_down = true};
+    w->tally->deaths++;
+    lks_sched_lose_worker(w->sched, index);
+    for (client *c = w->clients; c < w->clients + CLIENTS; c++) {
+        if (!c->seq || !lks_sched_is_fatal(c->seq))
+            continue;
+        EXPECT(c->poison != NO_POISON || c->n_mishaps >= LKS_FATAL_DEATHS, "request %u is innocent",
+               c->request);
+        w->tally->fatal++;
+        leave(w, c);
+    }
+}
+
+void let_devices_act(world *w) {
+    uint32_t index = random_below(&w->seed, w->layout.n_workers);
+    worker *self = &w->workers[index];
+    if (self->is_down && one_in(w, 20)) {
+        self->is_down = false;
+        lks_sched_regain_worker(w->sched, index);
+    }
+    if (self->n_run < self->n_steps && !one_in(w, 3))
+        run_step(w, index);
+    if (self->n_run > 0 && !one_in(w, 3))
+        end_stage(w, index);
+    if (self->n_copies > 0 && one_in(w, 3))
+        end_copy(w, index);
+    if (w->n_tasks > 0 && one_in(w, 3))
+        end_disk_task(w, random_below(&w->seed, w->n_tasks));
+    if (!one_in(w, 4))
+        dispatch(w);
+}
