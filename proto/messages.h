@@ -19,7 +19,8 @@
 #include "proto/vocabulary.h"
 
 /* A worker starts as `lockstep-worker-NAME FOLDER DAEMON_PID`, with the arena open at LKS_ARENA_FD. From its
- * start, a thread of its own writes a byte to LKS_PULSE_FD every LKS_PULSE_MS. */
+ * start, a thread of its own writes a byte to LKS_PULSE_FD every LKS_PULSE_MS. Its standard input ends when
+ * the sockets are in FOLDER. */
 #define LKS_ARENA_FD 3
 #define LKS_PULSE_FD 4
 #define LKS_PULSE_MS 250
@@ -48,7 +49,7 @@ typedef enum {
 typedef struct {
     uint32_t device_index, threads, log_level;
     uint32_t n_sharing; /* workers on this device, at least 1: they divide the default threads among them */
-    char math[16]; /* empty: whichever the device has */
+    char math[16];      /* empty: whichever the device has */
     char model[LKS_PATH_BYTES], quant[16];
     uint32_t chunk, context; /* 0: the device's default, the model's limit */
     uint32_t parallel;
@@ -75,7 +76,8 @@ typedef struct {
     uint32_t chunk; /* the row budget that the worker has room for */
     uint64_t parameters, page_bytes, weight_bytes, bytes_per_token;
     lks_buffer layers; /* lks_layer_size */
-    /* What comes with the first layer and with the last, and how much of that is one table that they share. */
+    /* What comes with the first layer and with the last, and how much of that is one table that they share.
+     */
     uint64_t first_bytes, last_bytes, tied_bytes;
     uint64_t scratch_bytes;     /* all device memory but weights and pages */
     uint64_t handoff_row_bytes; /* what one row takes from a layer range to the next */
@@ -83,8 +85,8 @@ typedef struct {
     lks_vocabulary vocabulary;
 } lks_model_message;
 
-/* The arena holds arena_slots whole pages, and hand-off buffers from there to arena_bytes. A device slot holds
- * only this worker's layers of a page. */
+/* The arena holds arena_slots whole pages, and hand-off buffers from there to arena_bytes. A device slot
+ * holds only this worker's layers of a page. */
 typedef struct {
     uint32_t first_layer, n_layers; /* no layers: it loads nothing, and gets no step or copy */
     uint32_t arena_slots, device_slots;
@@ -144,7 +146,7 @@ typedef struct {
 typedef struct {
     uint64_t id;
     lks_kernel_path path;
-    uint64_t handoff; /* the buffer's offset in the arena */
+    uint64_t handoff;  /* the buffer's offset in the arena */
     lks_buffer jobs;   /* lks_job */
     lks_buffer tokens; /* uint32_t: n_rows a job */
     lks_buffer slots;  /* uint32_t: a job's pages, from position 0 to its last row; jobs may share some */

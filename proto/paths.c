@@ -1,9 +1,11 @@
 #include "proto/paths.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -56,12 +58,21 @@ bool lks_default_socket(char *path, size_t size, lks_error *err) {
     return in_runtime_folder(path, size, "lockstep.sock", err);
 }
 
+bool lks_name_private_folder(char *path, size_t size, lks_error *err) {
+    uint32_t number;
+    char name[16];
+    if (getrandom(&number, sizeof number, 0) != sizeof number)
+        return lks_fail(err, LKS_EIO, "cannot draw a folder's name: %s", strerror(errno));
+    snprintf(name, sizeof name, "%08" PRIx32, number);
+    return in_runtime_folder(path, size, name, err);
+}
+
+bool lks_make_private_folder(const char *path, lks_error *err) {
+    return mkdir(path, 0700) == 0 || lks_fail(err, LKS_EIO, "cannot create %s: %s", path, strerror(errno));
+}
+
 bool lks_private_folder(char *path, size_t size, lks_error *err) {
-    if (!in_runtime_folder(path, size, "XXXXXX", err))
-        return false;
-    if (!mkdtemp(path))
-        return lks_fail(err, LKS_EIO, "cannot create %s: %s", path, strerror(errno));
-    return true;
+    return lks_name_private_folder(path, size, err) && lks_make_private_folder(path, err);
 }
 
 bool lks_sibling_program(char *path, size_t size, const char *name, lks_error *err) {

@@ -17,6 +17,9 @@ bool lks_default_socket(char *path, size_t size, lks_error *err);
 /* Creates a new 0700 folder in the runtime folder, short enough to hold sockets with names of up to 32 bytes.
  * The caller removes it. */
 bool lks_private_folder(char *path, size_t size, lks_error *err);
+/* The same in two parts. */
+bool lks_name_private_folder(char *path, size_t size, lks_error *err);
+bool lks_make_private_folder(const char *path, lks_error *err);
 /* The program `name` in the folder of the running executable. Fails if it is not there. */
 bool lks_sibling_program(char *path, size_t size, const char *name, lks_error *err);
 

@@ -117,6 +117,8 @@ static void leave_at_once(void) {
  * whenever either is killed. */
 static bool connect_to_daemon(worker *self, const char *folder, long daemon_pid) {
     lks_error err;
+    for (char byte; read(STDIN_FILENO, &byte, 1) > 0;) {
+    }
     bool connected = lks_link_dial(&self->copies, folder, LKS_COPIES_SOCKET, &err) &&
                      lks_link_dial(&self->jobs, folder, LKS_JOBS_SOCKET, &err);
     lks_link_remove_folder(folder);

@@ -111,7 +111,7 @@ static void on_child_exit(uv_process_t *child, int64_t status, int signal_number
 
 static bool open_links(lks_process *process, uv_loop_t *loop, lks_error *err) {
     static const char *const names[LKS_CHANNELS] = {LKS_JOBS_SOCKET, LKS_COPIES_SOCKET};
-    if (!lks_private_folder(process->folder, sizeof process->folder, err)) {
+    if (!lks_make_private_folder(process->folder, err)) {
         process->folder[0] = '\0';
         return false;
     }
@@ -127,7 +127,8 @@ static bool open_links(lks_process *process, uv_loop_t *loop, lks_error *err) {
     return true;
 }
 
-static bool spawn(lks_process *process, uv_loop_t *loop, const char *program, int arena_fd, lks_error *err) {
+static bool spawn(lks_process *process, uv_loop_t *loop, const char *program, int arena_fd, int gate_fd,
+                  lks_error *err) {
     int pulse[2];
     if (pipe2(pulse, O_CLOEXEC) != 0)
         return lks_fail(err, LKS_EIO, "cannot make a pipe for a worker: %s", strerror(errno));
@@ -137,6 +138,7 @@ static bool spawn(lks_process *process, uv_loop_t *loop, const char *program, in
     snprintf(pid, sizeof pid, "%d", (int)getpid());
     char *arguments[] = {(char *)program, process->folder, pid, NULL};
     uv_stdio_container_t streams[] = {
+        [STDIN_FILENO] = {.flags = UV_INHERIT_FD, .data.fd = gate_fd},
         [STDERR_FILENO] = {.flags = UV_INHERIT_FD, .data.fd = STDERR_FILENO},
         [LKS_ARENA_FD] = {.flags = UV_INHERIT_FD, .data.fd = arena_fd},
         [LKS_PULSE_FD] = {.flags = UV_INHERIT_FD, .data.fd = pulse[1]},
@@ -155,6 +157,22 @@ static bool spawn(lks_process *process, uv_loop_t *loop, const char *program, in
     return status == 0 || lks_fail(err, LKS_EIO, "cannot start %s: %s", program, uv_strerror(status));
 }
 
+/* The folder is made only once the worker is there to remove it, so none is left if the daemon is killed. */
+static bool launch(lks_process *process, uv_loop_t *loop, const char *program, int arena_fd, lks_error *err) {
+    int gate[2];
+    if (!lks_name_private_folder(process->folder, sizeof process->folder, err))
+        return false;
+    if (pipe2(gate, O_CLOEXEC) != 0)
+        return lks_fail(err, LKS_EIO, "cannot make a pipe for a worker: %s", strerror(errno));
+    bool has_started = spawn(process, loop, program, arena_fd, gate[0], err);
+    lks_error cause;
+    if (has_started && !open_links(process, loop, &cause))
+        kill_for(process, &cause, LKS_ENDING_REFUSED);
+    close(gate[0]);
+    close(gate[1]);
+    return has_started;
+}
+
 bool lks_process_start(lks_process **out, uv_loop_t *loop, const char *program, const char *name,
                        int arena_fd, lks_process_events events, lks_error *err) {
     lks_process *process = *out = calloc(1, sizeof *process);
@@ -165,7 +183,7 @@ bool lks_process_start(lks_process **out, uv_loop_t *loop, const char *program, 
     process->pulse_fd = -1;
     uv_timer_init(loop, &process->deadline);
     process->deadline.data = process;
-    if (open_links(process, loop, err) && spawn(process, loop, program, arena_fd, err))
+    if (launch(process, loop, program, arena_fd, err))
         return true;
     release(process);
     *out = NULL;
@@ -178,12 +196,14 @@ int lks_process_pid(const lks_process *process) {
 
 void lks_process_send(lks_process *process, lks_channel channel, lks_message_kind kind, const void *message) {
     lks_error err;
-    if (!lks_link_send(process->links[channel], kind, message, &err))
+    if (!lks_process_is_dying(process) && !lks_link_send(process->links[channel], kind, message, &err))
         kill_for(process, &err, LKS_ENDING_REFUSED);
 }
 
 void lks_process_hold(lks_process *process, bool is_held) {
     uv_poll_t *poll = &process->polls[LKS_CHANNEL_JOBS];
+    if (process->n_polls <= LKS_CHANNEL_JOBS)
+        return;
     if (is_held)
         uv_poll_stop(poll);
     else if (!uv_is_active((uv_handle_t *)poll))

@@ -121,6 +121,7 @@ class Worker:
             arguments = map(str, (arena.fd, pulse, program, folder, os.getpid()))
             self.process = subprocess.Popen(
                 [sys.executable, "-IS", "-c", LAUNCHER, *arguments],
+                stdin=subprocess.DEVNULL,
                 pass_fds=(arena.fd, pulse),
                 stderr=stack.enter_context(self.log_path.open("w")),
                 env={**os.environ, "MIRROR_CONTROLS": str(controls)},
