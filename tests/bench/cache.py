@@ -99,7 +99,8 @@ class Bench:
                 f"{model.name} on {status['workers'][0]['device_name']}\n\n| what | result |\n| --- | --- |"
             )
             self.layout_prompt = self.prompt(self.short)
-            self.digests = self.measure_layout(daemon, "one worker", self.layout_prompt, DECODE_TOKENS // 2)
+            self.digests = None
+            self.attempt("one worker", self.one_worker, daemon)
 
     def prompt(self, length: int) -> list[int]:
         return self.random.choices(range(self.facts["vocabulary"]), k=length)
@@ -227,6 +228,9 @@ class Bench:
         show(name, f"{prefill}, decode at {stream.decode_rate:,.1f}; {rows} rows")
         return reply["sequences"][0]["digests"]
 
+    def one_worker(self, daemon: Daemon) -> None:
+        self.digests = self.measure_layout(daemon, "one worker", self.layout_prompt, DECODE_TOKENS // 2)
+
     def layout(self, daemon: Daemon, name: str, is_mixed: bool) -> None:
         daemon.wait_until_ready()
         if is_mixed:
@@ -259,6 +263,16 @@ class Bench:
                 self.attempt(name, self.layout, daemon, name, "CPU" in name)
 
 
+def limit_time(seconds: float) -> None:
+    """A stream that hangs is kept alive by its daemon, so no socket would time out."""
+
+    def give_up(*_: object) -> None:
+        raise RuntimeError(f"no end after {seconds} s")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
+
+
 def main() -> None:
     parts = {
         "write-through": Bench.write_through,
@@ -274,15 +288,19 @@ def main() -> None:
         "--tokens", type=int, default=8192, help="of the long prompt; the short one has a quarter"
     )
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--patience", type=float, default=60, help="seconds for each part")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         model = args.model or Path(scratch) / "8b-Q4_K_M.gguf"
         if not model.exists():
             random_gguf.write(model, "8b", "Q4_K_M")
+        limit_time(args.patience)
         began, bench = time.monotonic(), Bench(args, model)
         for name in args.parts:
+            limit_time(args.patience)
             bench.attempt(name, parts[name], bench)
+        limit_time(0)
     print(f"\n{bench.failures} failures in {time.monotonic() - began:.0f} s")
     sys.exit(bench.failures > 0)
 

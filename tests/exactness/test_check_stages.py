@@ -59,6 +59,13 @@ def test_every_stage_is_taken_from_any_layout(rig, tmp_path, workers):
     assert not (tmp_path / "mine").exists() and set(runtime.glob("lockstep/*")) == before
 
 
+def test_unlike_arithmetics_are_checked_only_in_their_own_layout(rig):
+    rig.set("math")
+    paths = check(rig, rig.model, *QUICK, "--worker=cuda:0,layers=0-0", "--worker=cpu,layers=1-1")
+    assert named(paths, "equal") >= CACHE | (PRIVATE - LAYOUTS) | {"decoding 3 requests at once"}
+    assert all("arithmetics differ" in paths[name]["reason"] for name in LAYOUTS)
+
+
 def test_spoilt_copies_show_on_the_paths_that_read_them(rig):
     rig.set("spoil-stores")
     paths = check(rig, rig.model, *QUICK, status=1)
