@@ -114,6 +114,9 @@ void lks_pages_grow(lks_sched *sched, lks_seq *seq, uint32_t n_pages);
 bool lks_pages_fetch(lks_sched *sched, lks_seq *seq);
 /* Puts its full pages in the cache, and writes them through. */
 void lks_pages_publish(lks_sched *sched, lks_seq *seq);
+bool lks_pages_are_in_arena(const lks_seq *seq);
+/* Where its lane does not compute in the arena. It writes them through again when there is room. */
+void lks_pages_release_copies(lks_sched *sched, lks_seq *seq);
 void lks_pages_release(lks_sched *sched, lks_seq *seq);
 
 /* copies.c */

@@ -52,8 +52,10 @@ static bool takes_a_slot(const lks_kv_pool *pool, uint32_t slot) {
 void lks_pages_survey(const lks_sched *sched, const lks_seq *seq, uint32_t index, lks_survey *survey) {
     const lks_lane_state *lane = &sched->lanes[index];
     /* Where the arena is only a copy it may be small, so a hit is cut to fit and never waits for it. */
-    uint32_t arena_room =
-        lane->homes[0].segments ? UINT32_MAX : lks_kv_pool_counts(sched->pools[LKS_ARENA]).available;
+    uint32_t arena_room = lane->homes[0].segments ? UINT32_MAX
+                          : sched->short_pools >> LKS_ARENA & 1
+                              ? 0
+                              : lks_kv_pool_counts(sched->pools[LKS_ARENA]).available;
     *survey = (lks_survey){0};
     for (whereabouts at; survey->n_found < seq->next_output / LKS_PAGE_ROWS; survey->n_found++) {
         if (!locate(sched, lane, seq->keys[survey->n_found], &at))
@@ -190,18 +192,32 @@ static void leave_in_cache(lks_kv_pool *pool, uint32_t slot, const lks_seq *seq,
 }
 
 /* The last pages go first, so that they are evicted first: a page is useless without those before it. */
-void lks_pages_release(lks_sched *sched, lks_seq *seq) {
-    const lks_lane_state *lane = &sched->lanes[seq->lane];
-    for (uint32_t h = 0; h < lane->n_homes; h++) {
-        for (uint32_t page = seq->n_pages; page-- > 0;) {
-            uint32_t slot = lks_table(seq, h)[page];
-            if (slot == LKS_NO_SLOT)
-                continue;
-            if (page < seq->n_published)
-                leave_in_cache(pool_of(sched, lane, h), slot, seq, page);
-            lks_kv_pool_drop(pool_of(sched, lane, h), slot);
-        }
+static void release_home(lks_sched *sched, lks_seq *seq, uint32_t home) {
+    lks_kv_pool *pool = pool_of(sched, &sched->lanes[seq->lane], home);
+    for (uint32_t page = seq->n_pages, *table = lks_table(seq, home); page-- > 0; table[page] = LKS_NO_SLOT) {
+        if (table[page] == LKS_NO_SLOT)
+            continue;
+        if (page < seq->n_published)
+            leave_in_cache(pool, table[page], seq, page);
+        lks_kv_pool_drop(pool, table[page]);
     }
+}
+
+bool lks_pages_are_in_arena(const lks_seq *seq) {
+    for (uint32_t page = 0; page < seq->n_pages; page++)
+        if (lks_table(seq, 0)[page] != LKS_NO_SLOT)
+            return true;
+    return false;
+}
+
+void lks_pages_release_copies(lks_sched *sched, lks_seq *seq) {
+    release_home(sched, seq, 0);
+    seq->n_backed = 0;
+}
+
+void lks_pages_release(lks_sched *sched, lks_seq *seq) {
+    for (uint32_t h = 0; h < sched->lanes[seq->lane].n_homes; h++)
+        release_home(sched, seq, h);
     seq->n_pages = seq->n_found = seq->n_arrived = seq->n_published = seq->n_backed = 0;
     seq->n_sent = seq->n_computed = 0;
 }

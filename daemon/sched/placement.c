@@ -9,6 +9,7 @@
 /* What the pass has seen of the sequences before the present one. */
 typedef struct {
     uint32_t n_growing[LKS_POOLS];
+    lks_pool_set closed; /* those of a lane that one waits for: a newcomer there would soon be preempted */
     bool is_hand_over_blocked;
 } older_ones;
 
@@ -32,34 +33,55 @@ static bool generates(const lks_seq *seq) {
     return seq->settings.end > seq->settings.n_prompt;
 }
 
-/* ---- Making room ---- */
-
-static bool holds(const lks_sched *sched, const lks_seq *seq, lks_pool_set pools) {
-    return seq->lane != LKS_NO_LANE && (pools & (sched->lanes[seq->lane].computes_in | 1u << LKS_ARENA));
+static bool is_at_stop(const lks_seq *seq) {
+    return seq->n_computed == seq->stop && seq->stop < seq->settings.end && seq->n_arrived == seq->n_found;
 }
 
-/* Preempts one sequence and returns true, or else has the needy one wait. */
-static bool make_room(lks_sched *sched, size_t needy, lks_pool_set lacking) {
-    lks_seq *paused = NULL, *younger = NULL;
-    bool is_room_coming = false;
-    for (uint32_t p = 0; p < LKS_POOLS; p++)
-        is_room_coming |= (lacking >> p & 1) && lks_kv_pool_counts(sched->pools[p]).draining > 0;
+/* ---- Making room ---- */
+
+static bool computes_in(const lks_sched *sched, const lks_seq *seq, lks_pool_set pools) {
+    return (sched->lanes[seq->lane].computes_in & pools) != 0;
+}
+
+static bool holds(const lks_sched *sched, const lks_seq *seq, lks_pool_set pools) {
+    return seq->lane != LKS_NO_LANE &&
+           (computes_in(sched, seq, pools) || ((pools >> LKS_ARENA & 1) && lks_pages_are_in_arena(seq)));
+}
+
+/* An older one that waits to be handed over gives way to one that grows, whose place it may be waiting for.
+ */
+static lks_seq *choose_victim(const lks_sched *sched, size_t needy, lks_pool_set lacking) {
+    lks_seq *paused = NULL, *youngest = NULL;
+    bool grows = sched->seqs[needy]->lane != LKS_NO_LANE;
     for (size_t i = 0; i < sched->n_seqs; i++) {
         lks_seq *seq = sched->seqs[i];
         if (!holds(sched, seq, lacking))
             continue;
         if (!seq->owner || (seq->n_sent == seq->settings.end && !seq->is_paused))
-            is_room_coming = true;
-        else if (seq->is_paused)
+            return NULL; /* it is about to end */
+        if (seq->is_paused)
             paused = seq;
-        else if (i > needy)
-            younger = seq;
+        else if (i > needy || (grows && is_at_stop(seq)))
+            youngest = seq;
     }
-    if (is_room_coming || !(paused || younger)) {
+    return paused ? paused : youngest;
+}
+
+/* Takes pages from one sequence and returns true, or else has the needy one wait. A sequence for which the
+ * arena is only a copy goes on without that copy, once it has loaded it. */
+static bool make_room(lks_sched *sched, size_t needy, lks_pool_set lacking) {
+    lks_seq *victim = choose_victim(sched, needy, lacking);
+    for (uint32_t p = 0; p < LKS_POOLS; p++)
+        if ((lacking >> p & 1) && lks_kv_pool_counts(sched->pools[p]).draining > 0)
+            victim = NULL;
+    if (victim && (victim->is_paused || computes_in(sched, victim, lacking))) {
+        lks_sched_preempt(sched, victim);
+    } else if (victim && victim->n_arrived == victim->n_found) {
+        lks_pages_release_copies(sched, victim);
+    } else {
         sched->short_pools |= lacking;
         return false;
     }
-    lks_sched_preempt(sched, paused ? paused : younger);
     return true;
 }
 
@@ -73,18 +95,20 @@ static lks_pool_set find_lacking(const lks_sched *sched, const lks_lane_state *l
     return lacking;
 }
 
-static void grow(lks_sched *sched, size_t index) {
+/* False if it has to wait. */
+static bool grow(lks_sched *sched, size_t index) {
     lks_seq *seq = sched->seqs[index];
     const lks_lane_state *lane = &sched->lanes[seq->lane];
     uint32_t n_pages = lks_pages_for(seq->n_sent + lks_rows_ready(sched, seq)), needs[LKS_POOLS];
     if (n_pages <= seq->n_pages || (lane->computes_in & sched->short_pools))
-        return;
+        return n_pages <= seq->n_pages;
     for (size_t p = 0; p < LKS_POOLS; p++)
         needs[p] = n_pages - seq->n_pages;
     for (lks_pool_set lacking; (lacking = find_lacking(sched, lane, needs));)
         if (!make_room(sched, index, lacking))
-            return;
+            return false;
     lks_pages_grow(sched, seq, n_pages);
+    return true;
 }
 
 /* ---- Choosing a lane ---- */
@@ -140,9 +164,9 @@ static lane_load measure(const lks_sched *sched, uint32_t lane) {
     return load;
 }
 
-static bool is_open(const lks_sched *sched, uint32_t index, lane_load load) {
+static bool is_open(const lks_sched *sched, uint32_t index, const older_ones *older, lane_load load) {
     const lks_lane_state *lane = &sched->lanes[index];
-    return lks_covers(sched->up, lane->shape->workers) && !(lane->computes_in & sched->short_pools) &&
+    return lks_covers(sched->up, lane->shape->workers) && !(lane->computes_in & older->closed) &&
            load.seats < sched->layout->parallel;
 }
 
@@ -167,7 +191,7 @@ static bool find_offer(const lks_sched *sched, const lks_seq *seq, const older_o
     unsigned role = 0;
     bool has_offer = false;
     for (uint32_t l = 0; l < sched->layout->n_lanes; l++) {
-        if (!is_open(sched, l, loads[l]))
+        if (!is_open(sched, l, older, loads[l]))
             continue;
         role = role ? role : role_of(sched, seq);
         if (!(sched->lanes[l].shape->roles & role))
@@ -226,9 +250,11 @@ static void admit(lks_sched *sched, size_t index, pass *state) {
             state->are_loads_known = false;
             return;
         }
-        if (!make_room(sched, index, best.lacking))
-            return;
         state->are_loads_known = false;
+        if (!make_room(sched, index, best.lacking)) {
+            state->older.closed |= sched->lanes[best.lane].computes_in;
+            return;
+        }
     }
 }
 
@@ -252,10 +278,6 @@ static void move_on(lks_sched *sched, lks_seq *seq, const older_ones *older) {
     seq->is_handed_over |= hands_over;
     if (seq->settings.reload)
         forget_new_pages(sched, seq, lane, n_found, n_backed);
-}
-
-static bool is_at_stop(const lks_seq *seq) {
-    return seq->n_computed == seq->stop && seq->stop < seq->settings.end && seq->n_arrived == seq->n_found;
 }
 
 /* Returns true if it has left its lane. */
@@ -288,7 +310,8 @@ static void advance_one(lks_sched *sched, size_t index, pass *state) {
         return;
     }
     uint64_t preemptions = sched->totals.preemptions;
-    grow(sched, index);
+    if (!grow(sched, index))
+        state->older.closed |= sched->lanes[seq->lane].computes_in;
     state->are_loads_known &= preemptions == sched->totals.preemptions;
     for (uint32_t p = 0; lks_pages_for(seq->stop) > seq->n_pages && p < LKS_POOLS; p++)
         state->older.n_growing[p] += sched->lanes[seq->lane].computes_in >> p & 1;
