@@ -51,12 +51,18 @@ typedef struct {
     uint32_t thresholds[LKS_MAX_THRESHOLDS], n_thresholds;
 } lks_device_info;
 
+typedef struct {
+    uint32_t vocab;
+    uint32_t n_heads, n_kv_heads, head_dim; /* head_dim is even */
+} lks_shape;
+
 /* What the device's scratch memory must hold. */
 typedef struct {
     uint32_t max_rows, max_outputs;
     uint32_t max_cols; /* of any matrix */
     uint32_t vocab;
     uint32_t n_heads, n_kv_heads, head_dim; /* head_dim is even */
+    lks_shape draft;                        /* of a second model, or zero */
 } lks_limits;
 
 /* A KV page is f16 [layer][K, V][kv head][LKS_KV_PAGE_ROWS][lks_kv_row_width], with zeros past head_dim.
@@ -87,6 +93,8 @@ typedef struct {
     uint32_t n_outputs;
     const lks_adjustment *adjustments;
     uint32_t n_adjustments;
+    bool is_draft; /* it has the shape of lks_limits.draft */
+    bool is_block; /* attention is not causal within a span: each row sees up to the span's last */
     struct {
         uint32_t threads; /* 0 is all */
         bool no_graphs;
@@ -177,6 +185,13 @@ typedef struct {
     void (*swiglu)(lks_device *device, const float *gate_up, uint32_t dim);
     /* Stores the rows' K and V in their pages; operand = causal attention, [n_heads][head_dim]. */
     void (*attention)(lks_device *device, const lks_attention *attention);
+    /* Only stores K and V, as `attention` would. qkv has no queries: rows of [2 * n_kv_heads][head_dim]. */
+    void (*store_kv)(lks_device *device, const lks_attention *attention);
+    /* operand = x, from rows of [dim]. */
+    void (*take_rows)(lks_device *device, const float *x, uint32_t dim);
+    /* Copies `dim` floats of every row. The strides are in floats. */
+    void (*copy_rows)(lks_device *device, float *y, uint32_t y_stride, const float *x, uint32_t x_stride,
+                      uint32_t dim);
     void (*matmul)(lks_device *device, float *y, const lks_matmul *matmul);
     /* Samples every output from logits [n_outputs][vocab], which it leaves as they are. */
     void (*sample)(lks_device *device, const float *logits);

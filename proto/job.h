@@ -9,6 +9,7 @@
 #define LKS_PAGE_ROWS 64
 #define LKS_TOP_LOGPROBS 20
 #define LKS_THRESHOLDS 16
+#define LKS_MAX_DRAFTS 31 /* in one job */
 #define LKS_TOKEN_NONE UINT32_MAX
 
 typedef struct {

@@ -51,7 +51,8 @@ typedef struct {
     uint32_t n_sharing; /* workers on this device, at least 1: they divide the default threads among them */
     char math[16];      /* empty: whichever the device has */
     char model[LKS_PATH_BYTES], quant[16];
-    uint32_t chunk, context; /* 0: the device's default, the model's limit */
+    char draft[LKS_PATH_BYTES]; /* a drafter's files, or empty */
+    uint32_t chunk, context;    /* 0: the device's default, the model's limit */
     uint32_t parallel;
     bool want_vocabulary;
 } lks_open_message;
@@ -69,7 +70,24 @@ typedef struct {
     uint64_t page_bytes;   /* a page holds its layers in order */
 } lks_layer_size;
 
-/* The whole model, as this device would hold it. */
+typedef enum { LKS_DRAFTER_NONE, LKS_DRAFTER_DFLASH, LKS_DRAFTER_MODEL } lks_drafter_kind;
+
+/* Its K and V lie at the end of every page, so they are cached, copied and restored with the target's. */
+typedef struct {
+    lks_drafter_kind kind;
+    char name[256];
+    uint32_t most_drafts; /* that it can propose at once, up to LKS_MAX_DRAFTS */
+    uint32_t context;     /* it reads and drafts no row at or past this position */
+    bool
+        reads_features; /* from the target's layers, so it must read every row in the step that computes it */
+    bool is_sequential; /* it takes a pass for each draft */
+    uint64_t page_bytes, weight_bytes;
+    /* It needs the target's embedding and head, and loads those that its worker does not hold anyway. */
+    bool borrows_tables;
+} lks_drafter_facts;
+
+/* The whole model, as this device would hold it. page_bytes, scratch_bytes, handoff_row_bytes and the stamp
+ * include the drafter's share. */
 typedef struct {
     char name[256], family[32], weight_type[16];
     uint32_t n_layers, vocab, context;
@@ -82,13 +100,16 @@ typedef struct {
     uint64_t scratch_bytes;     /* all device memory but weights and pages */
     uint64_t handoff_row_bytes; /* what one row takes from a layer range to the next */
     lks_digest stamp;           /* of the files' identities, sizes and times */
+    lks_drafter_facts drafter;
     lks_vocabulary vocabulary;
 } lks_model_message;
 
 /* The arena holds arena_slots whole pages, and hand-off buffers from there to arena_bytes. A device slot
  * holds only this worker's layers of a page. */
 typedef struct {
-    uint32_t first_layer, n_layers; /* no layers: it loads nothing, and gets no step or copy */
+    uint32_t first_layer, n_layers;
+    /* With the last layer, or with none. A worker with neither layers nor this gets no step or copy. */
+    bool has_drafter;
     uint32_t arena_slots, device_slots;
     uint64_t arena_bytes;
     uint32_t context;
@@ -125,6 +146,19 @@ typedef struct {
     bool logprobs;
     uint32_t n_top;
     lks_logits_mode logits;
+
+    /* Verifying. The last n_drafts tokens are guesses, and there are n_drafts + 1 outputs. Each is sampled as
+     * if the tokens up to its row were the reply. A draft is accepted if the output before it, and every
+     * draft before that, agree with it. The rows up to the last accepted draft are kept. */
+    uint32_t n_drafts;
+
+    /* Drafting, after the target. The drafter reads the n_lagging rows before `position`, and the kept rows.
+     * Then it proposes n_wanted tokens to follow the anchor, which is the last kept row's sample. */
+    bool drafter_reads;      /* if not, the rest is zero */
+    uint32_t n_lagging;      /* 0 if it reads features */
+    uint32_t n_wanted;       /* position + n_rows + n_wanted + 1 is within its context */
+    uint32_t n_kept, anchor; /* only for a worker without layers; others find them out */
+    bool shows_draft_logits; /* for comparing a drafter with its reference */
 } lks_job;
 
 typedef struct {
@@ -142,15 +176,17 @@ typedef struct {
 } lks_pinned_message;
 
 /* Each layer range gets the same step with its own slots. One that lacks the first layer reads its rows from
- * the hand-off buffer. One that lacks the last writes them there, and its one RESULT has no outputs. */
+ * the hand-off buffer. One that lacks the last writes them there, and its one RESULT has no outputs. A worker
+ * that only drafts gets the step after the last range, which leaves the features for it in the buffer. */
 typedef struct {
     uint64_t id;
     lks_kernel_path path;
-    uint64_t handoff;  /* the buffer's offset in the arena */
-    lks_buffer jobs;   /* lks_job */
-    lks_buffer tokens; /* uint32_t: n_rows a job */
-    lks_buffer slots;  /* uint32_t: a job's pages, from position 0 to its last row; jobs may share some */
-    lks_buffer uses;   /* lks_token_use: n_uses a job, with distinct tokens */
+    uint64_t handoff;   /* the buffer's offset in the arena */
+    lks_buffer jobs;    /* lks_job */
+    lks_buffer tokens;  /* uint32_t: n_rows a job */
+    lks_buffer lagging; /* uint32_t: the tokens of a job's n_lagging rows */
+    lks_buffer slots;   /* uint32_t: lks_job_pages a job, from position 0 on; jobs may share some */
+    lks_buffer uses;    /* lks_token_use: n_uses a job, with distinct tokens */
 } lks_step_message;
 
 typedef struct {
@@ -166,10 +202,20 @@ typedef struct {
     lks_buffer outputs;                  /* lks_output */
     lks_buffer top_tokens, top_logprobs; /* uint32_t, float: the job's n_top an output */
     lks_buffer logits;                   /* float: a row for each output with LKS_LOGITS_FULL */
+    /* In the last message. */
+    lks_buffer drafts;          /* uint32_t: n_wanted a job, from the worker with the drafter */
+    lks_buffer draft_logits;    /* float: a row for each of those drafts, with shows_draft_logits */
+    uint64_t draft_nanoseconds; /* spent on proposing */
+    uint64_t other_nanoseconds; /* spent on the rest of the step, the drafter's reading included */
 } lks_result_message;
 
 static inline uint32_t lks_pages_for(uint32_t positions) {
     return positions / LKS_PAGE_ROWS + (positions % LKS_PAGE_ROWS != 0);
+}
+
+/* A drafter keeps its guesses in the rows that follow the job's. */
+static inline uint32_t lks_job_pages(uint32_t position, uint32_t n_rows, uint32_t n_wanted) {
+    return lks_pages_for(position + n_rows + (n_wanted ? n_wanted + 1 : 0));
 }
 
 /* `message` is the struct that belongs to the kind. The rules are those of proto/codec.h. */

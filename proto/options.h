@@ -68,7 +68,9 @@ typedef struct {
     uint32_t parallel; /* requests that run at once */
     bool graphs;       /* true by default */
     uint64_t kv_size, kv_device_size;
-    const char *kv_dir; /* NULL: no disk tier */
+    const char *draft;    /* "ngram", "off" or a drafter's files; NULL is "ngram" */
+    uint32_t draft_width; /* the tokens drafted for every step; 0 is "auto" */
+    const char *kv_dir;   /* NULL: no disk tier */
     uint64_t kv_dir_size;
     uint32_t job_timeout;    /* seconds; by default it follows from the size of the job */
     lks_log_level log_level; /* info by default; warn for a private daemon */

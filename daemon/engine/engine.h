@@ -50,6 +50,9 @@ typedef struct {
     uint64_t weight_bytes;            /* on the device */
     uint64_t bytes_per_token;         /* of weights that one decode step reads */
     uint64_t kv_bytes_per_token;      /* of cache that one position holds */
+    const char *drafter;              /* "ngram", "dflash", "model" or "off" */
+    const char *drafter_name;         /* of its files, or NULL */
+    uint32_t most_drafts;             /* that it proposes at once */
     const lks_vocabulary *vocabulary; /* never NULL, even for a file without a tokenizer */
 } lks_engine_model;
 
@@ -105,6 +108,8 @@ typedef struct {
     uint64_t prompt_tokens, generated_tokens; /* since the start */
     uint64_t cached_tokens;                   /* of prompts, which were not computed */
     uint64_t recomputed_tokens;               /* after a preemption or the loss of a worker */
+    uint64_t drafted_tokens, accepted_tokens; /* that were verified, and of those, that became the reply */
+    uint64_t draft_cycles;                    /* jobs that verified any */
     uint32_t most_stages_busy; /* the most layer ranges of one pipeline that have worked at once */
     uint32_t largest_batch;    /* the most sequences that have shared a step */
 } lks_engine_status;
@@ -112,6 +117,15 @@ typedef struct {
 void lks_engine_get_status(const lks_engine *engine, lks_engine_status *status);
 
 /* ---- Requests ---- */
+
+#define LKS_DRAFT_AUTO (UINT32_MAX - 1)
+#define LKS_DRAFT_OFF UINT32_MAX
+
+/* Drafts after the token that ends the reply are rejected. */
+typedef struct {
+    uint32_t accepted, rejected;
+    uint32_t cycles; /* steps that verified any */
+} lks_draft_counts;
 
 typedef enum { LKS_TIER_DEVICE, LKS_TIER_ARENA, LKS_TIER_DISK } lks_tier;
 
@@ -147,6 +161,13 @@ typedef struct {
     const char *cache_salt;
     size_t cache_salt_size;
     bool bypasses_cache;
+    /* The tokens drafted for each step: 0 follows --draft-width, or LKS_DRAFT_AUTO, or LKS_DRAFT_OFF. A
+     * number is at most LKS_MAX_DRAFTS, and is cut to what the drafter can. Without any drafter it is
+     * LKS_EINVAL. */
+    uint32_t draft_width;
+    /* A guess at the reply, token for token, that stands in for the drafter, even if that is off. */
+    const uint32_t *draft_tokens;
+    size_t n_draft_tokens;
     lks_request_path path;
 } lks_request_params;
 
@@ -163,9 +184,10 @@ typedef struct {
     uint32_t n_top;
     const uint32_t *top_tokens; /* most likely first */
     const float *top_logprobs;
-    uint64_t digest;        /* unless LKS_LOGITS_NONE */
-    const float *logits;    /* [vocab] with LKS_LOGITS_FULL, else NULL */
-    uint32_t cached_tokens; /* as in lks_outcome, which a request cancelled at a stop string never gets */
+    uint64_t digest;         /* unless LKS_LOGITS_NONE */
+    const float *logits;     /* [vocab] with LKS_LOGITS_FULL, else NULL */
+    uint32_t cached_tokens;  /* as in lks_outcome, which a request cancelled at a stop string never gets */
+    lks_draft_counts drafts; /* likewise, should the reply end here */
 } lks_row;
 
 typedef enum { LKS_FINISH_STOP, LKS_FINISH_LENGTH, LKS_FINISH_ERROR } lks_finish;
@@ -177,6 +199,7 @@ typedef struct {
     uint32_t prompt_tokens, generated_tokens;
     uint32_t
         cached_tokens; /* of the prompt: whole pages, and never its last token or a row that is reported */
+    lks_draft_counts drafts;
     double prefill_seconds; /* from submission to the end of the prompt */
     double decode_seconds;  /* from there to the last token */
 } lks_outcome;

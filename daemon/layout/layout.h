@@ -7,19 +7,22 @@
 #define LKS_MAX_LANES (2 * LKS_MAX_WORKERS)
 #define LKS_LANE_ROLES (LKS_ROLE_PREFILL | LKS_ROLE_VERIFY)
 
-/* Every worker's first layer cuts the model into segments. A set of them is a bit mask. */
+/* Every worker's first layer cuts the model into segments, and a drafter's state is one more, after them. A
+ * set of them is a bit mask. */
 typedef uint32_t lks_segments;
 typedef uint32_t lks_worker_set; /* bit i is worker i */
 
 typedef struct {
     unsigned roles;                 /* lks_role bits */
     uint32_t first_layer, n_layers; /* none for a worker that only drafts */
-    lks_segments segments;
-    uint32_t device_slots; /* 0: it computes in the arena */
+    bool has_drafter;               /* then it has the last layer, or none */
+    lks_segments segments;          /* none: it idles */
+    uint32_t device_slots;          /* 0: it computes in the arena */
 } lks_layout_worker;
 
 /* Workers that hold every layer once, in order: the way that a step goes. A worker that holds only some
- * layers may be in two lanes, one that prefills and one that verifies. */
+ * layers may be in two lanes, one that prefills and one that verifies. With a drafter, every lane's last
+ * stage has it. That may be a worker without layers, which may be in any number of lanes. */
 typedef struct {
     unsigned roles; /* LKS_ROLE_PREFILL, LKS_ROLE_VERIFY or both */
     uint32_t stages[LKS_MAX_WORKERS], n_stages;
@@ -42,6 +45,7 @@ typedef struct {
     uint64_t page_bytes, arena_bytes;
     uint32_t context;  /* every pool that a worker computes in holds a sequence this long */
     uint32_t parallel; /* sequences in one lane */
+    bool has_drafter, drafter_reads_features;
 } lks_layout;
 
 /* Steps under way in a lane: one for each stage, and one that waits. */
