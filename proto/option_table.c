@@ -1,5 +1,7 @@
 #include "proto/option_table.h"
 
+#include "proto/job.h"
+
 #define DAEMONS (LKS_ON(SERVE) | LKS_ON(DAEMON))
 #define MODEL_CLIENTS (LKS_ON(RUN) | LKS_ON(LOGITS) | LKS_ON(CHECK) | LKS_ON(BENCH) | LKS_ON(TOKENIZE))
 #define ENGINE (DAEMONS | MODEL_CLIENTS)
@@ -67,6 +69,10 @@ const lks_flag lks_flags[] = {
     FLAG("kv-dir", "DIR", NAME, ENGINE, kv_dir, 0, 0,
          "also keep the KV cache in this folder, across restarts"),
     FLAG("kv-dir-size", "SIZE", SIZE, ENGINE, kv_dir_size, 1, INT64_MAX, "the most that --kv-dir may hold"),
+    FLAG("draft", "ngram|PATH|off", NAME, ENGINE, draft, 0, 0,
+         "guess ahead from the text so far (default), or with a DFlash drafter or a small model"),
+    FLAG("draft-width", "N|auto", WIDTH, ENGINE, draft_width, 1, LKS_MAX_DRAFTS,
+         "tokens drafted for each step (default auto: as many as pay)"),
     FLAG("job-timeout", "SECONDS", COUNT, ENGINE, job_timeout, 1, 86400,
          "replace a worker whose step takes longer (default: by the step's size)"),
     FLAG("parallel", "N", COUNT, ENGINE, parallel, 1, 1024,

@@ -16,6 +16,7 @@ typedef enum {
     LKS_FLAG_LEVEL,   /* lks_log_level, by its place in `value` */
     LKS_FLAG_COUNT,   /* uint32_t */
     LKS_FLAG_COUNTS,  /* lks_count_list */
+    LKS_FLAG_WIDTH,   /* uint32_t: drafted tokens, or 0 for auto */
     LKS_FLAG_INTEGER, /* int64_t */
     LKS_FLAG_SIZE,    /* uint64_t */
     LKS_FLAG_REAL,    /* double */

@@ -109,6 +109,16 @@ static bool read_real(const lks_flag *flag, const char *text, double *value) {
     return end != text && !*end && *value >= (double)flag->least && *value <= (double)flag->most;
 }
 
+/* People also count a block with the token that it follows, so one more than the most means the most. */
+static bool read_width(const lks_flag *flag, const char *text, uint32_t *width) {
+    const char *end = NULL;
+    uint64_t value = 0;
+    bool is_number = lks_read_whole(text, &end, &value) && !*end;
+    value -= value == (uint64_t)flag->most + 1;
+    *width = (uint32_t)value;
+    return is_number ? in_range(flag, value) : strcasecmp(text, "auto") == 0;
+}
+
 static bool read_value(const lks_flag *flag, const char *text, void *field) {
     const char *end = NULL;
     uint64_t whole = 0;
@@ -137,6 +147,8 @@ static bool read_value(const lks_flag *flag, const char *text, void *field) {
         return read_count(flag, text, &end, field) && !*end;
     case LKS_FLAG_COUNTS:
         return read_counts(flag, text, field);
+    case LKS_FLAG_WIDTH:
+        return read_width(flag, text, field);
     case LKS_FLAG_INTEGER:
         if (!lks_read_whole(text, &end, &whole) || *end || !in_range(flag, whole))
             return false;
@@ -163,6 +175,8 @@ static void describe_value(const lks_flag *flag, char *text, size_t size) {
         numbers = "a whole number";
     else if (flag->kind == LKS_FLAG_COUNTS)
         numbers = "up to 16 whole numbers, split by commas,";
+    else if (flag->kind == LKS_FLAG_WIDTH)
+        numbers = "auto or a whole number";
     else if (flag->kind == LKS_FLAG_REAL)
         numbers = "a number";
     if (numbers)
@@ -194,7 +208,9 @@ static void write_value(const lks_flag *flag, const void *field, size_t item, lk
     } else if (flag->kind == LKS_FLAG_WORKER) {
         const lks_worker_option *worker = &((const lks_worker_list *)field)->items[item];
         lks_buffer_printf(words, "=%s", lks_worker_as_text(worker).text);
-    } else if (flag->kind == LKS_FLAG_COUNT) {
+    } else if (flag->kind == LKS_FLAG_WIDTH && *(const uint32_t *)field == 0) {
+        lks_buffer_printf(words, "=auto");
+    } else if (flag->kind == LKS_FLAG_COUNT || flag->kind == LKS_FLAG_WIDTH) {
         lks_buffer_printf(words, "=%" PRIu32, *(const uint32_t *)field);
     } else if (flag->kind == LKS_FLAG_INTEGER || flag->kind == LKS_FLAG_SIZE) {
         lks_buffer_printf(words, "=%" PRId64, *(const int64_t *)field);

@@ -175,6 +175,8 @@ static bool check_together(const lks_options *options, lks_error *err) {
         return lks_fail(err, LKS_EINVAL, "--host needs --port");
     if (options->kv_dir_size && !options->kv_dir)
         return lks_fail(err, LKS_EINVAL, "--kv-dir-size needs --kv-dir");
+    if (options->draft_width && options->draft && strcmp(options->draft, "off") == 0)
+        return lks_fail(err, LKS_EINVAL, "--draft-width needs a drafter, and --draft is off");
     if (options->is_private && !options->socket)
         return lks_fail(err, LKS_EINVAL, "--private needs --socket");
     if (options->command == LKS_COMMAND_LOGITS && (!options->ids || !options->out))

@@ -5,6 +5,7 @@
 
 #include <stdint.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "proto/error.h"
 #include "proto/log.h"
@@ -117,6 +118,12 @@ bool lks_options_set(lks_options *options, const char *name, const char *value, 
 bool lks_options_given(const lks_options *options, const char *name);
 /* Whether a command that starts a private daemon passes this flag on to it. */
 bool lks_is_engine_flag(const char *name);
+
+/* The files that --draft names, or NULL. A file called ngram or off is ./ngram or ./off. */
+static inline const char *lks_drafter_path(const lks_options *options) {
+    const char *draft = options->draft;
+    return draft && strcmp(draft, "ngram") != 0 && strcmp(draft, "off") != 0 ? draft : NULL;
+}
 
 void lks_options_print_help(lks_command command, FILE *stream);
 /* "lockstep run", "lockstepd" */

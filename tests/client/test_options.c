@@ -101,6 +101,31 @@ static void test_workers_are_read_and_written(void **state) {
         assert_int_equal(lks_options_set(&options, "worker", "cpu", NULL), i < LKS_MAX_WORKERS);
 }
 
+static void test_drafters_and_widths(void **state) {
+    (void)state;
+    static const struct {
+        arguments words;
+        const char *path, *written;
+        uint32_t width;
+    } cases[] = {
+        {{"run", "m"}, NULL, "--", 0},
+        {{"run", "m", "--draft", "ngram"}, NULL, "--draft=ngram", 0},
+        {{"run", "m", "--draft", "off", "--draft-width", "auto"}, NULL, "--draft=off", 0},
+        {{"run", "m", "--draft", "./off", "--draft-width", "1"}, "./off", "--draft=./off", 1},
+        {{"run", "m", "--draft-width", "31"}, NULL, "--draft-width=31", 31},
+        {{"run", "m", "--draft-width", "32"}, NULL, "--draft-width=31", 31},
+        {{"run", "m", "--draft-width", "7", "--draft-width", "auto"}, NULL, "--draft-width=auto", 0},
+    };
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        lks_options options = parsed(cases[i].words);
+        assert_ptr_equal(lks_drafter_path(&options), cases[i].path ? options.draft : NULL);
+        assert_int_equal(options.draft_width, cases[i].width);
+        char **argv = lks_options_daemon_argv(&options, "d");
+        assert_string_equal(argv[1], cases[i].written);
+        free((void *)argv);
+    }
+}
+
 static void test_wrong_usage_names_the_cause(void **state) {
     (void)state;
     static const struct {
@@ -155,6 +180,12 @@ static void test_wrong_usage_names_the_cause(void **state) {
         {{"run", "m", "--kv-dir-size", "1G"}, "--kv-dir-size needs --kv-dir"},
         {{"run", "m", "--kv-dir", ""}, "--kv-dir"},
         {{"run", "m", "--job-timeout", "0"}, "--job-timeout takes a whole number from 1"},
+        {{"run", "m", "--draft", ""}, "--draft takes ngram|PATH|off, not ''"},
+        {{"run", "m", "--draft-width", "0"}, "--draft-width takes auto or a whole number from 1 to 31"},
+        {{"run", "m", "--draft-width", "33"}, "not '33'"},
+        {{"run", "m", "--draft-width", "4x"}, "not '4x'"},
+        {{"run", "m", "--draft-width", "4294967297"}, "--draft-width takes"},
+        {{"run", "m", "--draft-width", "4", "--draft", "off"}, "--draft-width needs a drafter"},
         {{"run", "m", "--kv-size", "0"}, "--kv-size"},
         {{"bench", "m", "--streams", "1,"}, "--streams"},
         {{"bench", "m", "--depth", "1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1"}, "--depth"},
@@ -313,6 +344,7 @@ int main(void) {
         cmocka_unit_test(test_text_that_looks_like_a_flag),
         cmocka_unit_test(test_lists_and_spellings),
         cmocka_unit_test(test_workers_are_read_and_written),
+        cmocka_unit_test(test_drafters_and_widths),
         cmocka_unit_test(test_wrong_usage_names_the_cause),
         cmocka_unit_test(test_sizes),
         cmocka_unit_test(test_every_daemon_flag_reaches_the_daemon),
