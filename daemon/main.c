@@ -118,21 +118,32 @@ static void name_workers(const supervisor *self, lks_buffer *out) {
     }
 }
 
+/* "drafting with ngram", "drafting with Qwen3-8B-DFlash-b16 (dflash)" */
+static void name_drafter(const lks_engine_model *facts, char *text, size_t size) {
+    if (facts->drafter_name)
+        snprintf(text, size, "drafting with %s (%s)", facts->drafter_name, facts->drafter);
+    else if (strcmp(facts->drafter, "off") != 0)
+        snprintf(text, size, "drafting with %s", facts->drafter);
+    else
+        snprintf(text, size, "not drafting");
+}
+
 static void announce(supervisor *self) {
     const lks_http_address *address = lks_http_get_address(self->api.server);
     if (self->options.is_private)
         lks_private_report(NULL);
     self->has_reported = true;
     bool is_v6 = strchr(address->host, ':') != NULL;
-    char url[100] = "";
+    char url[100] = "", drafter[320];
+    name_drafter(self->model.facts, drafter, sizeof drafter);
     if (address->host[0])
         snprintf(url, sizeof url, " and http://%s%s%s:%u", is_v6 ? "[" : "", address->host, is_v6 ? "]" : "",
                  address->port);
     lks_buffer workers = {0};
     name_workers(self, &workers);
-    lks_log(LKS_LOG_INFO, "serving %s (%s, context %u) on %s, at %s%s", self->model.name,
+    lks_log(LKS_LOG_INFO, "serving %s (%s, context %u) on %s, %s, at %s%s", self->model.name,
             self->model.facts->weight_type, self->model.facts->context, workers.data ? workers.data : "",
-            address->socket, url);
+            drafter, address->socket, url);
     lks_buffer_free(&workers);
     if (address->host[0] && !address->loopback && !self->options.api_key)
         lks_log(LKS_LOG_WARN, "anyone who can reach %s port %u can use or stop the daemon; see --api-key",

@@ -145,6 +145,7 @@ static void on_row(void *context, const lks_row *row) {
     lks_choice *choice = context;
     lks_call *call = choice->call;
     choice->n_cached = row->cached_tokens;
+    choice->drafts = row->drafts;
     if (!row->in_prompt)
         take_token(choice, row);
     call->dialect->event(call, choice, row);
@@ -158,6 +159,7 @@ static void on_done(void *context, const lks_outcome *outcome) {
     lks_call *call = choice->call;
     choice->request = NULL;
     choice->n_cached = outcome->cached_tokens;
+    choice->drafts = outcome->drafts;
     call->n_running--;
     if (choice->end == LKS_END_NOT_YET && outcome->reason == LKS_FINISH_ERROR) {
         call->problem.error = outcome->error;

@@ -30,6 +30,7 @@ typedef struct {
     bool has_text; /* a generated token has had bytes */
     uint32_t n_generated;
     uint32_t n_cached; /* of the prompt's tokens */
+    lks_draft_counts drafts;
     lks_end end;
     lks_buffer text; /* settled, and not yet taken by the dialect */
 

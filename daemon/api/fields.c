@@ -1,4 +1,4 @@
-/* The fields that limit, sample, cache and end a reply. */
+/* The fields that limit, sample, cache, draft and end a reply. */
 #include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
@@ -99,6 +99,38 @@ bool lks_read_caching(lks_task *task, const json_t *object, lks_problem *problem
     task->params.cache_salt = memcpy(copy, json_string_value(salt), size);
     task->params.cache_salt_size = size;
     return true;
+}
+
+static bool read_draft_width(lks_task *task, const json_t *object, lks_problem *problem) {
+    const json_t *given = lks_field(object, "draft_width");
+    uint32_t width = LKS_DRAFT_AUTO;
+    if (!given)
+        return true;
+    if (!lks_is_text(given, "auto") &&
+        !lks_read_count(object, "draft_width", 0, LKS_MAX_DRAFTS, &width, problem))
+        return lks_invalid(problem, "draft_width", "draft_width must be \"auto\" or an integer from 0 to %d",
+                           LKS_MAX_DRAFTS);
+    task->params.draft_width = width > 0 ? width : LKS_DRAFT_OFF;
+    return true;
+}
+
+static bool read_draft_tokens(lks_task *task, const json_t *object, lks_problem *problem) {
+    const json_t *given = lks_field(object, "draft_tokens");
+    lks_buffer ids = {0};
+    bool ok = !given || lks_read_ids(given, "draft_tokens", task->model->facts->vocab, &ids, problem);
+    void *copy = ok && ids.size > 0 ? allocate(task, ids.size, 1) : NULL;
+    if (copy) {
+        task->params.draft_tokens = memcpy(copy, ids.data, ids.size);
+        task->params.n_draft_tokens = ids.size / sizeof(uint32_t);
+    } else if (ok && ids.size > 0) {
+        ok = lks_no_memory(problem);
+    }
+    lks_buffer_free(&ids);
+    return ok;
+}
+
+bool lks_read_drafting(lks_task *task, const json_t *object, lks_problem *problem) {
+    return read_draft_width(task, object, problem) && read_draft_tokens(task, object, problem);
 }
 
 static bool add_stop(lks_task *task, const json_t *stop, const char *name, lks_problem *problem) {

@@ -36,9 +36,11 @@ static bool add_sequence(lks_task *task, const json_t *sequence, lks_problem *pr
     lks_request_params *params = &task->params;
     *params = (lks_request_params){.sampling = LKS_SAMPLING_GREEDY,
                                    .logits = task->stream ? LKS_LOGITS_FULL : LKS_LOGITS_DIGEST,
-                                   .bypasses_cache = !lks_field(sequence, "cache_salt")};
+                                   .bypasses_cache = !lks_field(sequence, "cache_salt"),
+                                   .draft_width = LKS_DRAFT_OFF};
     return lks_read_max_tokens(task, sequence, "max_tokens", problem) &&
            lks_read_sampling(task, sequence, problem) && lks_read_caching(task, sequence, problem) &&
+           lks_read_drafting(task, sequence, problem) &&
            lks_read_bool(sequence, "prompt_rows", &params->prompt_rows, problem) &&
            read_path(&params->path, sequence, problem) &&
            lks_task_add_ids(task, lks_field(sequence, "ids"), "ids", problem);
@@ -101,6 +103,8 @@ static void end(lks_call *call) {
         lks_write_list(out, i > 0 ? ",{\"tokens\":" : "{\"tokens\":", &choice->lists[TOKENS]);
         lks_buffer_printf(out, ",\"first_row\":%zu,\"cached_tokens\":%u", first_row(&choice->prompt->params),
                           choice->n_cached);
+        lks_buffer_printf(out, ",\"accepted\":%u,\"rejected\":%u,\"cycles\":%u", choice->drafts.accepted,
+                          choice->drafts.rejected, choice->drafts.cycles);
         lks_write_list(out, ",\"digests\":", &choice->lists[DIGESTS]);
         lks_buffer_puts(out, "}");
     }

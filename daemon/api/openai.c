@@ -84,7 +84,7 @@ bool lks_openai_read(lks_task *task, const json_t *body, lks_problem *problem) {
               lks_read_max_tokens(task, body, "max_tokens", problem) &&
               lks_read_max_tokens(task, body, "max_completion_tokens", problem) &&
               lks_read_sampling(task, body, problem) && lks_read_stops(task, body, "stop", problem) &&
-              lks_read_caching(task, body, problem) &&
+              lks_read_caching(task, body, problem) && lks_read_drafting(task, body, problem) &&
               lks_read_bool(body, "stream", &task->stream, problem) &&
               lks_read_typed(body, "stream_options", JSON_OBJECT, &stream_options, problem) &&
               lks_read_bool(stream_options, "include_usage", &task->include_usage, problem) &&
@@ -153,11 +153,18 @@ void lks_openai_event(lks_call *call, lks_choice *choice, const lks_row *row, lk
 
 static void write_usage(lks_call *call) {
     size_t prompt = call->task.n_prompt_tokens;
+    uint64_t accepted = 0, rejected = 0;
+    for (size_t i = 0; i < call->n_choices; i++) {
+        accepted += call->choices[i].drafts.accepted;
+        rejected += call->choices[i].drafts.rejected;
+    }
     lks_buffer_printf(&call->out,
                       "],\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%" PRIu64
                       ",\"total_tokens\":%" PRIu64 ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRIu64
-                      "}}}",
-                      prompt, call->n_generated, prompt + call->n_generated, lks_call_cached_tokens(call));
+                      "},\"completion_tokens_details\":{\"accepted_prediction_tokens\":%" PRIu64
+                      ",\"rejected_prediction_tokens\":%" PRIu64 "}}}",
+                      prompt, call->n_generated, prompt + call->n_generated, lks_call_cached_tokens(call),
+                      accepted, rejected);
 }
 
 void lks_openai_end(lks_call *call, lks_openai_content *content) {

@@ -148,6 +148,24 @@ static void put_disk(lks_buffer *out, const lks_disk_status *disk) {
     lks_buffer_puts(out, "}");
 }
 
+static void put_draft(lks_buffer *out, const lks_api *api, const lks_engine_status *status) {
+    put_json(out, "draft", api->model ? "{" : "null");
+    if (!api->model)
+        return;
+    const lks_engine_model *facts = api->model->facts;
+    put_text(out, "kind", facts->drafter);
+    put_text(out, "name", facts->drafter_name);
+    put_count(out, "most", facts->most_drafts);
+    if (api->options->draft_width > 0)
+        put_count(out, "width", api->options->draft_width);
+    else
+        put_text(out, "width", "auto");
+    put_count(out, "drafted", status->drafted_tokens);
+    put_count(out, "accepted", status->accepted_tokens);
+    put_count(out, "cycles", status->draft_cycles);
+    lks_buffer_puts(out, "}");
+}
+
 static void put_engine(lks_buffer *out, const lks_engine_status *status) {
     put_count(out, "chunk", status->chunk);
     put_count(out, "parallel", status->parallel);
@@ -189,6 +207,7 @@ void lks_api_write_status(const lks_api *api, lks_buffer *out) {
     /* Every supported model is dense, so no expert is ever looked up. */
     put_json(out, "experts", "{\"hits\":0,\"misses\":0,\"bytes_read\":0}");
     put_json(out, "graphs", lks_json_bool(api->options->graphs));
+    put_draft(out, api, &status);
     put_engine(out, &status);
     lks_buffer_puts(out, "}");
 }

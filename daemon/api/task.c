@@ -41,6 +41,10 @@ static bool check_prompt(const lks_task *task, size_t n_ids, const char *field, 
     if ((task->n_prompt_tokens + n_ids) * task->n_choices > MOST_PROMPT_TOKENS)
         return lks_invalid(problem, field, "a request may have at most %u prompt tokens over all its choices",
                            MOST_PROMPT_TOKENS);
+    if ((task->n_draft_tokens + task->params.n_draft_tokens) * task->n_choices > MOST_PROMPT_TOKENS)
+        return lks_invalid(problem, "draft_tokens",
+                           "a request may have at most %u draft_tokens over all its choices",
+                           MOST_PROMPT_TOKENS);
     return true;
 }
 
@@ -65,6 +69,7 @@ bool lks_task_add_encoded(lks_task *task, lks_buffer *ids, const char *field, lk
     if (prompt->params.max_tokens > room)
         prompt->params.max_tokens = room;
     task->n_prompt_tokens += n_ids;
+    task->n_draft_tokens += task->params.n_draft_tokens;
     return true;
 }
 

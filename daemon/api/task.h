@@ -18,7 +18,7 @@ typedef struct {
     const lks_served_model *model;
     lks_request_params params; /* what the next prompt added will run with */
     lks_prompt *prompts;
-    size_t n_prompts, n_prompt_tokens;
+    size_t n_prompts, n_prompt_tokens, n_draft_tokens;
     uint32_t n_choices; /* for each prompt */
     lks_stops stops;
     lks_buffer stop_tokens;
@@ -56,6 +56,8 @@ bool lks_read_max_tokens(lks_task *task, const json_t *object, const char *name,
 bool lks_read_sampling(lks_task *task, const json_t *object, lks_problem *problem);
 /* cache_salt, and cache_prompt, whose default is task->params as they are. */
 bool lks_read_caching(lks_task *task, const json_t *object, lks_problem *problem);
+/* draft_width, whose default is task->params as they are, and draft_tokens. */
+bool lks_read_drafting(lks_task *task, const json_t *object, lks_problem *problem);
 /* Stop strings under `name`, stop_token_ids and ignore_eos. */
 bool lks_read_stops(lks_task *task, const json_t *object, const char *name, lks_problem *problem);
 
