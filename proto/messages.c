@@ -30,7 +30,8 @@ RECORD(digest, PLAIN(low, U64), PLAIN(high, U64));
 
 #define OWNER lks_open_message
 RECORD(opening, U32(device_index), U32(threads), ENUM(log_level, LKS_LOG_DEBUG), U32(n_sharing), TEXT(math),
-       TEXT(model), TEXT(quant), U32(chunk), U32(context), U32(parallel), PLAIN(want_vocabulary, BOOL));
+       TEXT(model), TEXT(quant), TEXT(draft), U32(chunk), U32(context), U32(parallel),
+       PLAIN(want_vocabulary, BOOL));
 #undef OWNER
 
 #define OWNER lks_device_message
@@ -66,17 +67,24 @@ RECORD(vocabulary, ENUM(kind, LKS_VOCABULARY_GGUF), BLOB(tokenizer_json, char),
        BLOB(tool_use_template, char), BLOB(stop_ids, int32_t), NESTED(sampling, defaults));
 #undef OWNER
 
+#define OWNER lks_drafter_facts
+RECORD(drafter, ENUM(kind, LKS_DRAFTER_MODEL), TEXT(name), ENUM(most_drafts, LKS_MAX_DRAFTS), U32(context),
+       PLAIN(reads_features, BOOL), PLAIN(is_sequential, BOOL), PLAIN(page_bytes, U64),
+       PLAIN(weight_bytes, U64), PLAIN(borrows_tables, BOOL));
+#undef OWNER
+
 #define OWNER lks_model_message
 RECORD(model, TEXT(name), TEXT(family), TEXT(weight_type), U32(n_layers), U32(vocab), U32(context),
        U32(chunk), PLAIN(parameters, U64), PLAIN(page_bytes, U64), PLAIN(weight_bytes, U64),
        PLAIN(bytes_per_token, U64), BLOB(layers, lks_layer_size), PLAIN(first_bytes, U64),
        PLAIN(last_bytes, U64), PLAIN(tied_bytes, U64), PLAIN(scratch_bytes, U64),
-       PLAIN(handoff_row_bytes, U64), NESTED(stamp, digest), NESTED(vocabulary, vocabulary));
+       PLAIN(handoff_row_bytes, U64), NESTED(stamp, digest), NESTED(drafter, drafter),
+       NESTED(vocabulary, vocabulary));
 #undef OWNER
 
 #define OWNER lks_load_message
-RECORD(load, U32(first_layer), U32(n_layers), U32(arena_slots), U32(device_slots), PLAIN(arena_bytes, U64),
-       U32(context), PLAIN(pins_all, BOOL), TEXT(hash_folder));
+RECORD(load, U32(first_layer), U32(n_layers), PLAIN(has_drafter, BOOL), U32(arena_slots), U32(device_slots),
+       PLAIN(arena_bytes, U64), U32(context), PLAIN(pins_all, BOOL), TEXT(hash_folder));
 #undef OWNER
 
 #define OWNER lks_ready_message
@@ -92,7 +100,9 @@ RECORD(sampling, PLAIN(temperature, F32), U32(top_k), PLAIN(top_p, F32), PLAIN(m
 #define OWNER lks_job
 RECORD(job, U32(position), U32(n_rows), U32(feedback), U32(n_outputs), U32(next_token), U32(n_uses),
        NESTED(sampling, sampling), PLAIN(logprobs, BOOL), ENUM(n_top, LKS_TOP_LOGPROBS),
-       ENUM(logits, LKS_LOGITS_FULL));
+       ENUM(logits, LKS_LOGITS_FULL), ENUM(n_drafts, LKS_MAX_DRAFTS), PLAIN(drafter_reads, BOOL),
+       U32(n_lagging), ENUM(n_wanted, LKS_MAX_DRAFTS), U32(n_kept), U32(anchor),
+       PLAIN(shows_draft_logits, BOOL));
 #undef OWNER
 
 #define OWNER lks_kernel_path
@@ -101,12 +111,13 @@ RECORD(path, U32(threads), PLAIN(no_graphs, BOOL), PLAIN(plain, BOOL));
 
 #define OWNER lks_step_message
 RECORD(step, PLAIN(id, U64), NESTED(path, path), PLAIN(handoff, U64), LIST(jobs, job), BLOB(tokens, uint32_t),
-       BLOB(slots, uint32_t), BLOB(uses, lks_token_use));
+       BLOB(lagging, uint32_t), BLOB(slots, uint32_t), BLOB(uses, lks_token_use));
 #undef OWNER
 
 #define OWNER lks_result_message
 RECORD(result, PLAIN(step, U64), PLAIN(is_last, BOOL), BLOB(outputs, lks_output), BLOB(top_tokens, uint32_t),
-       BLOB(top_logprobs, float), BLOB(logits, float));
+       BLOB(top_logprobs, float), BLOB(logits, float), BLOB(drafts, uint32_t), BLOB(draft_logits, float),
+       PLAIN(draft_nanoseconds, U64), PLAIN(other_nanoseconds, U64));
 #undef OWNER
 
 #define OWNER lks_copy_message

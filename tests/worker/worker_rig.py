@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,15 @@ KINDS = "FAILURE OPEN DEVICE MODEL LOAD READY STEP RESULT COPY COPIED PINNED HAS
 DEVICE_FIELDS = "name architecture math kernel_version threads own_memory graphs plain free_bytes thresholds"
 MODEL_FIELDS = (
     "name family weight_type n_layers vocab context chunk parameters page_bytes weight_bytes bytes_per_token "
-    "layers first_bytes last_bytes tied_bytes scratch_bytes handoff_row_bytes stamp vocabulary"
+    "layers first_bytes last_bytes tied_bytes scratch_bytes handoff_row_bytes stamp drafter vocabulary"
+)
+DRAFTER_FIELDS = (
+    "kind name most_drafts context reads_features is_sequential page_bytes weight_bytes borrows_tables"
 )
 PAIR0_GREETING = b"\0SP\0\0\x10\0\0"
 NONE = 2**32 - 1
-GREEDY = [0.0, 0, 1.0, 0.0, 0, 0, 1.0, 0.0, 0.0]
+# temperature, top_k, top_p, min_p, seed, choice, and the repetition, frequency and presence penalties
+GREEDY = (0.0, 0, 1.0, 0.0, 0, 0, 1.0, 0.0, 0.0)
 FULL_LOGITS = 2
 PATIENCE_SECONDS = 60
 # Moves two inherited descriptors to 3 and 4, and becomes the worker.
@@ -56,6 +61,46 @@ def words(values: Sequence[int]) -> bytes:
 
 def named(names: str, values: list[Any]) -> dict[str, Any]:
     return dict(zip(names.split(), values, strict=True))
+
+
+def job_pages(position: int, n_rows: int, n_wanted: int = 0) -> int:
+    return -(-(position + n_rows + (n_wanted + 1 if n_wanted else 0)) // 64)
+
+
+@dataclass
+class Job:
+    """It asks for full logits, the drafter's too. A verify job's outputs follow from n_drafts."""
+
+    position: int
+    tokens: Sequence[int]
+    slots: Sequence[int]
+    n_outputs: int | None = None
+    sampling: Sequence[float] = GREEDY
+    uses: Sequence[tuple[int, int, int, float]] = ()
+    feedback: int = NONE
+    next_token: int = NONE
+    n_drafts: int = 0
+    drafter_reads: bool = False
+    lagging: Sequence[int] = ()
+    n_wanted: int = 0
+    n_kept: int = 0
+    anchor: int = 0
+
+    def fields(self) -> list[Any]:
+        n_outputs = self.n_drafts + 1 if self.n_outputs is None else self.n_outputs
+        rows = [self.position, len(self.tokens), self.feedback, n_outputs, self.next_token, len(self.uses)]
+        drafting = [self.drafter_reads, len(self.lagging), self.n_wanted, self.n_kept, self.anchor]
+        return [*rows, self.sampling, False, 0, FULL_LOGITS, self.n_drafts, *drafting, self.n_wanted > 0]
+
+
+@dataclass
+class Result:
+    tokens: list[int]
+    logits: bytes
+    drafts: list[int]
+    draft_logits: bytes
+    draft_nanoseconds: int
+    other_nanoseconds: int
 
 
 class Arena:
@@ -132,36 +177,63 @@ class Worker:
     def log(self) -> str:
         return self.log_path.read_text()
 
-    def open(self, model: Path, index: int = 0, threads: int = 1, n_sharing: int = 1) -> Worker:
-        self.jobs.send("OPEN", index, threads, 3, n_sharing, "", str(model), "", 128, 0, 4, False)
+    def open(
+        self,
+        model: Path,
+        index: int = 0,
+        threads: int = 1,
+        n_sharing: int = 1,
+        draft: Path | str = "",
+        quant: str = "",
+        chunk: int = 128,
+        parallel: int = 4,
+    ) -> Worker:
+        files = (str(model), quant, str(draft))
+        self.jobs.send("OPEN", index, threads, 3, n_sharing, "", *files, chunk, 0, parallel, False)
         self.device = named(DEVICE_FIELDS, self.jobs.expect("DEVICE"))
         self.model = named(MODEL_FIELDS, self.jobs.expect("MODEL"))
+        self.drafter = named(DRAFTER_FIELDS, self.model["drafter"])
         return self
 
     def load(
-        self, layers: range | None = None, pins_all: bool = False, hash_folder: Path | str = ""
+        self,
+        layers: range | None = None,
+        pins_all: bool = False,
+        hash_folder: Path | str = "",
+        has_drafter: bool = False,
+        device_slots: int = 8,
     ) -> Worker:
         layers = range(self.model["n_layers"]) if layers is None else layers
-        slots = (self.arena.n_slots, 8 if self.device["own_memory"] else 0)
+        slots = (self.arena.n_slots, device_slots if self.device["own_memory"] else 0)
         sizes = (len(self.arena.bytes), self.model["context"])
-        self.jobs.send("LOAD", layers.start, len(layers), *slots, *sizes, pins_all, str(hash_folder))
+        held = (layers.start, len(layers), has_drafter)
+        self.jobs.send("LOAD", *held, *slots, *sizes, pins_all, str(hash_folder))
         _, self.loaded, has_hash, digest = self.jobs.expect("READY")
         self.hash = digest if has_hash else None
         return self
 
-    def step(self, jobs: Sequence[tuple[int, list[int], list[int]]], handoff: int | None = None) -> bytes:
-        """A job is (position, tokens, slots). Returns the logits of every row."""
-        fields = [
-            [at, len(ids), NONE, len(ids), NONE, 0, GREEDY, False, 0, FULL_LOGITS] for at, ids, _ in jobs
-        ]
-        tokens, slots = (
-            b"".join(map(words, lists)) for lists in ([j[1] for j in jobs], [j[2] for j in jobs])
+    def run(self, jobs: Sequence[Job], handoff: int | None = None, no_graphs: bool = False) -> Result:
+        lists = (
+            words([token for job in jobs for token in job.tokens]),
+            words([token for job in jobs for token in job.lagging]),
+            words([slot for job in jobs for slot in job.slots]),
+            b"".join(struct.pack("IIIf", *use) for job in jobs for use in job.uses),
         )
         handoff = self.arena.handoff if handoff is None else handoff
-        self.jobs.send("STEP", 7, [0, False, False], handoff, fields, tokens, slots, b"")
-        step, is_last, outputs, _, _, logits = self.jobs.expect("RESULT")
-        assert (step, is_last, bool(outputs)) == (7, True, bool(logits))
-        return bytes(logits)
+        self.jobs.send("STEP", 7, [0, no_graphs, False], handoff, [job.fields() for job in jobs], *lists)
+        outputs, logits, is_last = b"", b"", False
+        while not is_last:
+            step, is_last, more, _, _, more_logits, drafts, *rest = self.jobs.expect("RESULT")
+            assert step == 7
+            outputs, logits = outputs + more, logits + more_logits
+        tokens = [token for _, token, _ in struct.iter_unpack("QIf", outputs)]
+        return Result(tokens, logits, list(memoryview(drafts).cast("I")), *rest)
+
+    def step(self, jobs: Sequence[tuple[int, list[int], list[int]]], handoff: int | None = None) -> bytes:
+        """A job is (position, tokens, slots). Returns the logits of every row."""
+        result = self.run([Job(at, ids, slots, n_outputs=len(ids)) for at, ids, slots in jobs], handoff)
+        assert bool(result.tokens) == bool(result.logits)
+        return result.logits
 
     def start_copy(self, to_arena: bool, pages: dict[int, int]) -> None:
         """pages maps arena slots to device slots."""
@@ -218,8 +290,8 @@ class Rig(contextlib.ExitStack):
         super().__init__()
         self.programs, self.controls = programs, controls
 
-    def arena(self, n_slots: int, page_bytes: int) -> Arena:
-        return self.enter_context(contextlib.closing(Arena(n_slots, page_bytes)))
+    def arena(self, n_slots: int, page_bytes: int, handoff_bytes: int = 1 << 17) -> Arena:
+        return self.enter_context(contextlib.closing(Arena(n_slots, page_bytes, handoff_bytes)))
 
     def start(self, device: str, arena: Arena) -> Worker:
         """device is "mirror", or a value for --worker."""
