@@ -1,4 +1,4 @@
-"""Write a GGUF with a Qwen3 model's shape and random weights, for speed measurements.
+"""Write a GGUF with the shape of a Qwen3 model or its DFlash drafter, and random weights, for speed measurements.
 
 Run it from tests/ as `python -m support.random_gguf`. Blocks are written directly, so the three types are
 independent draws and not quantizations of one model. Every matrix has mean 0 and a standard deviation of
@@ -20,7 +20,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from support import gguf_writer
-from support.gguf_writer import Tensor, byte_count
+from support.gguf_writer import Tensor, Typed, byte_count
 
 Array = NDArray[Any]
 
@@ -34,14 +34,17 @@ class Shape(NamedTuple):
     head_dim: int
     vocab: int
     tied: bool
+    taps: tuple[int, ...] = ()  # of a drafter: the target layers whose outputs it reads
 
 
 SHAPES = {
     "8b": Shape(36, 4096, 12288, 32, 8, 128, 151936, tied=False),
+    "8b-dflash": Shape(5, 4096, 12288, 32, 8, 128, 151936, tied=False, taps=(1, 9, 17, 25, 33)),
     "0.6b": Shape(28, 1024, 3072, 16, 8, 128, 151936, tied=True),
     "tiny": Shape(8, 256, 512, 4, 2, 128, 2048, tied=False),
 }
 FILE_TYPES = {"Q8_0": 7, "Q4_K_M": 15, "BF16": 32}
+DRAFT_BLOCK_SIZE, MASK_TOKEN = 16, 151669
 STD = 0.02
 CHUNK_WEIGHTS = 1 << 22
 
@@ -125,13 +128,17 @@ _PAYLOADS: dict[str, Callable[[Generator, int], Array]] = {
 
 
 def _tensors(shape: Shape, file_type: str) -> dict[str, Tensor]:
-    layers, hidden, ffn, heads, kv_heads, head_dim, vocab, tied = shape
+    layers, hidden, ffn, heads, kv_heads, head_dim, vocab, tied, taps = shape
     base, high = ("Q4_K", "Q6_K") if file_type == "Q4_K_M" else (file_type, file_type)
     tensors = {
         "token_embd": Tensor(high if tied else base, (vocab, hidden)),
         "output_norm": Tensor("F32", (hidden,)),
     }
-    if not tied:
+    if taps:  # It borrows the target's embedding and head.
+        del tensors["token_embd"]
+        tensors["fc"] = Tensor(base, (hidden, len(taps) * hidden))
+        tensors["enc.output_norm"] = Tensor("F32", (hidden,))
+    elif not tied:
         tensors["output"] = Tensor(high, (vocab, hidden))
     for i in range(layers):
         # The usual Q4_K_M mix keeps attn_v and ffn_down at Q6_K in these layers.
@@ -155,24 +162,32 @@ def _tensors(shape: Shape, file_type: str) -> dict[str, Tensor]:
 
 def _metadata(size: str, file_type: str) -> dict[str, Any]:
     shape = SHAPES[size]
-    return {
-        "general.architecture": "qwen3",
+    architecture = "dflash" if shape.taps else "qwen3"
+    metadata = {
+        "general.architecture": architecture,
         "general.name": f"random-{size}",
         "general.file_type": FILE_TYPES[file_type],
         "general.quantization_version": 2,
         "tokenizer.ggml.model": "none",
-        "qwen3.block_count": shape.layers,
-        "qwen3.context_length": 40960,
-        "qwen3.embedding_length": shape.hidden,
-        "qwen3.feed_forward_length": shape.ffn,
-        "qwen3.attention.head_count": shape.heads,
-        "qwen3.attention.head_count_kv": shape.kv_heads,
-        "qwen3.attention.key_length": shape.head_dim,
-        "qwen3.attention.value_length": shape.head_dim,
-        "qwen3.rope.freq_base": 1e6,
-        "qwen3.attention.layer_norm_rms_epsilon": 1e-6,
-        "qwen3.vocab_size": shape.vocab,
     }
+    keys: dict[str, Any] = {
+        "block_count": shape.layers,
+        "context_length": 40960,
+        "embedding_length": shape.hidden,
+        "feed_forward_length": shape.ffn,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_dim,
+        "attention.value_length": shape.head_dim,
+        "rope.freq_base": 1e6,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "vocab_size": shape.vocab,
+    }
+    if shape.taps:
+        metadata["tokenizer.ggml.mask_token_id"] = MASK_TOKEN
+        keys["block_size"] = DRAFT_BLOCK_SIZE
+        keys["target_layers"] = Typed("i", [layer + 1 for layer in shape.taps])
+    return metadata | {f"{architecture}.{key}": value for key, value in keys.items()}
 
 
 def write(path: Path, size: str, file_type: str, threads: int | None = None) -> dict[str, Any]:
@@ -194,7 +209,7 @@ def write(path: Path, size: str, file_type: str, threads: int | None = None) -> 
         chunks = [(i, first) for i, (_, n) in enumerate(counts) for first in range(0, n, CHUNK_WEIGHTS)]
         list(pool.map(write_chunk, chunks))
     per_token = sum(byte_count(*count) for count in counts)
-    if not SHAPES[size].tied:  # A step reads one row of the embedding.
+    if not SHAPES[size].tied and not SHAPES[size].taps:  # A step reads one row of the embedding.
         kind, weights = counts[0]
         per_token -= byte_count(kind, weights - SHAPES[size].hidden)
     return {

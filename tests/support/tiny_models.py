@@ -101,7 +101,7 @@ def _float_bytes(kind: str, values: NDArray[np.float64]) -> bytes:
     return values.astype(np.float32 if kind == "F32" else np.float16).tobytes()
 
 
-def _matrix(seed: int, name: str, kind: str, shape: tuple[int, ...], std: float) -> Tensor:
+def matrix(seed: int, name: str, kind: str, shape: tuple[int, ...], std: float) -> Tensor:
     count = math.prod(shape)
     if kind in FLOAT_TYPES:
         return Tensor(kind, shape, _float_bytes(kind, _bell(seed, name, count) * std))
@@ -115,6 +115,13 @@ def _matrix(seed: int, name: str, kind: str, shape: tuple[int, ...], std: float)
     scales = [d * np.sign(spread)] if centre is None else [d, d * centre]
     blocks[:, at : at + 2 * len(scales)] = np.stack(scales, 1).astype(np.float16).view(np.uint8)
     return Tensor(kind, shape, blocks.tobytes())
+
+
+def vector(spec: Spec, name: str, size: int) -> Tensor:
+    """It takes the matrices' type if that is one float type, else F32."""
+    kind = spec.types[0] if len(spec.types) == 1 and spec.types[0] in FLOAT_TYPES else "F32"
+    values = _bell(spec.seed, name, size) / 5 + name.endswith(".weight")
+    return Tensor(kind, (size,), _float_bytes(kind, values))
 
 
 def _layout(spec: Spec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
@@ -145,17 +152,15 @@ def _layout(spec: Spec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
 
 
 def weights(spec: Spec) -> dict[str, Tensor]:
-    """By Hugging Face name. Vectors take the matrices' type if that is one float type, else F32."""
+    """By Hugging Face name."""
     kinds = itertools.cycle(spec.types)
-    vector_kind = spec.types[0] if len(spec.types) == 1 and spec.types[0] in FLOAT_TYPES else "F32"
     tensors = {}
     for name, _, shape in _layout(spec):
         if len(shape) == 2:
             gain = 1 if ".layers." in name else 2
-            tensors[name] = _matrix(spec.seed, name, next(kinds), shape, gain / math.sqrt(shape[1]))
+            tensors[name] = matrix(spec.seed, name, next(kinds), shape, gain / math.sqrt(shape[1]))
         else:
-            values = _bell(spec.seed, name, shape[0]) / 5 + name.endswith(".weight")
-            tensors[name] = Tensor(vector_kind, shape, _float_bytes(vector_kind, values))
+            tensors[name] = vector(spec, name, shape[0])
     return tensors
 
 
