@@ -65,6 +65,11 @@ typedef struct {
     lks_shape draft;                        /* of a second model, or zero */
 } lks_limits;
 
+LKS_SHARED lks_shape lks_shape_of(const lks_limits *limits, bool is_draft) {
+    lks_shape target = {limits->vocab, limits->n_heads, limits->n_kv_heads, limits->head_dim};
+    return is_draft ? limits->draft : target;
+}
+
 /* A KV page is f16 [layer][K, V][kv head][LKS_KV_PAGE_ROWS][lks_kv_row_width], with zeros past head_dim.
  * K is stored after RoPE, which pairs element i with i + head_dim / 2. */
 LKS_SHARED uint32_t lks_kv_row_width(uint32_t head_dim) {
@@ -128,8 +133,8 @@ typedef struct {
     size_t layer_offset; /* in bytes, within a page */
 } lks_attention;
 
-/* Issues a step's operations. For equal (n_rows, n_outputs) it must issue the same ones with the same
- * arguments, because a back end may replay a recording instead of calling it. */
+/* Issues a step's operations. For equal (n_rows, n_outputs, is_draft, is_block) it must issue the same ones
+ * with the same arguments, because a back end may replay a recording instead of calling it. */
 typedef void (*lks_pass)(void *model, const lks_step *step);
 
 typedef struct {

@@ -5,15 +5,17 @@
 typedef struct {
     const lks_device *device;
     const lks_attention *attention;
-    size_t group;      /* query heads per KV head */
-    size_t head_bytes; /* of K or V in a page */
+    size_t query_heads; /* in a row of the input */
+    size_t group;       /* query heads per KV head */
+    size_t head_bytes;  /* of K or V in a page */
     uint32_t n_ranges;
     uint32_t n_parts; /* of the longest sequence */
 } attending;
 
 static const float *input_head(const attending *job, size_t row, size_t head) {
-    const lks_limits *limits = &job->device->limits;
-    return job->attention->qkv + (row * (limits->n_heads + 2 * limits->n_kv_heads) + head) * limits->head_dim;
+    const lks_shape *shape = &job->device->shape;
+    return job->attention->qkv +
+           (row * (job->query_heads + (size_t)2 * shape->n_kv_heads) + head) * shape->head_dim;
 }
 
 /* Heads of V are numbered after those of K. */
@@ -23,7 +25,7 @@ static uint8_t *stored_head(const attending *job, size_t slot, size_t head) {
 }
 
 static lks_rotation row_rotation(const attending *job, size_t row, const float *norm) {
-    size_t head_dim = job->device->limits.head_dim;
+    size_t head_dim = job->device->shape.head_dim;
     return (lks_rotation){norm, job->device->angles + row * head_dim, job->attention->norm_eps, head_dim};
 }
 
@@ -31,21 +33,20 @@ static void store_rows(const void *context, uint32_t begin, uint32_t end, uint32
     (void)thread;
     const attending *job = context;
     const lks_device *device = job->device;
-    const lks_limits *limits = &device->limits;
+    const lks_shape *shape = &device->shape;
     for (size_t row = begin; row < end; row++) {
         lks_row_place place = device->places[row];
         lks_rotation rotation = row_rotation(job, row, job->attention->k_norm);
         size_t slot = place.span->pages[place.position / LKS_KV_PAGE_ROWS];
-        size_t offset = (size_t)(place.position % LKS_KV_PAGE_ROWS) * lks_kv_row_width(limits->head_dim);
-        for (size_t head = 0; head < (size_t)2 * limits->n_kv_heads; head++) {
+        size_t offset = (size_t)(place.position % LKS_KV_PAGE_ROWS) * lks_kv_row_width(shape->head_dim);
+        for (size_t head = 0; head < (size_t)2 * shape->n_kv_heads; head++) {
             float key[LKS_MAX_HEAD_DIM];
-            const float *x = input_head(job, row, limits->n_heads + head);
-            if (head < limits->n_kv_heads) {
+            const float *x = input_head(job, row, job->query_heads + head);
+            if (head < shape->n_kv_heads) {
                 device->kernels->rotate(key, x, &rotation, 1.0f);
                 x = key;
             }
-            device->kernels->store_f16((uint16_t *)stored_head(job, slot, head) + offset, x,
-                                       limits->head_dim);
+            device->kernels->store_f16((uint16_t *)stored_head(job, slot, head) + offset, x, shape->head_dim);
         }
     }
 }
@@ -74,11 +75,12 @@ static uint32_t first_visible_key(const attending *job, uint32_t position) {
 static void load_block(const attending *job, size_t item, lks_query_block *block) {
     const lks_device *device = job->device;
     const lks_query_range *range = item_range(job, item);
+    const lks_span *span = device->places[range->span_row].span;
     block->n_queries = range->count;
-    block->head_dim = device->limits.head_dim;
+    block->head_dim = device->shape.head_dim;
     block->keys = stored_head(job, 0, item / job->n_ranges);
-    block->values = stored_head(job, 0, device->limits.n_kv_heads + item / job->n_ranges);
-    block->pages = device->places[range->span_row].span->pages;
+    block->values = stored_head(job, 0, device->shape.n_kv_heads + item / job->n_ranges);
+    block->pages = span->pages;
     block->page_bytes = device->page_bytes;
     size_t query = 0;
     do {
@@ -87,12 +89,13 @@ static void load_block(const attending *job, size_t item, lks_query_block *block
         device->kernels->rotate(block->q[query], input_head(job, place.row, place.head), &rotation,
                                 job->attention->score_scale * LKS_LOG2E);
         block->first_key[query] = first_visible_key(job, device->places[place.row].position);
-        block->end_key[query] = device->places[place.row].position + 1;
+        block->end_key[query] =
+            device->step->is_block ? span->position + span->n_rows : device->places[place.row].position + 1;
     } while (++query < range->count);
 }
 
 static void finish_query(const attending *job, query_place place, const lks_partial *restrict total) {
-    size_t head_dim = job->device->limits.head_dim;
+    size_t head_dim = job->device->shape.head_dim;
     float *out = lks_operand_row(job->device, place.row) + place.head * head_dim;
     for (size_t i = 0; i < head_dim; i++)
         out[i] = total->out[i] / total->mass + 0.0f;
@@ -123,7 +126,7 @@ static void attend_items(const void *context, uint32_t begin, uint32_t end, uint
 static lks_partial *shared_partials(const attending *job, size_t item, size_t part) {
     const lks_device *device = job->device;
     const lks_query_range *range = item_range(job, item);
-    size_t list = part * device->limits.n_kv_heads + item / job->n_ranges;
+    size_t list = part * device->shape.n_kv_heads + item / job->n_ranges;
     return device->partials + (list * device->step->n_rows + range->span_row) * job->group + range->first;
 }
 
@@ -142,7 +145,7 @@ static void attend_parts(const void *context, uint32_t begin, uint32_t end, uint
 static void fold_items(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
     (void)thread;
     const attending *job = context;
-    size_t head_dim = job->device->limits.head_dim;
+    size_t head_dim = job->device->shape.head_dim;
     for (size_t item = begin; item < end; item++)
         for (size_t query = 0; query < item_range(job, item)->count; query++) {
             lks_partial total;
@@ -155,13 +158,14 @@ static void fold_items(const void *context, uint32_t begin, uint32_t end, uint32
 
 static bool check_pages(lks_device *device, const attending *job) {
     size_t end =
-        job->attention->layer_offset + lks_kv_layer_bytes(device->limits.n_kv_heads, device->limits.head_dim);
+        job->attention->layer_offset + lks_kv_layer_bytes(device->shape.n_kv_heads, device->shape.head_dim);
     if (end > device->page_bytes)
         return lks_fault_set(&device->fault, LKS_STATUS_FAULT,
                              "cpu: a layer ends at byte %zu of a %zu-byte page", end, device->page_bytes);
     for (uint32_t s = 0; s < device->step->n_spans; s++) {
         const lks_span *span = &device->step->spans[s];
-        size_t page = first_visible_key(job, span->position) / LKS_KV_PAGE_ROWS;
+        size_t page =
+            (job->query_heads ? first_visible_key(job, span->position) : span->position) / LKS_KV_PAGE_ROWS;
         for (; span->n_rows > 0 && page * LKS_KV_PAGE_ROWS < (size_t)span->position + span->n_rows; page++)
             if (span->pages[page] >= device->n_slots)
                 return lks_fault_set(&device->fault, LKS_STATUS_FAULT, "cpu: a step names slot %u of %u",
@@ -183,27 +187,42 @@ static void cut_ranges(lks_device *device, attending *job) {
     }
 }
 
+static attending new_job(const lks_device *device, const lks_attention *attention, size_t query_heads) {
+    return (attending){.device = device,
+                       .attention = attention,
+                       .query_heads = query_heads,
+                       .group = device->shape.n_heads / device->shape.n_kv_heads,
+                       .head_bytes = lks_kv_layer_bytes(1, device->shape.head_dim) / 2};
+}
+
+static bool store_step(lks_device *device, const attending *job) {
+    if (lks_cpu_failed(device) || device->step->n_rows == 0 || !check_pages(device, job))
+        return false;
+    size_t row_cost = (size_t)4 * device->shape.n_kv_heads * device->shape.head_dim;
+    lks_cpu_parallel(device, (lks_loop){store_rows, job, device->step->n_rows, row_cost, 0});
+    return true;
+}
+
+void lks_cpu_store_kv(lks_device *device, const lks_attention *attention) {
+    attending job = new_job(device, attention, 0);
+    store_step(device, &job);
+}
+
 void lks_cpu_attention(lks_device *device, const lks_attention *attention) {
-    const lks_limits *limits = &device->limits;
+    const lks_shape *shape = &device->shape;
     const uint32_t n_rows = device->step->n_rows;
-    attending job = {.device = device,
-                     .attention = attention,
-                     .group = limits->n_heads / limits->n_kv_heads,
-                     .head_bytes = lks_kv_layer_bytes(1, limits->head_dim) / 2};
-    if (!lks_cpu_begin_operand(device, n_rows, limits->n_heads * limits->head_dim) || n_rows == 0 ||
-        !check_pages(device, &job))
+    attending job = new_job(device, attention, shape->n_heads);
+    if (!lks_cpu_begin_operand(device, n_rows, shape->n_heads * shape->head_dim) || !store_step(device, &job))
         return;
     cut_ranges(device, &job);
-    lks_cpu_parallel(
-        device, (lks_loop){store_rows, &job, n_rows, (size_t)4 * limits->n_kv_heads * limits->head_dim, 0});
 
-    uint32_t n_items = job.n_ranges * limits->n_kv_heads;
-    size_t part_cost = job.group * limits->head_dim * LKS_PART_KEYS / 8;
+    uint32_t n_items = job.n_ranges * shape->n_kv_heads;
+    size_t part_cost = job.group * shape->head_dim * LKS_PART_KEYS / 8;
     if (n_rows <= LKS_SPLIT_ROWS && job.n_parts > 1 &&
-        (size_t)job.n_parts * n_rows * limits->n_heads <= LKS_SPLIT_PARTIALS) {
+        (size_t)job.n_parts * n_rows * shape->n_heads <= LKS_SPLIT_PARTIALS) {
         lks_cpu_parallel(device, (lks_loop){attend_parts, &job, n_items * job.n_parts, part_cost, 0});
-        lks_cpu_parallel(
-            device, (lks_loop){fold_items, &job, n_items, job.n_parts * job.group * limits->head_dim, 0});
+        lks_cpu_parallel(device,
+                         (lks_loop){fold_items, &job, n_items, job.n_parts * job.group * shape->head_dim, 0});
     } else {
         lks_cpu_parallel(device, (lks_loop){attend_items, &job, n_items, job.n_parts * part_cost, 0});
     }

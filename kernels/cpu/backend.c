@@ -97,12 +97,14 @@ static void plan_scratch(scratch_plan *plan, const lks_limits *limits, lks_devic
         all->scales = plan_array(plan, blocks, sizeof(float));
         all->sums = plan_array(plan, blocks * lks_sums_per_block(block_weights), sizeof(int16_t));
     }
-    device->angles = plan_array(plan, rows * limits->head_dim, sizeof(float));
+    size_t head_dim = lks_max_size(limits->head_dim, limits->draft.head_dim);
+    size_t n_heads = lks_max_size(limits->n_heads, limits->draft.n_heads);
+    size_t vocab = lks_max_size(limits->vocab, limits->draft.vocab);
+    device->angles = plan_array(plan, rows * head_dim, sizeof(float));
     device->places = plan_array(plan, rows, sizeof(lks_row_place));
-    device->ranges =
-        plan_array(plan, rows * (limits->n_heads / LKS_BLOCK_QUERIES + 1), sizeof(lks_query_range));
+    device->ranges = plan_array(plan, rows * (n_heads / LKS_BLOCK_QUERIES + 1), sizeof(lks_query_range));
     device->partials = plan_array(plan, LKS_SPLIT_PARTIALS, sizeof(lks_partial));
-    size_t candidates = lks_min_size(limits->max_outputs, LKS_SAMPLING_THREADS) * limits->vocab;
+    size_t candidates = lks_min_size(limits->max_outputs, LKS_SAMPLING_THREADS) * vocab;
     device->draws.values = plan_array(plan, candidates, sizeof(float));
     device->draws.tokens = plan_array(plan, candidates, sizeof(uint32_t));
     device->draws.masses = plan_array(plan, candidates, sizeof(uint64_t));
@@ -115,17 +117,24 @@ static size_t scratch_bytes(const lks_limits *limits) {
     return plan.bytes;
 }
 
-static bool reserve(lks_device *device, const lks_limits *limits, lks_fault *fault) {
-    if (limits->head_dim == 0 || limits->head_dim % 2 != 0 || limits->head_dim > LKS_MAX_HEAD_DIM)
+static bool check_shape(lks_shape shape, lks_fault *fault) {
+    if (shape.head_dim == 0 || shape.head_dim % 2 != 0 || shape.head_dim > LKS_MAX_HEAD_DIM)
         return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED,
-                             "cpu: a head is %u wide, need an even width up to %d", limits->head_dim,
+                             "cpu: a head is %u wide, need an even width up to %d", shape.head_dim,
                              LKS_MAX_HEAD_DIM);
-    if (limits->n_heads == 0 || limits->n_kv_heads == 0 || limits->n_heads % limits->n_kv_heads != 0)
+    if (shape.n_heads == 0 || shape.n_kv_heads == 0 || shape.n_heads % shape.n_kv_heads != 0)
         return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED, "cpu: %u heads cannot share %u KV heads evenly",
-                             limits->n_heads, limits->n_kv_heads);
-    if (limits->vocab == 0 || limits->vocab > LKS_MAX_VOCAB)
+                             shape.n_heads, shape.n_kv_heads);
+    if (shape.vocab == 0 || shape.vocab > LKS_MAX_VOCAB)
         return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED, "cpu: the vocabulary has %u tokens, need 1 to %u",
-                             limits->vocab, LKS_MAX_VOCAB);
+                             shape.vocab, LKS_MAX_VOCAB);
+    return true;
+}
+
+static bool reserve(lks_device *device, const lks_limits *limits, lks_fault *fault) {
+    if (!check_shape(lks_shape_of(limits, false), fault) ||
+        (limits->draft.n_heads && !check_shape(limits->draft, fault)))
+        return false;
     scratch_plan plan = {.memory = &device->memory, .fault = fault};
     plan_scratch(&plan, limits, device);
     device->limits = *limits;
@@ -216,15 +225,19 @@ static bool check_step(const lks_device *device, const lks_step *step, lks_fault
         return lks_fault_set(fault, LKS_STATUS_FAULT,
                              "cpu: a step has %u rows and %u outputs, with room for %u and %u", step->n_rows,
                              step->n_outputs, limits->max_rows, limits->max_outputs);
+    if (step->is_draft && limits->draft.n_heads == 0)
+        return lks_fault_set(fault, LKS_STATUS_FAULT,
+                             "cpu: a step is a drafter's, but no room was reserved for one");
+    const uint32_t vocab = lks_shape_of(limits, step->is_draft).vocab;
     for (uint32_t i = 0; i < step->n_outputs; i++) {
         if (step->output_rows[i] >= (step->n_rows ? step->n_rows : limits->max_rows))
             return lks_fault_set(fault, LKS_STATUS_FAULT,
                                  "cpu: output %u names row %u, which is not in the step", i,
                                  step->output_rows[i]);
-        if (step->samplers && !sampler_fits(&step->samplers[i], step, limits->vocab))
+        if (step->samplers && !sampler_fits(&step->samplers[i], step, vocab))
             return lks_fault_set(fault, LKS_STATUS_FAULT,
-                                 "cpu: sampler %u is out of range for %u tokens and %u adjustments", i,
-                                 limits->vocab, step->n_adjustments);
+                                 "cpu: sampler %u is out of range for %u tokens and %u adjustments", i, vocab,
+                                 step->n_adjustments);
     }
     return true;
 }
@@ -247,6 +260,7 @@ static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *m
     if (!check_step(device, step, fault) || !place_rows(device, step, fault))
         return false;
     device->step = step;
+    device->shape = lks_shape_of(&device->limits, step->is_draft);
     device->kernels = step->path.plain ? device->plain_kernels : device->fast_kernels;
     device->samples = samples;
     device->fault.status = LKS_STATUS_OK;
@@ -283,6 +297,9 @@ const lks_backend *lks_backend_get(void) {
         .rms_norm = lks_cpu_rms_norm,
         .swiglu = lks_cpu_swiglu,
         .attention = lks_cpu_attention,
+        .store_kv = lks_cpu_store_kv,
+        .take_rows = lks_cpu_take_rows,
+        .copy_rows = lks_cpu_copy_rows,
         .matmul = lks_cpu_matmul,
         .sample = lks_cpu_sample,
     };

@@ -50,6 +50,7 @@ struct lks_device {
 
     /* The running step. */
     const lks_step *step;
+    lks_shape shape;
     const lks_cpu_kernels *kernels;
     lks_sample *samples;
     uint32_t operand_rows, operand_cols;
@@ -80,6 +81,10 @@ void lks_cpu_rms_norm(lks_device *device, const float *x, const float *weight, u
                       lks_row_set rows);
 void lks_cpu_swiglu(lks_device *device, const float *gate_up, uint32_t dim);
 void lks_cpu_attention(lks_device *device, const lks_attention *attention);
+void lks_cpu_store_kv(lks_device *device, const lks_attention *attention);
+void lks_cpu_take_rows(lks_device *device, const float *x, uint32_t dim);
+void lks_cpu_copy_rows(lks_device *device, float *y, uint32_t y_stride, const float *x, uint32_t x_stride,
+                       uint32_t dim);
 void lks_cpu_matmul(lks_device *device, float *y, const lks_matmul *matmul);
 void lks_cpu_sample(lks_device *device, const float *logits);
 

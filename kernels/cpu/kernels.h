@@ -16,6 +16,10 @@ static inline size_t lks_min_size(size_t a, size_t b) {
     return a < b ? a : b;
 }
 
+static inline size_t lks_max_size(size_t a, size_t b) {
+    return a > b ? a : b;
+}
+
 /* Up to LKS_TILE_ROWS operand rows in int8, interleaved in the order that they are read. */
 typedef struct {
     int8_t *codes; /* [group][row][32] */

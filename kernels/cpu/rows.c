@@ -10,6 +10,7 @@ struct row_job {
     const lks_matrix *table;
     const uint32_t *chosen_rows; /* NULL for all */
     float eps, gain;
+    size_t dim, x_stride, y_stride; /* of a copy */
 };
 
 void lks_cpu_parallel(const lks_device *device, lks_loop loop) {
@@ -59,14 +60,14 @@ void lks_cpu_embed(lks_device *device, float *y, const lks_matrix *table) {
 
 static void rope_row(const row_job *job, size_t row) {
     const lks_device *device = job->device;
-    size_t head_dim = device->limits.head_dim;
+    size_t head_dim = device->shape.head_dim;
     device->kernels->rope_angles(device->angles + row * head_dim, device->places[row].position, job->x,
                                  head_dim / 2, job->gain);
 }
 
 void lks_cpu_rope(lks_device *device, const float *frequencies, float gain) {
     for_each_row(&(row_job){rope_row, device, .x = frequencies, .gain = gain}, device->step->n_rows,
-                 (size_t)16 * device->limits.head_dim);
+                 (size_t)16 * device->shape.head_dim);
 }
 
 static void norm_row(const row_job *job, size_t row) {
@@ -95,11 +96,26 @@ void lks_cpu_swiglu(lks_device *device, const float *gate_up, uint32_t dim) {
         for_each_row(&(row_job){swiglu_row, device, .x = gate_up}, device->operand_rows, (size_t)2 * dim);
 }
 
+static void copy_row(const row_job *job, size_t row) {
+    memcpy(job->y + row * job->y_stride, job->x + row * job->x_stride, job->dim * sizeof(float));
+}
+
+void lks_cpu_copy_rows(lks_device *device, float *y, uint32_t y_stride, const float *x, uint32_t x_stride,
+                       uint32_t dim) {
+    row_job job = {copy_row, device, .x = x, .y = y, .dim = dim, .x_stride = x_stride, .y_stride = y_stride};
+    for_each_row(&job, device->step->n_rows, dim / 4 + 1);
+}
+
+void lks_cpu_take_rows(lks_device *device, const float *x, uint32_t dim) {
+    if (lks_cpu_begin_operand(device, device->step->n_rows, dim))
+        lks_cpu_copy_rows(device, device->operand, (uint32_t)lks_operand_stride(dim), x, dim, dim);
+}
+
 static void sample_rows(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
     const row_job *job = context;
     const lks_device *device = job->device;
     lks_draw draw = device->draws;
-    draw.vocab = device->limits.vocab;
+    draw.vocab = device->shape.vocab;
     draw.values += thread * draw.vocab;
     draw.tokens += thread * draw.vocab;
     draw.masses += thread * draw.vocab;
@@ -114,6 +130,6 @@ static void sample_rows(const void *context, uint32_t begin, uint32_t end, uint3
 
 void lks_cpu_sample(lks_device *device, const float *logits) {
     row_job job = {.device = device, .x = logits};
-    lks_cpu_parallel(device, (lks_loop){sample_rows, &job, device->step->n_outputs, device->limits.vocab,
+    lks_cpu_parallel(device, (lks_loop){sample_rows, &job, device->step->n_outputs, device->shape.vocab,
                                         LKS_SAMPLING_THREADS});
 }
