@@ -41,7 +41,7 @@ static bool check_pair(const lks_demand *demand, const lks_layout *layout, uint3
                        lks_error *err) {
     const lks_layout_worker *one = &layout->workers[a], *other = &layout->workers[b];
     lks_worker_set split = lks_split_of(demand->workers, a);
-    bool share_layers = one->segments & other->segments;
+    bool share_layers = one->segments & other->segments & ~lks_drafter_segment(layout);
     if (!(share_layers || split >> b & 1) || lks_same_arithmetic(demand->devices[a], demand->devices[b]))
         return true;
     lks_error unlike;

@@ -1,4 +1,5 @@
-/* daemon/layout/arithmetic.h: each layer has one arithmetic, whichever worker computes it. */
+/* daemon/layout/arithmetic.h: each layer has one arithmetic, whichever worker computes it. A drafter may
+ * have any, since its guesses decide no bit of a reply. */
 #ifndef LKS_DAEMON_LAYOUT_ARITHMETIC_H
 #define LKS_DAEMON_LAYOUT_ARITHMETIC_H
 

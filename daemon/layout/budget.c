@@ -87,14 +87,13 @@ static bool fit_context(const lks_demand *demand, lks_layout *layout, const memo
 }
 
 static lks_range_size size_of(const lks_demand *demand, const lks_layout *layout, uint32_t worker) {
-    const lks_layout_worker *holder = &layout->workers[worker];
-    return lks_size_of_range(demand->models[worker], holder->first_layer, holder->n_layers);
+    return lks_size_of_worker(demand->models[worker], &layout->workers[worker]);
 }
 
 static tenants tenants_beside(const lks_demand *demand, const lks_layout *layout, uint32_t worker) {
     tenants all = {0};
     for (uint32_t i = 0; i < layout->n_workers; i++) {
-        if (layout->workers[i].n_layers == 0 || !lks_share_memory(demand, worker, i))
+        if (!layout->workers[i].segments || !lks_share_memory(demand, worker, i))
             continue;
         lks_range_size size = size_of(demand, layout, i);
         all.n_workers++;
@@ -110,9 +109,9 @@ static bool check_room(const lks_demand *demand, const char *place, uint32_t n_w
     if (n_workers > 1)
         snprintf(sharing, sizeof sharing, " with %u workers", n_workers);
     return needed <= room ||
-           lks_fail(err, LKS_ENOMEM, "%s is too large for %s%s: it needs %s, and %s can be used",
-                    demand->options->model, place, sharing, lks_size_as_text(needed).text,
-                    lks_size_as_text(room).text);
+           lks_fail(err, LKS_ENOMEM, "%s%s is too large for %s%s: it needs %s, and %s can be used",
+                    demand->options->model, lks_drafter_path(demand->options) ? " with its drafter" : "",
+                    place, sharing, lks_size_as_text(needed).text, lks_size_as_text(room).text);
 }
 
 static bool size_mirror(const lks_demand *demand, lks_layout *layout, uint32_t worker, lks_error *err) {
@@ -186,7 +185,7 @@ static bool size_arena(const lks_demand *demand, lks_layout *layout, lks_error *
     tenants all = {0};
     lks_worker_text place = {"host memory"};
     for (uint32_t i = 0; i < layout->n_workers; i++) {
-        if (layout->workers[i].n_layers && !demand->devices[i]->own_memory) {
+        if (layout->workers[i].segments && !demand->devices[i]->own_memory) {
             all = tenants_beside(demand, layout, i);
             place = lks_device_as_text(&demand->workers->items[i]);
         }
@@ -221,7 +220,7 @@ bool lks_budget(const lks_demand *demand, lks_layout *layout, lks_error *err) {
     layout->parallel = options->parallel ? options->parallel : LKS_DEFAULT_PARALLEL;
     layout->page_bytes = model->page_bytes;
     for (uint32_t i = 0; i < layout->n_workers; i++)
-        if (layout->workers[i].n_layers && demand->devices[i]->own_memory &&
+        if (layout->workers[i].segments && demand->devices[i]->own_memory &&
             !size_mirror(demand, layout, i, err))
             return false;
     return size_arena(demand, layout, err);

@@ -2,20 +2,24 @@
 
 #include <string.h>
 
-lks_range_size lks_size_of_range(const lks_model_message *model, uint32_t first_layer, uint32_t n_layers) {
+lks_range_size lks_size_of_range(const lks_model_message *model, uint32_t first_layer, uint32_t n_layers,
+                                 bool has_drafter) {
     lks_range_size size = {0};
-    if (n_layers == 0)
-        return size;
+    if (has_drafter)
+        size = (lks_range_size){model->drafter.weight_bytes, model->drafter.page_bytes};
     const lks_layer_size *layers = LKS_ITEMS(model->layers, lks_layer_size);
     for (uint32_t i = first_layer; i < first_layer + n_layers; i++) {
         size.weight_bytes += layers[i].weight_bytes;
         size.page_bytes += layers[i].page_bytes;
     }
-    if (first_layer == 0)
+    bool borrows = has_drafter && model->drafter.borrows_tables;
+    bool has_embedding = borrows || (n_layers && first_layer == 0);
+    bool has_head = borrows || (n_layers && first_layer + n_layers == model->n_layers);
+    if (has_embedding)
         size.weight_bytes += model->first_bytes;
-    if (first_layer + n_layers == model->n_layers)
+    if (has_head)
         size.weight_bytes += model->last_bytes;
-    if (n_layers == model->n_layers)
+    if (has_embedding && has_head)
         size.weight_bytes -= model->tied_bytes;
     return size;
 }

@@ -19,8 +19,15 @@ typedef struct {
     uint64_t weight_bytes, page_bytes;
 } lks_range_size;
 
-/* What a worker needs for these layers, with the embedding and the head where they belong to them. */
-lks_range_size lks_size_of_range(const lks_model_message *model, uint32_t first_layer, uint32_t n_layers);
+/* What a worker needs for these layers, with the embedding and the head where they belong to them or its
+ * drafter borrows them. */
+lks_range_size lks_size_of_range(const lks_model_message *model, uint32_t first_layer, uint32_t n_layers,
+                                 bool has_drafter);
+
+static inline lks_range_size lks_size_of_worker(const lks_model_message *model,
+                                                const lks_layout_worker *worker) {
+    return lks_size_of_range(model, worker->first_layer, worker->n_layers, worker->has_drafter);
+}
 
 /* Workers on one card do, and so do all that compute in host memory. */
 bool lks_share_memory(const lks_demand *demand, uint32_t a, uint32_t b);

@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "daemon/layout/drafter.h"
+
 /* The best way found for some stages to hold the layers before a cut. */
 typedef struct {
     double pages;         /* that the tightest of them has room for; negative if its weights do not fit */
@@ -48,24 +50,28 @@ static double room_of(const lks_demand *demand, const lks_layout *layout, uint32
     uint32_t n_sharing = 0;
     for (uint32_t i = 0; i < layout->n_workers; i++) {
         const lks_layout_worker *other = &layout->workers[i];
-        if (other->n_layers == 0 || !lks_share_memory(demand, worker, i))
+        bool is_at_end =
+            other->n_layers == 0 || other->first_layer + other->n_layers == demand->models[i]->n_layers;
+        bool has_drafter = is_at_end && lks_may_host_drafter(demand, i);
+        if (!(other->n_layers || has_drafter) || !lks_share_memory(demand, worker, i))
             continue;
         room -= (double)demand->models[i]->scratch_bytes;
         if (is_auto(demand->workers, i))
             n_sharing++;
         else
-            room -= (double)lks_size_of_range(demand->models[i], other->first_layer, other->n_layers)
-                        .weight_bytes;
+            room -=
+                (double)lks_size_of_range(demand->models[i], other->first_layer, other->n_layers, has_drafter)
+                    .weight_bytes;
     }
     return room / n_sharing;
 }
 
 /* before[cut] is what the earlier stages achieve with the layers up to the cut. */
-static partial_split best_ending_at(const lks_model_message *model, double room, const partial_split *before,
-                                    uint32_t end) {
+static partial_split best_ending_at(const lks_model_message *model, double room, bool has_drafter,
+                                    const partial_split *before, uint32_t end) {
     partial_split best = {-INFINITY, 0};
     for (uint32_t first = 0; first < end; first++) {
-        lks_range_size size = lks_size_of_range(model, first, end - first);
+        lks_range_size size = lks_size_of_range(model, first, end - first, has_drafter);
         double pages = (room - (double)size.weight_bytes) / (double)size.page_bytes;
         if (before[first].pages < pages)
             pages = before[first].pages;
@@ -91,9 +97,10 @@ static bool divide(const lks_demand *demand, lks_worker_set split, lks_layout *l
         table[cut].pages = cut == 0 ? INFINITY : -INFINITY;
     for (uint32_t i = 0; i < n_stages; i++) {
         double room = room_of(demand, layout, stages[i]);
+        bool has_drafter = i + 1 == n_stages && lks_may_host_drafter(demand, stages[i]);
         for (uint32_t cut = 0; cut < n_cuts; cut++)
             table[(i + 1) * n_cuts + cut] =
-                best_ending_at(demand->models[stages[i]], room, &table[i * n_cuts], cut);
+                best_ending_at(demand->models[stages[i]], room, has_drafter, &table[i * n_cuts], cut);
     }
     for (uint32_t i = n_stages, end = n_layers; i > 0; i--) {
         lks_layout_worker *worker = &layout->workers[stages[i - 1]];

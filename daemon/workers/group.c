@@ -1,4 +1,6 @@
 /* The first start, for which the workers wait for each other, and the identity that comes of it. */
+#include <string.h>
+
 #include "daemon/layout/arithmetic.h"
 #include "daemon/layout/arrange.h"
 #include "daemon/layout/budget.h"
@@ -48,13 +50,20 @@ void lks_group_lose_first(lks_supervisor *group, lks_worker *worker, lks_phase r
     /* The usual killer is the kernel, short of memory. */
     if (ending != LKS_ENDING_REFUSED && reached == LKS_PHASE_LOADING) {
         const lks_layout_worker *place = &group->layout.workers[worker->index];
-        uint64_t bytes = lks_size_of_range(&worker->model, place->first_layer, place->n_layers).weight_bytes;
+        uint64_t bytes = lks_size_of_worker(&worker->model, place).weight_bytes;
         lks_error_set(&error, cause->code,
                       "%s: %s while loading %s of weights; %s of host memory is available",
                       group->demand.options->model, cause->text, lks_size_as_text(bytes).text,
                       lks_size_as_text(lks_host_memory_read("").available).text);
     }
     fail(group, &error);
+}
+
+static const char *why_idle(const lks_options *options) {
+    if (lks_drafter_path(options))
+        return "every lane has its drafter on another worker";
+    bool is_off = options->draft && strcmp(options->draft, "off") == 0;
+    return is_off ? "--draft is off" : "the ngram drafter needs no worker; see --draft";
 }
 
 /* Says what the user could not tell from the flags. */
@@ -64,8 +73,10 @@ static void explain_layout(const lks_supervisor *group) {
         const lks_layout_worker *place = &group->layout.workers[i];
         const char *name = group->workers[i].name.text;
         has_mirror |= place->device_slots > 0;
-        if (place->n_layers == 0)
-            lks_log(LKS_LOG_INFO, "%s idles: it only drafts, and there is no drafter", name);
+        if (place->has_drafter)
+            lks_log(LKS_LOG_DEBUG, "%s runs the drafter %s", name, group->workers[i].model.drafter.name);
+        if (!place->segments)
+            lks_log(LKS_LOG_INFO, "%s idles: it only drafts, and %s", name, why_idle(group->demand.options));
         else if (group->flags.items[i].layers == LKS_LAYERS_AUTO)
             lks_log(LKS_LOG_INFO, "%s holds layers %u-%u", name, place->first_layer,
                     place->first_layer + place->n_layers - 1);

@@ -30,6 +30,7 @@ bool lks_supervisor_open(lks_supervisor **out, uv_loop_t *loop, const lks_option
     self->hash_folder = hash_folder;
     self->demand = (lks_demand){.options = options, .workers = &self->flags};
     if (!check_path(options->model, "the model's", err) ||
+        !check_path(options->draft, "the drafter's", err) ||
         !check_path(hash_folder, "the cache folder's", err) || !lks_group_choose_workers(self, err) ||
         !lks_arena_create(&self->arena_fd, err)) {
         free(self);

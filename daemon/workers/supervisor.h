@@ -62,9 +62,10 @@ void lks_supervisor_send(lks_supervisor *supervisor, uint32_t worker, lks_channe
                          lks_message_kind kind, const void *message);
 
 typedef struct {
-    uint64_t rows;  /* of a step */
-    uint64_t keys;  /* the positions that its rows attend to, summed */
-    uint64_t pages; /* of a copy */
+    uint64_t rows;       /* of a step */
+    uint64_t keys;       /* the positions that its rows attend to, summed */
+    uint64_t pages;      /* of a copy */
+    uint64_t draft_rows; /* that a step's drafter catches up on or proposes, beside those rows */
 } lks_job_size;
 
 /* Starts the deadline of the job that the channel is now working on, in place of the one before. NULL says

@@ -11,6 +11,7 @@
 #define GPU_PRODUCTS_PER_SECOND 2e11
 #define COPY_BYTES_PER_SECOND 2e7
 #define PRODUCTS_PER_KV_BYTE 8 /* up to 16 query heads read each f16 value */
+#define WEIGHTS_PER_BYTE 4     /* more than any format packs */
 
 void lks_watchdog_new_process(lks_watchdog *watchdog) {
     *watchdog = (lks_watchdog){.job_timeout = watchdog->job_timeout, .doublings = watchdog->doublings};
@@ -18,7 +19,9 @@ void lks_watchdog_new_process(lks_watchdog *watchdog) {
 
 static uint64_t default_seconds(const lks_job_size *size, const lks_model_message *model, bool is_gpu) {
     double page_bytes = (double)model->page_bytes;
-    double products = (double)size->rows * (double)model->parameters +
+    /* A drafter's own row may go through the target's head, so it counts as a row of both. */
+    double parameters = (double)model->parameters + (double)model->drafter.weight_bytes * WEIGHTS_PER_BYTE;
+    double products = (double)(size->rows + size->draft_rows) * parameters +
                       (double)size->keys * page_bytes / LKS_PAGE_ROWS * PRODUCTS_PER_KV_BYTE;
     double seconds = BASE_SECONDS + products / (is_gpu ? GPU_PRODUCTS_PER_SECOND : CPU_PRODUCTS_PER_SECOND) +
                      (double)size->pages * page_bytes / COPY_BYTES_PER_SECOND;

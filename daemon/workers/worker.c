@@ -39,6 +39,12 @@ static bool is_same_model(const lks_model_message *a, const lks_model_message *b
            a->chunk == b->chunk && strcmp(a->name, b->name) == 0;
 }
 
+static bool is_same_drafter(const lks_drafter_facts *a, const lks_drafter_facts *b) {
+    return a->kind == b->kind && a->most_drafts == b->most_drafts && a->context == b->context &&
+           a->page_bytes == b->page_bytes && a->weight_bytes == b->weight_bytes &&
+           strcmp(a->name, b->name) == 0;
+}
+
 /* Another stamp is no reason to refuse: a file that was touched or restored has one. READY tells. */
 static bool take_model(lks_worker *self, lks_link *link, lks_error *err) {
     if (!self->group->has_started) {
@@ -49,6 +55,7 @@ static bool take_model(lks_worker *self, lks_link *link, lks_error *err) {
     }
     lks_model_message found = {0};
     bool ok = lks_link_read(link, LKS_MESSAGE_MODEL, &found, err) &&
+              (is_same_drafter(&found.drafter, &self->model.drafter) || refuse("another drafter", err)) &&
               (is_same_model(&found, &self->model) || refuse("another model", err));
     if (ok)
         lks_worker_load(self, found.stamp);
@@ -75,6 +82,7 @@ void lks_worker_load(lks_worker *worker, lks_digest stamp) {
     lks_load_message request = {
         .first_layer = place->first_layer,
         .n_layers = place->n_layers,
+        .has_drafter = place->has_drafter,
         .arena_slots = group->layout.arena_slots,
         .device_slots = place->device_slots,
         .arena_bytes = group->layout.arena_bytes,
@@ -106,10 +114,13 @@ static void begin_serving(lks_worker *self) {
 }
 
 static bool take_ready(lks_worker *self, lks_link *link, lks_error *err) {
+    const char *unlike = self->group->layout.workers[self->index].has_drafter
+                             ? "other weights or settings in the model's or the drafter's files"
+                             : "other weights or settings in the model's files";
     lks_ready_message ready = {0};
-    bool ok = lks_link_read(link, LKS_MESSAGE_READY, &ready, err) &&
-              (!self->group->has_started || lks_same_digest(ready.loaded, self->loaded) ||
-               refuse("other weights or settings in the model's files", err));
+    bool ok =
+        lks_link_read(link, LKS_MESSAGE_READY, &ready, err) &&
+        (!self->group->has_started || lks_same_digest(ready.loaded, self->loaded) || refuse(unlike, err));
     if (!ok) {
         lks_message_release(LKS_MESSAGE_READY, &ready);
         return false;
@@ -237,6 +248,7 @@ static void send_open(lks_worker *self) {
     const lks_supervisor *group = self->group;
     const lks_options *options = group->demand.options;
     const lks_worker_option *flag = &group->flags.items[self->index];
+    const char *drafter = lks_drafter_path(options);
     lks_open_message request = {
         .device_index = flag->index,
         .threads = options->threads,
@@ -248,11 +260,12 @@ static void send_open(lks_worker *self) {
         .want_vocabulary = !group->has_started && self->index == group->first_holder,
     };
     for (uint32_t i = 0; i < group->flags.count; i++)
-        request.n_sharing += i != self->index && lks_holds_layers(&group->flags.items[i]) &&
+        request.n_sharing += i != self->index && (drafter || lks_holds_layers(&group->flags.items[i])) &&
                              strcmp(group->workers[i].view.device, self->view.device) == 0;
     snprintf(request.math, sizeof request.math, "%s",
              options->math && lks_holds_layers(flag) ? options->math : "");
     snprintf(request.model, sizeof request.model, "%s", options->model);
+    snprintf(request.draft, sizeof request.draft, "%s", drafter ? drafter : "");
     snprintf(request.quant, sizeof request.quant, "%s", options->quant ? options->quant : "");
     lks_process_send(self->process, LKS_CHANNEL_JOBS, LKS_MESSAGE_OPEN, &request);
 }

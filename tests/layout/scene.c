@@ -12,6 +12,15 @@ static void read_flags(scene *self, const char *line) {
     }
 }
 
+static void add_drafter(lks_model_message *model) {
+    model->drafter = (lks_drafter_facts){.kind = LKS_DRAFTER_DFLASH,
+                                         .reads_features = true,
+                                         .page_bytes = 2 * MIB,
+                                         .weight_bytes = 768 * MIB,
+                                         .borrows_tables = true};
+    model->page_bytes += model->drafter.page_bytes;
+}
+
 void set_scene(scene *self, const char *line) {
     static const lks_device_message cpu = {.architecture = "avx2", .math = "portable", .kernel_version = 1};
     static const lks_device_message gpu = {.architecture = "sm_90",
@@ -41,6 +50,8 @@ void set_scene(scene *self, const char *line) {
             .scratch_bytes = 256 * MIB,
             .handoff_row_bytes = 4000,
         };
+        if (lks_drafter_path(&self->options))
+            add_drafter(&self->models[i]);
         self->demand.devices[i] = &self->devices[i];
         self->demand.models[i] = &self->models[i];
     }
@@ -49,4 +60,21 @@ void set_scene(scene *self, const char *line) {
 bool arrange(scene *self) {
     return lks_arrange_check_flags(&self->options.workers, &self->error) &&
            lks_arrange(&self->demand, &self->layout, &self->error);
+}
+
+void expect_lanes(const scene *self, const char *flags, const char *want) {
+    lks_buffer text = {0};
+    for (const lks_lane *lane = self->layout.lanes; lane < self->layout.lanes + self->layout.n_lanes;
+         lane++) {
+        lks_worker_set workers = 0;
+        lks_buffer_printf(&text, " %s%s", lane->roles & LKS_ROLE_PREFILL ? "p" : "",
+                          lane->roles & LKS_ROLE_VERIFY ? "v" : "");
+        for (uint32_t i = 0; i < lane->n_stages; i++) {
+            lks_buffer_printf(&text, "%c%u", i ? ',' : ':', lane->stages[i]);
+            workers |= 1u << lane->stages[i];
+        }
+        assert_int_equal(lane->workers, workers);
+    }
+    EXPECT(text.data && strcmp(text.data + 1, want) == 0, "%s: got%s", flags, text.data);
+    lks_buffer_free(&text);
 }

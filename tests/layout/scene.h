@@ -1,7 +1,7 @@
 /* tests/layout/scene.h: made-up devices and a made-up model to lay out.
  * The model has 32,768 positions and 8 layers, each with 448 MiB of weights and 1 MiB of a page. The
  * embedding and the head are one table of 256 MiB, and scratch is 256 MiB: 4 GiB in all, and as much for a
- * sequence. */
+ * sequence. A drafter has 768 MiB of weights and 2 MiB of a page, and borrows the table. */
 #ifndef LKS_TESTS_LAYOUT_SCENE_H
 #define LKS_TESTS_LAYOUT_SCENE_H
 
@@ -29,5 +29,7 @@ typedef struct {
  * sm_80. */
 void set_scene(scene *self, const char *line);
 bool arrange(scene *self);
+/* "pv:0,1 p:2": each lane's roles and stages. */
+void expect_lanes(const scene *self, const char *flags, const char *want);
 
 #endif

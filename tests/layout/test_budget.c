@@ -38,7 +38,7 @@ static void test_sizes(void **state) {
         {"--kv-size sets the context", "cpu --kv-size=20M", {16, 16, 0}, {2, 2, 128}},
         {"all of --kv-size is retained", "cpu --kv-size=20G", {64, 64, 0}, {2560, 2560, 32768}},
         {"each CPU worker's weights count", "cpu cpu", {16, 12, 0}, {384, 384, 24576}},
-        {"a drafter takes nothing", "cpu cpu,roles=draft", {16, 12, 0}, {768, 512, 32768}},
+        {"an idle worker takes nothing", "cpu cpu,roles=draft", {16, 12, 0}, {768, 512, 32768}},
         {"a mirror larger than the arena", "cuda --parallel=8", {16, 16, 80}, {1024, 512, 32768, 8192}},
         {"a mirror leaves headroom", "cuda", {16, 16, 8}, {1024, 512, 25600, 400}},
         {"an arena larger than the mirror",

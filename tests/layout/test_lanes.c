@@ -10,23 +10,6 @@
 
 static scene now;
 
-/* "pv:0,1 p:2": each lane's roles and stages. */
-static void expect_lanes(const char *flags, const char *want) {
-    lks_buffer text = {0};
-    for (const lks_lane *lane = now.layout.lanes; lane < now.layout.lanes + now.layout.n_lanes; lane++) {
-        lks_worker_set workers = 0;
-        lks_buffer_printf(&text, " %s%s", lane->roles & LKS_ROLE_PREFILL ? "p" : "",
-                          lane->roles & LKS_ROLE_VERIFY ? "v" : "");
-        for (uint32_t i = 0; i < lane->n_stages; i++) {
-            lks_buffer_printf(&text, "%c%u", i ? ',' : ':', lane->stages[i]);
-            workers |= 1u << lane->stages[i];
-        }
-        assert_int_equal(lane->workers, workers);
-    }
-    EXPECT(text.data && strcmp(text.data + 1, want) == 0, "%s: got%s", flags, text.data);
-    lks_buffer_free(&text);
-}
-
 static void test_lanes(void **state) {
     (void)state;
     static const struct {
@@ -52,7 +35,7 @@ static void test_lanes(void **state) {
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
         set_scene(&now, cases[i].flags);
         EXPECT(arrange(&now), "%s: %s", cases[i].flags, now.error.text);
-        expect_lanes(cases[i].flags, cases[i].lanes);
+        expect_lanes(&now, cases[i].flags, cases[i].lanes);
     }
 }
 

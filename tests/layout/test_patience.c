@@ -71,6 +71,16 @@ static void test_deadlines(void **state) {
     }
 }
 
+static void test_a_drafter_lengthens_a_deadline(void **state) {
+    (void)state;
+    lks_model_message with_drafter = model;
+    with_drafter.drafter.weight_bytes = 500000000;
+    lks_watchdog watchdog = {0};
+    lks_watchdog_expect(&watchdog, LKS_CHANNEL_JOBS, &(lks_job_size){.rows = 1, .draft_rows = 1999},
+                        &with_drafter, true);
+    assert_int_equal(seconds_borne(&watchdog, true, true, "a step"), 130);
+}
+
 static void test_an_expiry_doubles_the_next_deadline(void **state) {
     (void)state;
     lks_watchdog watchdog = {.job_timeout = 3};
@@ -128,6 +138,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_silence),
         cmocka_unit_test(test_deadlines),
+        cmocka_unit_test(test_a_drafter_lengthens_a_deadline),
         cmocka_unit_test(test_an_expiry_doubles_the_next_deadline),
         cmocka_unit_test(test_a_held_or_idle_link_has_no_deadline),
         cmocka_unit_test(test_quick_deaths_wait_longer_until_there_is_progress),
