@@ -40,3 +40,9 @@ bool lks_background_stop(lks_background *background) {
     background->is_started = false;
     return true;
 }
+
+int64_t lks_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}

@@ -25,5 +25,6 @@ bool lks_background_start(lks_background *background, void *(*work)(void *), voi
 bool lks_background_stop(lks_background *background);
 
 struct timespec lks_time_after(clockid_t clock, uint32_t milliseconds);
+int64_t lks_nanoseconds(void); /* on the monotonic clock */
 
 #endif

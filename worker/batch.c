@@ -2,7 +2,7 @@
 
 /* A job's place in its step's lists. */
 typedef struct {
-    uint32_t job, row, slot, use;
+    uint32_t job, row, lagging, slot, use;
 } cursor;
 
 static bool all_below(const uint32_t *values, uint32_t count, uint32_t limit) {
@@ -12,12 +12,35 @@ static bool all_below(const uint32_t *values, uint32_t count, uint32_t limit) {
     return largest < limit;
 }
 
+static bool drafts_fit(const lks_job *job) {
+    return job->n_drafts == 0 || (job->n_drafts <= LKS_MAX_DRAFTS && job->n_outputs == job->n_drafts + 1 &&
+                                  job->next_token == LKS_TOKEN_NONE);
+}
+
+static bool drafting_fits(const lks_session *session, const lks_job *job) {
+    const lks_drafter_facts *facts = &session->drafter_facts;
+    if (!job->drafter_reads)
+        return job->n_lagging == 0 && job->n_wanted == 0;
+    bool is_told = session->sizes.has_drafter && !session->has_last;
+    if (is_told &&
+        ((job->n_drafts && (job->n_kept > job->n_rows || job->n_kept < job->n_rows - job->n_drafts)) ||
+         (job->n_wanted && job->anchor >= session->vocab)))
+        return false;
+    return facts->kind != LKS_DRAFTER_NONE && job->n_lagging <= (facts->reads_features ? 0 : job->position) &&
+           job->n_wanted <= facts->most_drafts &&
+           (job->n_wanted == 0 || ((is_told || job->n_outputs > 0) &&
+                                   (uint64_t)job->position + job->n_rows + job->n_wanted < facts->context));
+}
+
 static bool job_fits(const lks_session *session, const lks_step_message *step, const lks_job *job,
                      cursor at) {
     uint64_t end = (uint64_t)job->position + job->n_rows;
     return job->n_rows > 0 && end <= session->sizes.context && job->n_outputs <= job->n_rows &&
+           drafts_fit(job) && drafting_fits(session, job) &&
            job->n_rows <= LKS_N_ITEMS(step->tokens, uint32_t) - at.row &&
-           lks_pages_for((uint32_t)end) <= LKS_N_ITEMS(step->slots, uint32_t) - at.slot &&
+           job->n_lagging <= LKS_N_ITEMS(step->lagging, uint32_t) - at.lagging &&
+           lks_job_pages(job->position, job->n_rows, job->n_wanted) <=
+               LKS_N_ITEMS(step->slots, uint32_t) - at.slot &&
            job->n_uses <= LKS_N_ITEMS(step->uses, lks_token_use) - at.use && job->n_uses <= session->vocab &&
            job->n_top <= session->vocab &&
            (job->next_token < session->vocab || job->next_token == LKS_TOKEN_NONE);
@@ -36,40 +59,48 @@ static void adjust(lks_batch *batch, const lks_sampling *sampling, lks_token_use
         lks_buffer_append(&batch->adjustments, &adjustment, sizeof adjustment);
 }
 
-static bool add_adjustments(lks_batch *batch, const lks_session *session, const lks_step_message *step,
-                            const lks_job *job, cursor at) {
-    uint32_t fed =
-        job->feedback == LKS_NO_FEEDBACK ? LKS_NO_TOKEN : LKS_ITEMS(step->tokens, uint32_t)[at.row];
+static bool start_uses(lks_batch *batch, const lks_session *session, const lks_step_message *step,
+                       const lks_job *job, cursor at) {
+    lks_buffer_truncate(&batch->uses, 0);
     for (uint32_t i = 0; i < job->n_uses; i++) {
-        lks_token_use use = LKS_ITEMS(step->uses, lks_token_use)[at.use + i];
-        if (use.token >= session->vocab)
+        const lks_token_use *use = &LKS_ITEMS(step->uses, lks_token_use)[at.use + i];
+        if (use->token >= session->vocab)
             return false;
-        if (use.token == fed) {
-            use.in_reply++;
-            fed = LKS_NO_TOKEN;
-        }
-        adjust(batch, &job->sampling, use);
+        lks_buffer_append(&batch->uses, use, sizeof *use);
     }
-    if (fed != LKS_NO_TOKEN)
-        adjust(batch, &job->sampling, (lks_token_use){.token = fed, .in_reply = 1});
     return true;
+}
+
+static void count_in_reply(lks_batch *batch, uint32_t token) {
+    lks_token_use *uses = LKS_ITEMS(batch->uses, lks_token_use);
+    for (uint32_t i = 0; i < LKS_N_ITEMS(batch->uses, lks_token_use); i++)
+        if (uses[i].token == token) {
+            uses[i].in_reply++;
+            return;
+        }
+    lks_buffer_append(&batch->uses, &(lks_token_use){.token = token, .in_reply = 1}, sizeof *uses);
 }
 
 static bool add_outputs(lks_batch *batch, const lks_session *session, const lks_step_message *step,
                         const lks_job *job, cursor at) {
     const uint32_t *tokens = LKS_ITEMS(step->tokens, uint32_t);
+    uint32_t n_certain = job->n_rows - job->n_drafts;
+    if (!start_uses(batch, session, step, job, at))
+        return false;
     for (uint32_t i = job->n_rows - job->n_outputs; i < job->n_rows; i++) {
         uint32_t row = at.row + i;
         lks_sampler sampler = {
             .top_p = 1.0f,
-            .forced = i + 1 < job->n_rows ? tokens[row + 1] : job->next_token,
+            .forced = i + 1 < n_certain ? tokens[row + 1] : job->next_token,
             .first_adjustment = LKS_N_ITEMS(batch->adjustments, lks_adjustment),
             .n_top = job->logprobs ? job->n_top : 0,
             .want_logprobs = job->logprobs,
         };
         if (sampler.forced == LKS_NO_TOKEN) {
-            if (!add_adjustments(batch, session, step, job, at))
-                return false;
+            if (i >= n_certain || job->feedback != LKS_NO_FEEDBACK)
+                count_in_reply(batch, tokens[row]);
+            for (uint32_t use = 0; use < LKS_N_ITEMS(batch->uses, lks_token_use); use++)
+                adjust(batch, &job->sampling, LKS_ITEMS(batch->uses, lks_token_use)[use]);
             sampler.n_adjustments =
                 LKS_N_ITEMS(batch->adjustments, lks_adjustment) - sampler.first_adjustment;
             sampler.noise_key =
@@ -102,18 +133,20 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
         lks_span span = {job->n_rows, job->position, LKS_ITEMS(step->slots, uint32_t) + at.slot};
         lks_buffer_append(&batch->spans, &span, sizeof span);
         at.row += job->n_rows;
-        at.slot += lks_pages_for(job->position + job->n_rows);
+        at.lagging += job->n_lagging;
+        at.slot += lks_job_pages(job->position, job->n_rows, job->n_wanted);
         at.use += job->n_uses;
     }
     return at.job > 0 && at.row == LKS_N_ITEMS(step->tokens, uint32_t) &&
-           at.row <= session->capacity.max_rows &&
+           at.row <= session->capacity.max_rows && at.lagging == LKS_N_ITEMS(step->lagging, uint32_t) &&
+           all_below(LKS_ITEMS(step->lagging, uint32_t), at.lagging, session->vocab) &&
            all_below(LKS_ITEMS(step->slots, uint32_t), at.slot, lks_session_slots(session));
 }
 
 bool lks_batch_build(lks_batch *batch, const lks_session *session, lks_step_message *step,
                      const uint32_t *sampled, uint32_t n_sampled, lks_error *err) {
-    lks_buffer *lists[] = {&batch->spans, &batch->output_rows, &batch->output_jobs, &batch->samplers,
-                           &batch->adjustments};
+    lks_buffer *lists[] = {&batch->spans,    &batch->output_rows, &batch->output_jobs,
+                           &batch->samplers, &batch->adjustments, &batch->uses};
     for (size_t i = 0; i < LKS_COUNT(lists); i++)
         lks_buffer_truncate(lists[i], 0);
     if (!add_jobs(batch, session, step, sampled, n_sampled))
@@ -130,4 +163,5 @@ void lks_batch_free(lks_batch *batch) {
     lks_buffer_free(&batch->output_jobs);
     lks_buffer_free(&batch->samplers);
     lks_buffer_free(&batch->adjustments);
+    lks_buffer_free(&batch->uses);
 }

@@ -14,6 +14,7 @@ typedef struct {
     lks_buffer output_jobs; /* uint32_t */
     lks_buffer samplers;    /* lks_sampler */
     lks_buffer adjustments; /* lks_adjustment */
+    lks_buffer uses;        /* lks_token_use: of one job, up to the row that is being added */
 } lks_batch;
 
 /* sampled[j] is the last output of job j of the previous step, or LKS_NO_TOKEN. Writes the tokens that are

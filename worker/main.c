@@ -3,10 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "proto/log.h"
+#include "worker/background.h"
 #include "worker/hasher.h"
 #include "worker/mirror.h"
 #include "worker/pulse.h"
@@ -28,18 +28,13 @@ typedef struct {
     bool was_told_to_quit;
 } worker;
 
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
-
 /* False after QUIT too. A CPU worker never spins: it shares its cores with the daemon. */
 static bool next_message(worker *self, lks_error *err) {
     lks_message_kind kind = LKS_MESSAGE_KINDS;
     lks_link_state state = LKS_LINK_EMPTY;
     if (self->mirror)
-        for (int64_t end = nanoseconds() + SPIN_NANOSECONDS; state == LKS_LINK_EMPTY && nanoseconds() < end;)
+        for (int64_t end = lks_nanoseconds() + SPIN_NANOSECONDS;
+             state == LKS_LINK_EMPTY && lks_nanoseconds() < end;)
             state = lks_link_receive(self->jobs, false, &kind, err);
     if (state == LKS_LINK_EMPTY)
         state = lks_link_receive(self->jobs, true, &kind, err);

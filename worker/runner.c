@@ -4,6 +4,7 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "worker/background.h"
 #include "worker/batch.h"
 
 /* A result is sent once it holds this many bytes of logits, so a wide step streams in bounded memory. */
@@ -46,6 +47,7 @@ static bool send_result(lks_runner *runner, bool is_last, lks_error *err) {
     lks_buffer_truncate(&result->top_tokens, 0);
     lks_buffer_truncate(&result->top_logprobs, 0);
     lks_buffer_truncate(&result->logits, 0);
+    result->draft_nanoseconds = result->other_nanoseconds = 0;
     return ok;
 }
 
@@ -112,8 +114,9 @@ static bool run_batch(lks_runner *runner, lks_error *err) {
             return lks_session_fail(&fault, err);
         for (uint32_t i = 0; i < pass.n_outputs; i++) {
             uint32_t job = LKS_ITEMS(batch->output_jobs, uint32_t)[first + i];
-            runner->sampled[job] = runner->samples[i].token;
-            if (!add_output(runner, &LKS_ITEMS(step->jobs, lks_job)[job], i, err))
+            const lks_job *asked = &LKS_ITEMS(step->jobs, lks_job)[job];
+            runner->sampled[job] = asked->n_drafts ? LKS_NO_TOKEN : runner->samples[i].token;
+            if (!add_output(runner, asked, i, err))
                 return false;
         }
         pass.n_rows = pass.n_spans = 0;
@@ -146,8 +149,12 @@ bool lks_runner_step(lks_runner *runner, lks_error *err) {
         return false;
     runner->n_sampled = LKS_N_ITEMS(step->jobs, lks_job);
     memset(runner->sampled, 0xFF, runner->n_sampled * sizeof *runner->sampled); /* LKS_NO_TOKEN */
-    return (session->has_first || move_residual(runner, true, err)) && run_batch(runner, err) &&
-           (session->has_last || move_residual(runner, false, err)) && send_result(runner, true, err);
+    int64_t start = lks_nanoseconds();
+    if (!(session->has_first || move_residual(runner, true, err)) || !run_batch(runner, err) ||
+        !(session->has_last || move_residual(runner, false, err)))
+        return false;
+    runner->result.other_nanoseconds = (uint64_t)(lks_nanoseconds() - start);
+    return send_result(runner, true, err);
 }
 
 void lks_runner_close(lks_runner *runner) {

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 
 #define OUTPUTS_PER_RUN 64
 
@@ -58,7 +59,8 @@ static uint32_t choose_capacity(lks_session *session, const lks_open_message *re
     uint32_t chunk = request->chunk ? request->chunk : session->info.default_rows;
     uint32_t rows = (uint32_t)smaller(chunk, (uint64_t)request->parallel * context);
     session->capacity = (lks_model_capacity){
-        .max_rows = rows > request->parallel ? rows : request->parallel, /* decodes may pass the budget */
+        /* Decodes may pass the budget, and a block of drafts cannot be cut. */
+        .max_rows = MAX(MAX(rows, request->parallel), LKS_MAX_DRAFTS + 1),
         .max_outputs = OUTPUTS_PER_RUN,
     };
     if (session->capacity.max_outputs > session->capacity.max_rows)

@@ -20,6 +20,7 @@ typedef struct {
     size_t handoff_row_bytes;
     bool has_first, has_last; /* of the model's layers */
     uint32_t vocab, threads;
+    lks_drafter_facts drafter_facts;
     lks_load_message sizes;
 } lks_session;
 
