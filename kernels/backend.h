@@ -100,6 +100,9 @@ typedef struct {
     uint32_t n_adjustments;
     bool is_draft; /* it has the shape of lks_limits.draft */
     bool is_block; /* attention is not causal within a span: each row sees up to the span's last */
+    /* Without outputs, `run` may return while the pass still runs. Later runs and copies wait for it, and
+     * report its fault. */
+    bool may_finish_late;
     struct {
         uint32_t threads; /* 0 is all */
         bool no_graphs;

@@ -1,4 +1,4 @@
-/* kernels/cuda/attention.cu: causal attention over pages. One kernel serves prefill and decode: a block
+/* kernels/cuda/attention.cu: attention over pages. One kernel serves prefill and decode: a block
  * either walks all the parts of its rows and folds them, or takes one part and leaves the fold to
  * merge_parts. A warp holds 16 (row, query head) pairs that share a KV head. */
 #include "kernels/cuda/attention.cuh"
@@ -62,7 +62,7 @@ template <int Dim> struct tile_stream {
 
 /* A lane's two pairs; the ones past the item's end repeat its last, and are not stored. */
 struct pair_place {
-    uint32_t row, head, position, first_key;
+    uint32_t row, head, last_key, first_key;
     bool real;
 };
 
@@ -100,12 +100,12 @@ __device__ __forceinline__ void score_keys(float (&scores)[8][4], const uint32_t
 
 __device__ __forceinline__ void mask_scores(float (&scores)[8][4], const pair_place (&pairs)[2],
                                             uint32_t first_key) {
-    if (first_key >= pairs[1].first_key && first_key + key_tile - 1 <= pairs[0].position)
+    if (first_key >= pairs[1].first_key && first_key + key_tile - 1 <= pairs[0].last_key)
         return;
 #pragma unroll
     for (int i = 0; i < 32; i++) {
         uint32_t key = first_key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-        if (key > pairs[i / 2 % 2].position || key < pairs[i / 2 % 2].first_key)
+        if (key > pairs[i / 2 % 2].last_key || key < pairs[i / 2 % 2].first_key)
             scores[i / 4][i % 4] = -INFINITY;
     }
 }
@@ -203,7 +203,8 @@ __device__ __forceinline__ pair_place place_pair(const attention_job &job, const
     uint32_t group = job.n_heads / job.n_kv_heads, pair = item.first_pair + min(index, item.n_pairs - 1);
     uint32_t position = item.position + pair / group;
     uint32_t first_key = job.op.window > 0 && position >= job.op.window ? position - job.op.window + 1 : 0;
-    return {item.first_row + pair / group, kv_head * group + pair % group, position, first_key,
+    uint32_t last_key = job.plan.is_block ? item.end_key - 1 : position;
+    return {item.first_row + pair / group, kv_head * group + pair % group, last_key, first_key,
             index < item.n_pairs};
 }
 
@@ -307,21 +308,9 @@ template <int Dim> void launch_attend(lks_device *device, const attention_job &j
 } // namespace
 
 void attention(lks_device *device, const lks_attention *attention) {
-    const lks_limits &limits = device->limits;
     device->operand_rows = device->plan.n_rows;
-    attention_job job = {*attention,
-                         device->plan,
-                         current_operand(device),
-                         device->pages + attention->layer_offset,
-                         device->page_bytes,
-                         device->queries,
-                         device->partial_values,
-                         device->partial_weights,
-                         limits.n_heads,
-                         limits.n_kv_heads,
-                         limits.head_dim};
-    store_heads(device, job);
-    uint32_t dim = padded_head_dim(limits.head_dim);
+    attention_job job = store_heads(device, attention, device->shape.n_heads);
+    uint32_t dim = padded_head_dim(job.head_dim);
     (dim == 64 ? launch_attend<64> : dim == 128 ? launch_attend<128> : launch_attend<256>)(device, job);
 }
 

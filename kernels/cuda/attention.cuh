@@ -8,7 +8,10 @@ namespace lks {
 constexpr uint32_t key_tile = LKS_KV_PAGE_ROWS; /* keys that share one running maximum */
 constexpr uint32_t key_part = 256;              /* keys that start from an empty state */
 constexpr uint32_t item_pairs = 64;
-constexpr uint32_t partial_slots = 2048; /* (row, part) states that one step can spread over blocks */
+/* The (row, part) states that one step can spread over blocks: enough for 64 rows at 33K keys. Spreading
+ * costs memory traffic, so those past the first 2,048 go only to a span that would outlast the rest of the
+ * step. */
+constexpr uint32_t partial_slots = 8448, common_partial_slots = 2048;
 constexpr float no_score = -1e30f;
 
 /* The width that the kernels are built for, to which queries are padded with zeros. */
@@ -63,7 +66,8 @@ __device__ __forceinline__ void store_attended(const attention_job &job, uint32_
         job.out.store(row, head * job.head_dim + dim, average(values.x), average(values.y));
 }
 
-/* Applies the norms and RoPE, and writes the queries and the rows' K and V. */
-void store_heads(lks_device *device, const attention_job &job);
+/* Applies the norms and RoPE, and writes the queries and the rows' K and V. Without query heads it leaves the
+ * operand alone. */
+attention_job store_heads(lks_device *device, const lks_attention *attention, uint32_t query_heads);
 
 } // namespace lks

@@ -72,6 +72,8 @@ void close(lks_device *device) {
         device->matrices = matrix->next;
         free(matrix);
     }
+    if (device->finished)
+        cudaEventDestroy(device->finished);
     if (device->stream)
         cudaStreamDestroy(device->stream);
     free(device);
@@ -104,7 +106,8 @@ bool start(lks_device *device, lks_fault *fault) {
                              "%s is sm_%d%d, and the CUDA worker needs sm_80 or later", card.name, card.major,
                              card.minor);
     if (!check(cudaSetDevice(device->index), "opening the GPU", fault) ||
-        !check(cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking), "opening the GPU", fault))
+        !check(cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking), "opening the GPU", fault) ||
+        !check(cudaEventCreateWithFlags(&device->finished, cudaEventDisableTiming), "opening the GPU", fault))
         return false;
     int2 code;
     if (cudaMemcpyFromSymbol(&code, compiled_for, sizeof code) != cudaSuccess)
@@ -154,15 +157,21 @@ void describe(lks_device *device, lks_device_info *info) {
 /* Calls visit(member, bytes) for each scratch array of a device. */
 template <class Visit> void each_scratch(const lks_limits *limits, Visit visit) {
     size_t rows = round_up(max(limits->max_rows, limits->max_outputs), wide_tile_rows);
-    size_t cols = round_up(max(limits->max_cols, limits->n_heads * limits->head_dim), tile_cols);
+    const lks_shape &draft = limits->draft;
+    uint32_t attended_cols = max(limits->n_heads * limits->head_dim, draft.n_heads * draft.head_dim);
+    size_t cols = round_up(max(limits->max_cols, attended_cols), tile_cols);
     size_t head_cols = (size_t)limits->n_heads * padded_head_dim(limits->head_dim);
+    size_t draft_head_cols = (size_t)draft.n_heads * padded_head_dim(draft.head_dim);
+    size_t n_heads = max(limits->n_heads, draft.n_heads), head_dim = max(limits->head_dim, draft.head_dim);
+    size_t vocab = max(limits->vocab, draft.vocab);
     visit(&lks_device::operand, rows * cols * sizeof(__half));
     visit(&lks_device::operand_scales, rows * sizeof(float));
     visit(&lks_device::queries, rows * head_cols * sizeof(__half));
-    visit(&lks_device::rotations, rows * limits->head_dim / 2 * sizeof(float2));
-    visit(&lks_device::partial_values, partial_slots * head_cols * sizeof(float));
-    visit(&lks_device::partial_weights, (size_t)partial_slots * limits->n_heads * sizeof(float2));
-    visit(&lks_device::sample_scratch, (size_t)2 * limits->max_outputs * limits->vocab * sizeof(float));
+    visit(&lks_device::draft_queries, rows * draft_head_cols * sizeof(__half));
+    visit(&lks_device::rotations, rows * head_dim / 2 * sizeof(float2));
+    visit(&lks_device::partial_values, partial_slots * max(head_cols, draft_head_cols) * sizeof(float));
+    visit(&lks_device::partial_weights, partial_slots * n_heads * sizeof(float2));
+    visit(&lks_device::sample_scratch, 2 * vocab * limits->max_outputs * sizeof(float));
 }
 
 size_t scratch_bytes(const lks_limits *limits) {
@@ -220,6 +229,9 @@ const lks_backend *lks_backend_get(void) {
         .rms_norm = lks::rms_norm,
         .swiglu = lks::swiglu,
         .attention = lks::attention,
+        .store_kv = lks::store_kv,
+        .take_rows = lks::take_rows,
+        .copy_rows = lks::copy_rows,
         .matmul = lks::matmul,
         .sample = lks::sample,
     };

@@ -12,7 +12,8 @@ constexpr uint32_t narrow_max_rows = 32; /* more rows take the wide matmul */
 constexpr uint32_t graph_max_rows = 64;  /* larger steps gain nothing from a graph */
 constexpr uint32_t split_max_rows = 48;  /* longer spans fill the GPU without spreading their keys */
 constexpr uint32_t wide_tile_rows = 128;
-constexpr uint32_t graph_slots = 64;
+constexpr uint32_t graphs_per_pass = 64; /* so that a drafter's shapes do not push out the target's */
+constexpr uint32_t graph_slots = 4 * graphs_per_pass;
 constexpr size_t upload_bytes = size_t{32} << 20;
 
 template <class T> __host__ __device__ constexpr T ceil_div(T value, T unit) {
@@ -59,11 +60,22 @@ struct step_plan {
     const lks_sampler *samplers;
     uint32_t n_rows, n_outputs;
     uint32_t n_items; /* for the grids of steps that are not recorded */
+    bool is_block;
+};
+
+struct pass_kind {
+    lks_pass pass;
+    void *model;
+    bool is_draft, is_block;
+
+    bool operator==(const pass_kind &other) const {
+        return pass == other.pass && model == other.model && is_draft == other.is_draft &&
+               is_block == other.is_block;
+    }
 };
 
 struct graph_entry {
-    lks_pass pass;
-    void *model;
+    pass_kind kind;
     uint32_t n_rows, n_outputs;
     bool plain;
     uint64_t last_use;
@@ -104,7 +116,8 @@ struct lks_device {
     uint8_t *upload;
 
     lks_limits limits;
-    __half *operand, *queries;
+    __half *operand;
+    __half *queries, *draft_queries; /* apart, because each relies on its padding staying zero */
     float *operand_scales, *partial_values, *sample_scratch;
     float2 *rotations, *partial_weights;
     lks_sample *samples; /* pinned host memory that the sampler writes */
@@ -118,8 +131,11 @@ struct lks_device {
     uint8_t *plan_host, *plan_device;
     size_t plan_capacity;
     lks::step_plan plan;
+    lks_shape shape; /* of the running step */
     uint32_t operand_rows;
-    bool plain;
+    bool plain, is_draft;
+    bool is_finishing; /* the last run did not wait */
+    cudaEvent_t finished;
     lks::graph_entry graphs[lks::graph_slots];
     uint64_t clock;
 };

@@ -1,5 +1,5 @@
-/* kernels/cuda/operand.cu: RMS norm and SwiGLU, which write the operand. One block takes a row, whatever the
- * row count; thread t takes columns 2t and 2t + 1, then every 2,048th after them. */
+/* kernels/cuda/operand.cu: the operations on whole rows. In those that write the operand, one block takes a
+ * row, whatever the row count; thread t takes columns 2t and 2t + 1, then every 2,048th after them. */
 #include "kernels/cuda/operand.cuh"
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/tile.cuh"
@@ -83,6 +83,24 @@ __global__ void __launch_bounds__(row_threads) swiglu_rows(operand out, const fl
         [] { return 1.0f; });
 }
 
+/* Ten sweeps hold a drafter's five features of 4,096. */
+__global__ void __launch_bounds__(row_threads) raw_rows(operand out, const float *x, uint32_t dim) {
+    start_next_kernel();
+    await_earlier_kernels();
+    const float *row = x + (size_t)blockIdx.x * dim;
+    write_row<10>(
+        out, dim, [&](uint32_t col) { return load_pair(row, col, dim); }, [] { return 1.0f; });
+}
+
+__global__ void __launch_bounds__(row_threads)
+    copy_cols(float *y, uint32_t y_stride, const float *x, uint32_t x_stride, uint32_t dim) {
+    start_next_kernel();
+    await_earlier_kernels();
+    size_t row = blockIdx.x, col = blockIdx.y * row_threads + threadIdx.x;
+    if (col < dim)
+        y[row * y_stride + col] = x[row * x_stride + col];
+}
+
 } // namespace
 
 void rms_norm(lks_device *device, const float *x, const float *weight, uint32_t dim, float eps,
@@ -96,6 +114,17 @@ void rms_norm(lks_device *device, const float *x, const float *weight, uint32_t 
 void swiglu(lks_device *device, const float *gate_up, uint32_t dim) {
     device->operand_rows = device->plan.n_rows;
     launch(device, swiglu_rows, device->operand_rows, row_threads, 0, current_operand(device), gate_up, dim);
+}
+
+void take_rows(lks_device *device, const float *x, uint32_t dim) {
+    device->operand_rows = device->plan.n_rows;
+    launch(device, raw_rows, device->operand_rows, row_threads, 0, current_operand(device), x, dim);
+}
+
+void copy_rows(lks_device *device, float *y, uint32_t y_stride, const float *x, uint32_t x_stride,
+               uint32_t dim) {
+    dim3 grid(device->plan.n_rows, ceil_div(dim, row_threads));
+    launch(device, copy_cols, grid, row_threads, 0, y, y_stride, x, x_stride, dim);
 }
 
 } // namespace lks

@@ -27,6 +27,10 @@ void rms_norm(lks_device *device, const float *x, const float *weight, uint32_t 
               lks_row_set rows);
 void swiglu(lks_device *device, const float *gate_up, uint32_t dim);
 void attention(lks_device *device, const lks_attention *attention);
+void store_kv(lks_device *device, const lks_attention *attention);
+void take_rows(lks_device *device, const float *x, uint32_t dim);
+void copy_rows(lks_device *device, float *y, uint32_t y_stride, const float *x, uint32_t x_stride,
+               uint32_t dim);
 void matmul(lks_device *device, float *y, const lks_matmul *matmul);
 void sample(lks_device *device, const float *logits);
 

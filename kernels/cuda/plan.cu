@@ -26,18 +26,20 @@ uint32_t keys_of(const lks_span &span) {
 
 /* Deals the spans' attention out as items. With NULL arrays it only counts. */
 struct item_writer {
-    uint32_t group; /* query heads for each KV head */
+    uint32_t group;      /* query heads for each KV head */
+    uint32_t fair_parts; /* that each SM would walk if the step's attention were shared evenly */
+    bool is_block;
     attention_item *items = nullptr;
     split_row *split_rows = nullptr;
     uint32_t n_items = 0, n_split_rows = 0, n_partials = 0, n_rows = 0, n_pages = 0;
 
     void add(const lks_span &span) {
         uint32_t parts = ceil_div(keys_of(span), key_part);
-        bool split =
-            parts > 1 && span.n_rows <= split_max_rows && n_partials + span.n_rows * parts <= partial_slots;
+        uint32_t slots = parts > fair_parts ? partial_slots : common_partial_slots;
+        bool split = parts > 1 && span.n_rows <= split_max_rows && n_partials + span.n_rows * parts <= slots;
         for (uint32_t pair = 0; pair < span.n_rows * group; pair += item_pairs) {
             uint32_t n_pairs = min(item_pairs, span.n_rows * group - pair);
-            uint32_t end = span.position + (pair + n_pairs - 1) / group + 1;
+            uint32_t end = is_block ? keys_of(span) : span.position + (pair + n_pairs - 1) / group + 1;
             for (uint32_t part = 0; part < (split ? parts : 1); part++, n_items++) {
                 uint32_t end_key = split ? min(end, (part + 1) * key_part) : end;
                 if (items)
@@ -52,6 +54,15 @@ struct item_writer {
         n_pages += ceil_div(keys_of(span), key_tile);
     }
 };
+
+item_writer new_writer(const lks_device *device, const lks_step *step) {
+    uint32_t group = device->shape.n_heads / device->shape.n_kv_heads;
+    uint64_t parts = 0;
+    for (const lks_span *span = step->spans; span < step->spans + step->n_spans; span++)
+        parts += (uint64_t)ceil_div(span->n_rows * group, item_pairs) * ceil_div(keys_of(*span), key_part);
+    uint64_t fair_parts = parts * device->shape.n_kv_heads / device->properties.multiProcessorCount;
+    return {group, (uint32_t)fair_parts, step->is_block};
+}
 
 bool make_room(lks_device *device, size_t bytes, lks_fault *fault) {
     if (bytes <= device->plan_capacity)
@@ -70,14 +81,14 @@ bool make_room(lks_device *device, size_t bytes, lks_fault *fault) {
 }
 
 template <class T> void copy_array(T *to, const T *from, size_t count) {
-    if (count > 0)
+    if (from && count > 0)
         memcpy(to, from, count * sizeof(T));
 }
 
 } // namespace
 
 bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
-    item_writer counted = {device->limits.n_heads / device->limits.n_kv_heads}, writer = counted;
+    item_writer counted = new_writer(device, step), writer = counted;
     for (uint32_t s = 0; s < step->n_spans; s++)
         counted.add(step->spans[s]);
 
@@ -95,7 +106,7 @@ bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
 
     row_plan *row_plans = rows.host(device);
     for (uint32_t row = 0; row < step->n_rows; row++)
-        row_plans[row] = {step->tokens[row], 0, 0, 0};
+        row_plans[row] = {step->tokens ? step->tokens[row] : 0, 0, 0, 0};
     writer.items = items.host(device);
     writer.split_rows = split_rows.host(device);
     for (uint32_t s = 0; s < step->n_spans; s++) {
@@ -115,8 +126,9 @@ bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
     *header.host(device) = {items.on(device), pages.on(device), adjustments.on(device), writer.n_items,
                             writer.n_split_rows};
 
-    device->plan = {header.on(device),   rows.on(device), split_rows.on(device), output_rows.on(device),
-                    samplers.on(device), step->n_rows,    step->n_outputs,       writer.n_items};
+    device->plan = {header.on(device),      rows.on(device),     split_rows.on(device),
+                    output_rows.on(device), samplers.on(device), step->n_rows,
+                    step->n_outputs,        writer.n_items,      step->is_block};
     return check(cudaMemcpyAsync(device->plan_device, device->plan_host, bytes, cudaMemcpyHostToDevice,
                                  device->stream),
                  "copying a step's plan", fault);

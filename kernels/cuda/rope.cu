@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(32 * block_heads)
     if (job.head_dim + lane < width)
         out[job.head_dim + lane] = __float2half_rn(0.0f);
 
-    if (head == 0) { /* The parts of the operand that attention itself does not write. */
+    if (is_query && head == 0) { /* The parts of the operand that attention itself does not write. */
         uint32_t cols = job.n_heads * job.head_dim;
         for (uint32_t col = cols + 2 * lane; col < round_up(cols, tile_cols); col += 64)
             job.out.store(row, col, 0.0f, 0.0f);
@@ -80,14 +80,30 @@ __global__ void __launch_bounds__(32 * block_heads)
 } // namespace
 
 void rope(lks_device *device, const float *frequencies, float gain) {
-    launch(device, compute_rotations, device->plan.n_rows, device->limits.head_dim / 2, 0, device->rotations,
+    launch(device, compute_rotations, device->plan.n_rows, device->shape.head_dim / 2, 0, device->rotations,
            device->plan.rows, frequencies, gain);
 }
 
-void store_heads(lks_device *device, const attention_job &job) {
+attention_job store_heads(lks_device *device, const lks_attention *attention, uint32_t query_heads) {
+    attention_job job = {*attention,
+                         device->plan,
+                         current_operand(device),
+                         device->pages + attention->layer_offset,
+                         device->page_bytes,
+                         device->is_draft ? device->draft_queries : device->queries,
+                         device->partial_values,
+                         device->partial_weights,
+                         query_heads,
+                         device->shape.n_kv_heads,
+                         device->shape.head_dim};
     dim3 grid(job.plan.n_rows, ceil_div(job.n_heads + 2 * job.n_kv_heads, block_heads));
     launch(device, job.head_dim <= 128 ? rotate_and_store<2> : rotate_and_store<LKS_MAX_HEAD_DIM / 64>, grid,
            32 * block_heads, 0, job, device->rotations);
+    return job;
+}
+
+void store_kv(lks_device *device, const lks_attention *attention) {
+    store_heads(device, attention, 0);
 }
 
 } // namespace lks

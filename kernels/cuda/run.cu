@@ -29,21 +29,42 @@ cudaGraphExec_t record(lks_device *device, const lks_step *step, lks_pass pass, 
 cudaGraphExec_t graph_for(lks_device *device, const lks_step *step, lks_pass pass, void *model) {
     if (step->path.no_graphs || step->n_rows > graph_max_rows)
         return nullptr;
-    graph_entry *oldest = device->graphs;
+    const pass_kind kind = {pass, model, step->is_draft, step->is_block};
+    graph_entry *oldest = device->graphs, *oldest_of_kind = nullptr;
+    uint32_t n_of_kind = 0;
     for (graph_entry &entry : device->graphs) {
-        if (entry.pass == pass && entry.model == model && entry.n_rows == step->n_rows &&
-            entry.n_outputs == step->n_outputs && entry.plain == step->path.plain) {
+        if (entry.last_use < oldest->last_use)
+            oldest = &entry;
+        if (!(entry.kind == kind))
+            continue;
+        if (entry.n_rows == step->n_rows && entry.n_outputs == step->n_outputs &&
+            entry.plain == step->path.plain) {
             entry.last_use = ++device->clock;
             if (!entry.graph)
                 entry.graph = record(device, step, pass, model);
             return entry.graph;
         }
-        if (entry.last_use < oldest->last_use)
-            oldest = &entry;
+        if (n_of_kind++ == 0 || entry.last_use < oldest_of_kind->last_use)
+            oldest_of_kind = &entry;
     }
-    forget(oldest);
-    *oldest = {pass, model, step->n_rows, step->n_outputs, step->path.plain, ++device->clock, nullptr};
+    graph_entry *replaced = n_of_kind < graphs_per_pass ? oldest : oldest_of_kind;
+    forget(replaced);
+    *replaced = {kind, step->n_rows, step->n_outputs, step->path.plain, ++device->clock, nullptr};
     return nullptr;
+}
+
+/* Copies of pages have a stream of their own, which must not overtake the pass. */
+void leave_running(lks_device *device) {
+    note(device, cudaEventRecord(device->finished, device->stream));
+    if (device->lane.stream)
+        note(device, cudaStreamWaitEvent(device->lane.stream, device->finished, 0));
+    device->is_finishing = true;
+}
+
+bool await_last_run(lks_device *device, lks_fault *fault) {
+    bool was_finishing = device->is_finishing;
+    device->is_finishing = false;
+    return !was_finishing || check(cudaStreamSynchronize(device->stream), "finishing a step", fault);
 }
 
 } // namespace
@@ -55,14 +76,22 @@ void forget_graphs(lks_device *device) {
 
 bool run(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
          lks_fault *fault) {
-    if (!upload_plan(device, step, fault))
+    if (step->is_draft && device->limits.draft.n_heads == 0)
+        return lks_fault_set(fault, LKS_STATUS_FAULT,
+                             "a step is a drafter's, but no room was reserved for one");
+    device->is_draft = step->is_draft;
+    device->shape = lks_shape_of(&device->limits, step->is_draft);
+    if (!await_last_run(device, fault) || !upload_plan(device, step, fault))
         return false;
     device->plain = step->path.plain;
     if (cudaGraphExec_t graph = graph_for(device, step, pass, model))
         note(device, cudaGraphLaunch(graph, device->stream));
     else if (device->error == cudaSuccess)
         pass(model, step);
-    note(device, cudaStreamSynchronize(device->stream));
+    if (step->may_finish_late && step->n_outputs == 0)
+        leave_running(device);
+    else
+        note(device, cudaStreamSynchronize(device->stream));
     if (!report(device, "running a step", fault))
         return false;
     if (samples && step->n_outputs > 0)

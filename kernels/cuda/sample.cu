@@ -204,7 +204,7 @@ __global__ void __launch_bounds__(row_threads)
 
 void sample(lks_device *device, const float *logits) {
     launch(device, sample_rows, device->plan.n_outputs, row_threads, 0, device->samples, logits,
-           device->limits.vocab, device->plan, device->sample_scratch);
+           device->shape.vocab, device->plan, device->sample_scratch);
 }
 
 } // namespace lks

@@ -65,7 +65,7 @@ static bool build(model *m, lks_type base, lks_type high) {
     m->wide = m->ops->floats(m->device, (size_t)MAX_ROWS * 2 * m->ffn, NULL, &m->fault);
     m->logits = m->ops->floats(m->device, (size_t)MAX_STREAMS * VOCAB, NULL, &m->fault);
     m->ones = m->ops->floats(m->device, dim, ones, &m->fault);
-    lks_limits limits = {MAX_ROWS, MAX_STREAMS, m->ffn, VOCAB, m->n_heads, KV_HEADS, HEAD_DIM};
+    lks_limits limits = {MAX_ROWS, MAX_STREAMS, m->ffn, VOCAB, m->n_heads, KV_HEADS, HEAD_DIM, {0}};
     return m->fault.status == LKS_STATUS_OK && m->ops->reserve(m->device, &limits, &m->fault);
 }
 

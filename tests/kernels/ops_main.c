@@ -23,6 +23,8 @@ int main(int argc, char **argv) {
     int failures = run_row_tests();
     failures += run_matmul_tests();
     failures += run_attention_tests();
+    failures += run_draft_row_tests();
+    failures += run_draft_attention_tests();
     failures += run_copy_tests();
     failures += run_sample_tests();
     return failures ? EXIT_FAILURE : EXIT_SUCCESS;

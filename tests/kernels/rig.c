@@ -25,7 +25,8 @@ void rig_open(test_rig *rig, lks_limits limits) {
                           .vocab = or_else(limits.vocab, 8),
                           .n_heads = or_else(limits.n_heads, 1),
                           .n_kv_heads = or_else(limits.n_kv_heads, 1),
-                          .head_dim = or_else(limits.head_dim, 2)};
+                          .head_dim = or_else(limits.head_dim, 2),
+                          .draft = limits.draft};
     check(rig, rig->backend->open(&rig->device, 0, RIG_THREADS, 1, &rig->fault));
     check(rig, rig->backend->reserve(rig->device, &limits, &rig->fault));
     rig->backend->describe(rig->device, &rig->info);

@@ -82,6 +82,8 @@ void exact_rms_norm(double *y, const float *x, const float *weight, size_t dim, 
 
 int run_attention_tests(void);
 int run_copy_tests(void);
+int run_draft_attention_tests(void);
+int run_draft_row_tests(void);
 int run_matmul_tests(void);
 int run_row_tests(void);
 int run_sample_tests(void);
