@@ -1,4 +1,4 @@
-foreach(folder text/tokenizer text/jinja layout workers disk kv sched engine http api)
+foreach(folder text/tokenizer text/jinja layout workers disk kv draft sched engine http api)
   add_subdirectory(${folder})
 endforeach()
 

@@ -111,6 +111,7 @@ static void on_described(void *context) {
         .kv_bytes_per_token = model->page_bytes / LKS_PAGE_ROWS,
         .vocabulary = &model->vocabulary,
     };
+    lks_speculation_describe(engine);
     if (!engine->is_stopping)
         engine->events.described(engine->events.context);
 }
@@ -142,7 +143,8 @@ static void on_started(void *context) {
     lks_disk_index index;
     lks_sched *sched = NULL;
     if (lks_spill_attach(engine, &index, &err) && lks_sched_open(&sched, engine->layout, index, &err) &&
-        ((engine->sent = calloc(lks_sched_most_steps(sched), sizeof *engine->sent)) ||
+        (((engine->sent = calloc(lks_sched_most_steps(sched), sizeof *engine->sent)) &&
+          lks_speculation_start(engine)) ||
          lks_fail(&err, LKS_ENOMEM, "no host memory for the engine"))) {
         engine->sched = sched;
         lks_engine_start_if_ready(engine);
@@ -161,7 +163,7 @@ bool lks_engine_has_hope(const lks_engine *engine, lks_error *err) {
         const lks_worker_view *view = lks_supervisor_worker(engine->supervisor, w);
         if (view->breakage.code == LKS_OK)
             sound |= 1u << w;
-        else if (engine->layout->workers[w].n_layers > 0)
+        else if (engine->layout->workers[w].segments)
             breakage = &view->breakage;
     }
     return !breakage || lks_sched_can_serve(engine->layout, sound) ||
@@ -197,8 +199,8 @@ bool lks_engine_open(lks_engine **out, uv_loop_t *loop, const lks_options *optio
         .context = engine,
         .described = on_described,
         .started = on_started,
-        .message = lks_dispatch_receive,
-        .lost = lks_dispatch_recover,
+        .message = lks_results_receive,
+        .lost = lks_results_recover,
         .changed = on_worker_changed,
         .identified = lks_spill_identify,
         .failed = on_failed,
@@ -212,8 +214,9 @@ void lks_engine_free(lks_engine *engine) {
     if (!engine)
         return;
     for (uint32_t i = 0; engine->sched && i < lks_sched_most_steps(engine->sched); i++)
-        lks_message_release(LKS_MESSAGE_STEP, &engine->sent[i]);
+        lks_message_release(LKS_MESSAGE_STEP, &engine->sent[i].message);
     free(engine->sent);
+    free(engine->drafting.paces);
     lks_sched_close(engine->sched);
     lks_message_release(LKS_MESSAGE_RESULT, &engine->result);
     lks_message_release(LKS_MESSAGE_COPY, &engine->copy);

@@ -1,4 +1,4 @@
-/* A request's life: its checks, its jobs, and what becomes of each output. */
+/* A request's life: its checks, its admission and its end. */
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -8,7 +8,6 @@
 
 #define LEAST_TEMPERATURE 1e-6f
 #define SEED_MASK (((uint64_t)1 << 53) - 1) /* a drawn seed survives any JSON reader */
-#define NANOSECONDS 1e9
 
 /* ---- Checks ---- */
 
@@ -52,7 +51,7 @@ bool lks_engine_check(const lks_engine *engine, const lks_request_params *params
         return lks_fail(err, LKS_EUNAVAILABLE,
                         engine->is_stopping ? "the daemon is stopping" : "the model is still loading");
     if (!lks_engine_has_hope(engine, err) || !check_prompt(&engine->model, params, err) ||
-        !check_sampling(&params->sampling, err))
+        !check_sampling(&params->sampling, err) || !lks_speculation_check(engine, params, err))
         return false;
     for (size_t i = 0; i < params->n_logit_bias; i++) {
         if (!check_token("logit_bias", params->logit_bias[i].token, engine->model.vocab, err))
@@ -73,10 +72,11 @@ static uint32_t smaller(uint32_t a, uint32_t b) {
     return a < b ? a : b;
 }
 
-static void free_request(lks_request *request) {
+void lks_request_free(lks_request *request) {
     lks_buffer_free(&request->tokens);
     lks_buffer_free(&request->stop_tokens);
     lks_history_free(&request->history);
+    lks_drafts_close(&request->drafts);
     free(request);
 }
 
@@ -119,6 +119,7 @@ static bool join_line(lks_request *request, const lks_request_params *params, lk
     if (params->path.from != LKS_TIER_DEVICE)
         lks_sched_forget(engine->sched, request->seq, params->path.from == LKS_TIER_DISK);
     lks_spill_note_use(engine, request->seq);
+    lks_drafts_begin(request);
     return true;
 }
 
@@ -131,7 +132,8 @@ static bool draw_seed(uint64_t *seed, lks_error *err) {
 static bool copy_lists(lks_request *request, const lks_request_params *params, lks_error *err) {
     bool ok = lks_buffer_append(&request->tokens, params->prompt, params->n_prompt * sizeof(uint32_t)) &&
               lks_buffer_append(&request->stop_tokens, params->stop_tokens,
-                                params->n_stop_tokens * sizeof(uint32_t));
+                                params->n_stop_tokens * sizeof(uint32_t)) &&
+              lks_drafts_open(request, params);
     for (size_t i = 0; ok && i < params->n_logit_bias; i++) {
         lks_logit_bias entry = params->logit_bias[i];
         ok = lks_history_add(&request->history, (lks_token_use){.token = entry.token, .bias = entry.bias});
@@ -155,7 +157,7 @@ bool lks_engine_submit(lks_engine *engine, const lks_request_params *params, lks
     take_settings(request, params);
     if (!(params->has_seed || draw_seed(&request->settings.sampling.seed, err)) ||
         !copy_lists(request, params, err) || !join_line(request, params, err)) {
-        free_request(request);
+        lks_request_free(request);
         return false;
     }
     lks_engine_wake(engine);
@@ -172,7 +174,7 @@ static void withdraw(lks_request *request) {
     lks_engine_wake(request->engine);
 }
 
-static void finish(lks_request *request, lks_finish reason, const lks_error *error) {
+void lks_request_finish(lks_request *request, lks_finish reason, const lks_error *error) {
     uint64_t now = uv_hrtime(), prefilled_at = request->prefilled_at ? request->prefilled_at : now;
     lks_outcome outcome = {
         .reason = reason,
@@ -181,12 +183,13 @@ static void finish(lks_request *request, lks_finish reason, const lks_error *err
         .prompt_tokens = request->seq->settings.n_prompt,
         .generated_tokens = request->seq->n_known - request->seq->settings.n_prompt,
         .cached_tokens = request->seq->n_cached * LKS_PAGE_ROWS,
+        .drafts = request->drafts.counts,
         .prefill_seconds = (double)(prefilled_at - request->submitted_at) / NANOSECONDS,
         .decode_seconds = (double)(now - prefilled_at) / NANOSECONDS,
     };
     withdraw(request);
     request->events.done(request->events.context, &outcome);
-    free_request(request);
+    lks_request_free(request);
 }
 
 /* A callback may end other requests, so the line is read anew after each. */
@@ -195,7 +198,7 @@ void lks_requests_fail(lks_engine *engine, bool (*applies)(const lks_seq *seq), 
         lks_seq *const *seqs = lks_sched_seqs(engine->sched, &n);
         left = left < n ? left : n;
         if (left > 0 && seqs[--left]->owner && (!applies || applies(seqs[left])))
-            finish(seqs[left]->owner, LKS_FINISH_ERROR, error);
+            lks_request_finish(seqs[left]->owner, LKS_FINISH_ERROR, error);
     }
 }
 
@@ -204,7 +207,7 @@ void lks_request_cancel(lks_request *request) {
         return;
     withdraw(request);
     if (!request->is_calling)
-        free_request(request);
+        lks_request_free(request);
 }
 
 static void set_paused(lks_request *request, bool is_paused) {
@@ -219,95 +222,4 @@ void lks_request_pause(lks_request *request) {
 
 void lks_request_resume(lks_request *request) {
     set_paused(request, false);
-}
-
-/* ---- Jobs and outputs ---- */
-
-static void log_cache_use(const lks_seq *seq) {
-    uint32_t n_prompt = seq->settings.n_prompt, n_cached = seq->n_cached * LKS_PAGE_ROWS;
-    const char *reason = "the page that starts there is not cached";
-    if (seq->settings.is_private)
-        reason = "it bypasses the cache";
-    else if (n_prompt - n_cached <= LKS_PAGE_ROWS)
-        reason = "only its last page is left";
-    else if (seq->next_output < n_prompt - 1)
-        reason = "it asks for the logits of its own rows";
-    lks_log(
-        LKS_LOG_DEBUG,
-        "a prompt of %u tokens leaves the cache at token %u: %s (%u pages were in place, %u in the arena, "
-        "%u on disk)",
-        n_prompt, n_cached, reason, seq->n_cached - seq->n_from_arena - seq->n_from_disk, seq->n_from_arena,
-        seq->n_from_disk);
-}
-
-lks_job lks_request_make_job(const lks_request *request, const lks_sched_job *planned,
-                             lks_step_message *step) {
-    static const uint32_t placeholder = 0;
-    const uint32_t *tokens = LKS_ITEMS(request->tokens, uint32_t);
-    uint32_t end = planned->position + planned->n_rows;
-    if (planned->is_first)
-        log_cache_use(request->seq);
-    lks_job job = request->settings;
-    job.position = planned->position;
-    job.n_rows = planned->n_rows;
-    job.feedback = planned->feedback;
-    job.n_outputs =
-        end > request->seq->next_output ? smaller(end - request->seq->next_output, job.n_rows) : 0;
-    job.next_token = end < request->seq->n_known ? tokens[end] : LKS_TOKEN_NONE;
-    lks_buffer_append(&step->tokens, job.feedback == LKS_NO_FEEDBACK ? tokens + job.position : &placeholder,
-                      job.n_rows * sizeof *tokens);
-    if (job.next_token == LKS_TOKEN_NONE) {
-        job.n_uses = LKS_N_ITEMS(request->history.uses, lks_token_use);
-        lks_buffer_append(&step->uses, request->history.uses.data, request->history.uses.size);
-    }
-    return job;
-}
-
-static bool is_stop_token(const lks_request *request, uint32_t token) {
-    for (uint32_t i = 0; i < LKS_N_ITEMS(request->stop_tokens, uint32_t); i++)
-        if (LKS_ITEMS(request->stop_tokens, uint32_t)[i] == token)
-            return true;
-    return false;
-}
-
-static bool accept_token(lks_request *request, uint32_t token, lks_error *err) {
-    const lks_sampling *sampling = &request->settings.sampling;
-    bool is_penalized = sampling->repetition_penalty != 1.0f || sampling->frequency_penalty != 0.0f ||
-                        sampling->presence_penalty != 0.0f;
-    if (!lks_buffer_append(&request->tokens, &token, sizeof token) ||
-        (is_penalized && !lks_history_add(&request->history, (lks_token_use){.token = token, .in_reply = 1})))
-        return lks_fail(err, LKS_ENOMEM, "no host memory for a longer reply");
-    lks_sched_add_token(request->seq, LKS_ITEMS(request->tokens, uint32_t));
-    request->engine->generated_tokens++;
-    return true;
-}
-
-void lks_request_take_row(lks_request *request, lks_row row) {
-    uint32_t n_prompt = request->seq->settings.n_prompt;
-    bool is_wanted = true;
-    lks_error err;
-    row.position = ++request->seq->next_output;
-    row.cached_tokens = request->seq->n_cached * LKS_PAGE_ROWS;
-    row.in_prompt = row.position < n_prompt || request->max_tokens == 0;
-    if (row.position == n_prompt) {
-        request->prefilled_at = uv_hrtime();
-        request->engine->prompt_tokens += n_prompt;
-    }
-    if (row.position == n_prompt && row.in_prompt) {
-        row.token = LKS_TOKEN_NONE;
-        is_wanted = request->prompt_rows && request->settings.logits != LKS_LOGITS_NONE;
-    } else if (!row.in_prompt && !accept_token(request, row.token, &err)) {
-        finish(request, LKS_FINISH_ERROR, &err);
-        return;
-    }
-    row.is_stop = !row.in_prompt && is_stop_token(request, row.token);
-    if (is_wanted) {
-        request->is_calling = true;
-        request->events.row(request->events.context, &row);
-        request->is_calling = false;
-    }
-    if (!request->seq)
-        free_request(request);
-    else if (row.is_stop || row.position == request->seq->settings.end)
-        finish(request, row.is_stop ? LKS_FINISH_STOP : LKS_FINISH_LENGTH, NULL);
 }

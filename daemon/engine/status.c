@@ -43,7 +43,9 @@ static void describe_worker(const lks_engine *engine, uint32_t index, lks_worker
     status->n_layers = engine->layout->workers[index].n_layers;
     const lks_layer_size *layers =
         LKS_ITEMS(lks_supervisor_model(engine->supervisor)->layers, lks_layer_size);
-    uint64_t slot_bytes = 0;
+    uint64_t slot_bytes = engine->layout->workers[index].has_drafter
+                              ? lks_supervisor_model(engine->supervisor)->drafter.page_bytes
+                              : 0;
     for (uint32_t i = 0; i < status->n_layers; i++)
         slot_bytes += layers[status->first_layer + i].page_bytes;
     status->mirror = describe_pool(engine->sched ? lks_sched_mirror(engine->sched, index) : NULL, slot_bytes);
@@ -91,6 +93,9 @@ void lks_engine_get_status(const lks_engine *engine, lks_engine_status *status) 
         .page_rows = LKS_PAGE_ROWS,
         .prompt_tokens = engine->prompt_tokens,
         .generated_tokens = engine->generated_tokens,
+        .drafted_tokens = engine->drafting.drafted,
+        .accepted_tokens = engine->drafting.accepted,
+        .draft_cycles = engine->drafting.cycles,
     };
     lks_worker_set serving = 0;
     for (uint32_t w = 0; w < status->n_workers; w++) {
@@ -109,6 +114,6 @@ void lks_engine_get_status(const lks_engine *engine, lks_engine_status *status) 
     status->ready = engine->is_ready && !engine->is_stopping && lks_sched_can_serve(engine->layout, serving);
     if (engine->disk)
         status->disk = describe_disk(engine);
-    if (engine->sched)
+    if (engine->layout && engine->sched)
         add_schedule(engine, status);
 }

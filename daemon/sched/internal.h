@@ -21,12 +21,14 @@ typedef struct {
     uint32_t n_homes;
     uint32_t stage_homes[LKS_MAX_WORKERS];
     lks_pool_set computes_in;
+    uint32_t n_target_stages; /* all but one that only drafts */
+    uint64_t last_step;
     uint32_t first_step; /* of its lks_lane_depth steps */
 } lks_lane_state;
 
 typedef struct {
     lks_sched_step shown;
-    uint32_t lane, stage;
+    uint32_t stage;
     uint64_t arrival; /* at its present worker; 0 while the step is not under way */
     uint32_t *tables; /* shown.n_slots for each stage */
     bool starts_one;  /* it has a sequence's first job in the lane */
@@ -136,6 +138,16 @@ bool lks_steps_open(lks_sched *sched);
 void lks_steps_close(lks_sched *sched);
 void lks_steps_discard_jobs(lks_sched *sched, const lks_seq *seq);
 void lks_steps_abandon(lks_sched *sched, uint32_t worker);
+
+/* drafts.c */
+/* The drafts that would follow the n_rows that are ready. */
+uint32_t lks_drafts_ready(const lks_seq *seq, uint32_t n_rows);
+/* Takes the pages that drafts need, if they are to spare. */
+void lks_drafts_grow(lks_sched *sched, lks_seq *seq);
+/* Completes a job that has its position and rows. */
+void lks_drafts_plan(const lks_sched *sched, lks_seq *seq, lks_sched_job *job);
+/* The job has been sampled: the rows of rejected drafts are taken back. */
+void lks_drafts_settle(lks_sched_job *job);
 
 /* blame.c */
 void lks_blame(lks_sched *sched, uint32_t worker);

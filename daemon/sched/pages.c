@@ -96,7 +96,7 @@ void lks_pages_claim(lks_sched *sched, lks_seq *seq, uint32_t n_found) {
         }
     }
     seq->n_pages = seq->n_found = seq->n_published = n_found;
-    seq->n_sent = seq->n_computed = n_found * LKS_PAGE_ROWS;
+    seq->n_sent = seq->n_computed = seq->n_read = n_found * LKS_PAGE_ROWS;
 }
 
 void lks_pages_grow(lks_sched *sched, lks_seq *seq, uint32_t n_pages) {

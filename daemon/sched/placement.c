@@ -57,7 +57,7 @@ static lks_seq *choose_victim(const lks_sched *sched, size_t needy, lks_pool_set
         lks_seq *seq = sched->seqs[i];
         if (!holds(sched, seq, lacking))
             continue;
-        if (!seq->owner || (seq->n_sent == seq->settings.end && !seq->is_paused))
+        if (!seq->owner || (seq->n_sent == seq->settings.end && !seq->is_paused && !seq->is_unsettled))
             return NULL; /* it is about to end */
         if (seq->is_paused)
             paused = seq;
@@ -323,4 +323,7 @@ void lks_sched_advance(lks_sched *sched) {
     for (size_t i = 0; i < sched->n_seqs; i++)
         if (sched->seqs[i]->owner && !sched->seqs[i]->is_paused)
             advance_one(sched, i, &state);
+    for (size_t i = 0; i < sched->n_seqs; i++)
+        if (is_running(sched->seqs[i]) && (sched->seqs[i]->n_drafts || sched->seqs[i]->n_wanted))
+            lks_drafts_grow(sched, sched->seqs[i]);
 }

@@ -5,7 +5,7 @@ static uint32_t smaller(uint32_t a, uint32_t b) {
 }
 
 static bool is_decoding(const lks_seq *seq, uint32_t rows) {
-    return seq->n_sent >= seq->settings.n_prompt && rows == 1;
+    return rows > 0 && seq->n_sent >= seq->settings.n_prompt && seq->n_sent + 1 >= seq->n_known;
 }
 
 static bool same_path(const lks_seq *a, const lks_seq *b) {
@@ -42,12 +42,33 @@ static void keep_one_path(const lks_seq *const *seqs, size_t n, uint32_t *rows) 
             rows[i] = 0;
 }
 
-/* Decodes go first, so a long prompt cannot stall a live stream. */
-static void share_rows(const lks_seq *const *seqs, size_t n, uint32_t chunk, uint32_t *rows) {
-    uint32_t n_decodes = 0;
+/* Every stream's first draft is worth more than any stream's second. Returns the drafts that stay. */
+static uint32_t share_drafts(const lks_seq *const *seqs, size_t n, uint32_t budget, uint32_t *rows) {
+    uint32_t n_drafts = 0, most = 0;
+    for (uint32_t n_more = 1; n_more > 0; most++, n_drafts += n_more) {
+        n_more = 0;
+        for (size_t i = 0; i < n; i++)
+            n_more += is_decoding(seqs[i], rows[i]) && rows[i] > most + 1;
+        if (n_drafts + n_more > budget)
+            break;
+    }
     for (size_t i = 0; i < n; i++)
+        if (is_decoding(seqs[i], rows[i]))
+            rows[i] = smaller(rows[i], most + 1);
+    return n_drafts;
+}
+
+/* Decodes go first, so a long prompt cannot stall a live stream. Their drafts leave half of the rest to
+ * prompts. */
+static void share_rows(const lks_seq *const *seqs, size_t n, uint32_t chunk, uint32_t *rows) {
+    uint32_t n_decodes = 0, n_prompt_rows = 0;
+    for (size_t i = 0; i < n; i++) {
         n_decodes += is_decoding(seqs[i], rows[i]);
-    uint32_t budget = chunk > n_decodes ? chunk - n_decodes : 1;
+        n_prompt_rows = smaller(chunk, n_prompt_rows + (is_decoding(seqs[i], rows[i]) ? 0 : rows[i]));
+    }
+    uint32_t spare = chunk > n_decodes ? chunk - n_decodes : 0;
+    spare -= share_drafts(seqs, n, spare - smaller(n_prompt_rows, (spare + 1) / 2), rows);
+    uint32_t budget = spare ? spare : 1;
     for (size_t i = 0; i < n; i++) {
         if (rows[i] == 0 || is_decoding(seqs[i], rows[i]))
             continue;

@@ -5,8 +5,8 @@
 
 #include "daemon/sched/sequence.h"
 
-/* rows[i] comes as all that seqs[i] (oldest first) could run, and leaves as what it runs. Decodes may pass
- * the chunk, and then a prompt still gets one row. At most `parallel` sequences run. */
+/* rows[i] comes as all that seqs[i] (oldest first) could run, drafts included, and leaves as what it runs.
+ * Decodes may pass the chunk, and then a prompt still gets one row. At most `parallel` sequences run. */
 void lks_sched_plan(const lks_seq *const *seqs, size_t n, uint32_t chunk, uint32_t parallel, uint32_t *rows);
 
 #endif

@@ -12,6 +12,7 @@ static void describe_lane(lks_lane_state *lane, const lks_layout *layout, const 
         if (worker->device_slots)
             lane->homes[home].pool = shape->stages[stage];
         lane->homes[home].segments |= worker->segments;
+        lane->n_target_stages += worker->n_layers > 0;
         lane->computes_in |= 1u << lane->homes[home].pool;
     }
 }
@@ -127,6 +128,7 @@ lks_seq *lks_sched_add(lks_sched *sched, void *owner, const lks_seq_settings *se
 }
 
 void lks_sched_add_token(lks_seq *seq, const uint32_t *tokens) {
+    seq->n_drafts = 0;
     if (++seq->n_known % LKS_PAGE_ROWS == 0)
         add_key(seq, tokens, seq->n_known / LKS_PAGE_ROWS - 1);
 }
@@ -140,11 +142,13 @@ void lks_sched_forget(lks_sched *sched, const lks_seq *seq, bool in_arena_too) {
 /* With every known token sent, a single stage can take one more row: its token is what the step under way
  * will sample. In a pipeline, the first stage would not know it. */
 uint32_t lks_rows_ready(const lks_sched *sched, const lks_seq *seq) {
-    if (seq->n_sent >= seq->stop)
+    const lks_lane_state *lane = &sched->lanes[seq->lane];
+    if (seq->n_sent >= seq->stop || seq->is_unsettled)
         return 0;
     if (seq->n_sent < seq->n_known)
         return lks_smaller(seq->n_known, seq->stop) - seq->n_sent;
-    return seq->n_sent == seq->n_known && sched->lanes[seq->lane].shape->n_stages == 1;
+    return seq->n_sent == seq->n_known && lane->n_target_stages == 1 && seq->last_step == lane->last_step &&
+           !seq->n_drafts && !seq->is_never_queued;
 }
 
 void lks_unseat(lks_sched *sched, lks_seq *seq) {
@@ -153,6 +157,7 @@ void lks_unseat(lks_sched *sched, lks_seq *seq) {
     lks_steps_discard_jobs(sched, seq);
     lks_pages_release(sched, seq);
     seq->lane = LKS_NO_LANE;
+    seq->is_unsettled = false;
 }
 
 void lks_sweep(lks_sched *sched) {

@@ -59,21 +59,26 @@ void lks_sched_advance(lks_sched *sched);
 typedef struct {
     lks_seq *seq; /* NULL once it was preempted. Without it or its owner, the job's outputs are discarded. */
     uint32_t position, n_rows;
-    uint32_t feedback; /* as in lks_job */
-    bool is_first;     /* that the sequence has ever had */
+    uint32_t feedback; /* as in lks_job, like the next four */
+    uint32_t n_drafts, n_lagging, n_wanted;
+    bool drafter_reads;
+    uint32_t n_kept; /* once it is past the stage that samples */
+    bool samples;    /* its rows reach the sequence's last token */
+    bool is_first;   /* that the sequence has ever had */
 } lks_sched_job;
 
 typedef struct {
     uint64_t id;
     uint32_t index; /* below lks_sched_most_steps, and unlike that of every other step under way */
     lks_kernel_path path;
+    uint32_t lane;
     uint64_t handoff;
     lks_sched_job *jobs;
     uint32_t n_jobs;
     /* Where it is now. */
     uint32_t worker;
-    bool is_at_last_stage;
-    const uint32_t *slots; /* each job's, from position 0 to its last row */
+    bool samples_here, is_at_last_stage; /* a stage after the one that samples only drafts */
+    const uint32_t *slots;               /* each job's, lks_job_pages from position 0 on */
     uint32_t n_slots;
 } lks_sched_step;
 

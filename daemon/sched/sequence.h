@@ -22,9 +22,14 @@ typedef struct {
     lks_seq_settings settings;
 
     /* The owner may set these. */
-    uint32_t
-        next_output; /* the first row whose output is still wanted; the cache may stand in for those before */
+    /* The first row whose output is still wanted. The cache may stand in for those before. */
+    uint32_t next_output;
     bool is_paused;
+    uint32_t n_drafts;      /* guesses that are ready to follow its last token. A new token ends them. */
+    uint32_t n_wanted;      /* drafts that its next job should bring back from the worker */
+    uint32_t draft_context; /* the positions that those may reach */
+    bool
+        is_never_queued; /* each job waits for the tokens of the one before, after which it may have drafts */
 
     /* The rest is the scheduler's. */
     void *owner; /* NULL once it is removed: it stays until its steps end, so that their pages are cached */
@@ -34,6 +39,8 @@ typedef struct {
     uint32_t lane;               /* without one it waits, and holds no page */
     uint32_t stop;               /* the row at which it leaves this lane */
     uint32_t n_sent, n_computed; /* rows */
+    uint32_t n_read;             /* of those sent, the rows that the drafter is sent too */
+    bool is_unsettled;           /* its next job depends on what one under way accepts or drafts */
     uint32_t *slots;             /* a table for the arena, and one for each device of the lane */
     /* Pages: held; found in the cache; of those, in place; full and named; and on their way to the arena. */
     uint32_t n_pages, n_found, n_arrived, n_published, n_backed;

@@ -22,7 +22,7 @@ bool lks_steps_open(lks_sched *sched) {
             lks_step_state *step = &sched->steps[sched->n_steps];
             step->shown.index = sched->n_steps++;
             step->shown.handoff = shape->handoff_offset + i * shape->handoff_bytes;
-            step->lane = l;
+            step->shown.lane = l;
             if (!(step->shown.jobs = calloc(sched->layout->parallel, sizeof *step->shown.jobs)) ||
                 !(step->tables = calloc(most_slots(sched) * shape->n_stages, sizeof *step->tables)))
                 return false;
@@ -56,7 +56,7 @@ const lks_sched_step *lks_sched_step_at(const lks_sched *sched, uint32_t worker,
 }
 
 static lks_kv_pool *pool_at(const lks_sched *sched, const lks_step_state *step, uint32_t stage) {
-    const lks_lane_state *lane = &sched->lanes[step->lane];
+    const lks_lane_state *lane = &sched->lanes[step->shown.lane];
     return sched->pools[lane->homes[lane->stage_homes[stage]].pool];
 }
 
@@ -65,10 +65,11 @@ static uint32_t *table_at(const lks_sched *sched, const lks_step_state *step, ui
 }
 
 static void enter_stage(lks_sched *sched, lks_step_state *step, uint32_t stage) {
-    const lks_lane_state *lane = &sched->lanes[step->lane];
+    const lks_lane_state *lane = &sched->lanes[step->shown.lane];
     step->stage = stage;
     step->arrival = ++sched->n_arrivals;
     step->shown.worker = lane->shape->stages[stage];
+    step->shown.samples_here = stage + 1 == lane->n_target_stages;
     step->shown.is_at_last_stage = stage + 1 == lane->shape->n_stages;
     step->shown.slots = table_at(sched, step, stage);
     uint32_t busy = 0;
@@ -83,7 +84,8 @@ static void enter_stage(lks_sched *sched, lks_step_state *step, uint32_t stage) 
 static uint32_t rows_runnable(const lks_sched *sched, const lks_seq *seq) {
     if (seq->lane == LKS_NO_LANE || !seq->owner || seq->is_paused || seq->n_arrived < seq->n_found)
         return 0;
-    return lks_smaller(lks_rows_ready(sched, seq), seq->n_pages * LKS_PAGE_ROWS - seq->n_sent);
+    uint32_t n_rows = lks_rows_ready(sched, seq);
+    return lks_smaller(n_rows + lks_drafts_ready(seq, n_rows), seq->n_pages * LKS_PAGE_ROWS - seq->n_sent);
 }
 
 static bool overlap(const lks_sched *sched, uint32_t lane, uint32_t other) {
@@ -99,7 +101,7 @@ static uint32_t plan(lks_sched *sched, uint32_t lane, bool *is_solo) {
             overlap(sched, lane, sched->seqs[i]->lane))
             suspect = sched->seqs[i];
     for (const lks_step_state *step = sched->steps; step < sched->steps + sched->n_steps; step++)
-        if (step->arrival && (suspect || step->is_solo) && overlap(sched, lane, step->lane))
+        if (step->arrival && (suspect || step->is_solo) && overlap(sched, lane, step->shown.lane))
             return 0;
     for (size_t i = 0; i < sched->n_seqs; i++) {
         const lks_seq *seq = sched->seqs[i];
@@ -114,13 +116,24 @@ static uint32_t plan(lks_sched *sched, uint32_t lane, bool *is_solo) {
     return n_rows;
 }
 
+static bool awaits_drafts(const lks_sched_step *step) {
+    for (uint32_t j = 0; j < step->n_jobs; j++) {
+        const lks_seq *seq = step->jobs[j].seq;
+        if (seq && seq->owner && step->jobs[j].samples &&
+            (seq->is_unsettled || seq->n_drafts || seq->is_never_queued))
+            return true;
+    }
+    return false;
+}
+
 /* Requests come in bursts. Behind a step that starts one, a step with rows to spare is not queued: that costs
- * one round trip, and those that arrive meanwhile share its pass over the weights. A pipeline never queues
- * such a step, or its streams would fall into more groups than it has stages. */
+ * one round trip, and those that arrive meanwhile share its pass over the weights. Nor is it queued in a
+ * pipeline or behind a stream that drafts, or the streams would fall into groups that each need a pass. */
 static bool should_gather(const lks_sched *sched, const lks_lane_state *lane, uint32_t n_rows) {
     const lks_step_state *steps = sched->steps + lane->first_step;
     for (uint32_t i = 0; n_rows < lane->shape->chunk && i < lks_lane_depth(lane->shape); i++)
-        if (steps[i].arrival && steps[i].stage == 0 && (steps[i].starts_one || lane->shape->n_stages > 1))
+        if (steps[i].arrival && steps[i].stage == 0 &&
+            (steps[i].starts_one || lane->n_target_stages > 1 || awaits_drafts(&steps[i].shown)))
             return true;
     return false;
 }
@@ -135,6 +148,9 @@ static void add_job(lks_sched *sched, lks_step_state *step, lks_seq *seq, uint32
         .feedback = seq->n_sent < seq->n_known ? LKS_NO_FEEDBACK : seq->last_job,
         .is_first = !seq->last_step,
     };
+    lks_sched_job *job = &shown->jobs[shown->n_jobs];
+    lks_drafts_plan(sched, seq, job);
+    uint32_t n_pages = lks_job_pages(job->position, n_rows, job->n_wanted);
     if (!seq->last_step) {
         seq->n_cached = seq->n_found;
         sched->totals.cached_tokens += seq->n_sent;
@@ -146,19 +162,19 @@ static void add_job(lks_sched *sched, lks_step_state *step, lks_seq *seq, uint32
     seq->last_step = shown->id;
     seq->last_job = shown->n_jobs++;
     seq->n_sent += n_rows;
-    const lks_lane_state *lane = &sched->lanes[step->lane];
+    const lks_lane_state *lane = &sched->lanes[step->shown.lane];
     for (uint32_t stage = 0; stage < lane->shape->n_stages; stage++) {
         const uint32_t *slots = lks_table(seq, lane->stage_homes[stage]);
         uint32_t *named = table_at(sched, step, stage) + shown->n_slots;
         lks_kv_pool *pool = pool_at(sched, step, stage);
-        for (uint32_t page = 0; page < lks_pages_for(seq->n_sent); page++)
+        for (uint32_t page = 0; page < n_pages; page++)
             lks_kv_pool_pin(pool, named[page] = slots[page]);
     }
-    shown->n_slots += lks_pages_for(seq->n_sent);
+    shown->n_slots += n_pages;
 }
 
 static const lks_sched_step *begin_in_lane(lks_sched *sched, uint32_t index) {
-    const lks_lane_state *lane = &sched->lanes[index];
+    lks_lane_state *lane = &sched->lanes[index];
     lks_step_state *step = sched->steps + lane->first_step, *end = step + lks_lane_depth(lane->shape);
     while (step < end && step->arrival)
         step++;
@@ -166,7 +182,7 @@ static const lks_sched_step *begin_in_lane(lks_sched *sched, uint32_t index) {
     uint32_t n_rows = step < end ? plan(sched, index, &is_solo) : 0;
     if (n_rows == 0 || should_gather(sched, lane, n_rows))
         return NULL;
-    step->shown.id = ++sched->totals.steps;
+    step->shown.id = lane->last_step = ++sched->totals.steps;
     step->shown.n_jobs = step->shown.n_slots = 0;
     step->starts_one = step->is_void = false;
     step->is_solo = is_solo;
@@ -189,7 +205,7 @@ const lks_sched_step *lks_sched_begin_step(lks_sched *sched) {
 /* ---- Ending ---- */
 
 static void end_step(lks_sched *sched, lks_step_state *step) {
-    for (uint32_t stage = 0; stage < sched->lanes[step->lane].shape->n_stages; stage++) {
+    for (uint32_t stage = 0; stage < sched->lanes[step->shown.lane].shape->n_stages; stage++) {
         lks_kv_pool *pool = pool_at(sched, step, stage);
         for (uint32_t i = step->shown.n_slots; i-- > 0;)
             lks_kv_pool_unpin(pool, table_at(sched, step, stage)[i]);
@@ -200,6 +216,8 @@ static void end_step(lks_sched *sched, lks_step_state *step) {
 lks_stage_end lks_sched_end_stage(lks_sched *sched, uint32_t worker) {
     lks_step_state *step = &sched->steps[lks_sched_step_at(sched, worker, 0)->index];
     lks_stage_end end = {0};
+    for (uint32_t j = 0; step->shown.samples_here && j < step->shown.n_jobs; j++)
+        lks_drafts_settle(&step->shown.jobs[j]);
     if (!step->shown.is_at_last_stage && !step->is_void) {
         enter_stage(sched, step, step->stage + 1);
         end.next = &step->shown;
@@ -209,10 +227,11 @@ lks_stage_end lks_sched_end_stage(lks_sched *sched, uint32_t worker) {
         lks_seq *seq = job->seq;
         if (!seq)
             continue;
-        seq->n_computed = job->position + job->n_rows;
+        seq->n_computed = job->position + job->n_kept;
+        seq->is_unsettled &= job->n_wanted == 0;
         if (seq->n_computed > seq->furthest) {
             seq->furthest = seq->n_computed;
-            end.progressed = sched->lanes[step->lane].shape->workers;
+            end.progressed = sched->lanes[step->shown.lane].shape->workers;
         }
         lks_pages_publish(sched, seq);
     }
@@ -231,7 +250,7 @@ void lks_steps_discard_jobs(lks_sched *sched, const lks_seq *seq) {
 /* The lanes' other workers still run their steps, and those keep their slots until they answer. */
 void lks_steps_abandon(lks_sched *sched, uint32_t worker) {
     for (lks_step_state *step = sched->steps; step < sched->steps + sched->n_steps; step++) {
-        if (!step->arrival || !(sched->lanes[step->lane].shape->workers >> worker & 1))
+        if (!step->arrival || !(sched->lanes[step->shown.lane].shape->workers >> worker & 1))
             continue;
         step->is_void = true;
         if (step->shown.worker == worker)

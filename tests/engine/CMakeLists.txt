@@ -2,6 +2,7 @@ lks_add_test(test_messages SOURCES test_messages.c LIBRARIES lks_proto)
 lks_add_test(test_link_kills SOURCES test_link_kills.c LIBRARIES lks_proto)
 lks_add_test(test_kv SOURCES test_kv.c LIBRARIES lks_kv lks_proto)
 lks_add_test(test_plan SOURCES test_plan.c LIBRARIES lks_sched)
+lks_add_test(test_draft SOURCES test_draft.c LIBRARIES lks_draft)
 lks_add_test(test_batch SOURCES test_batch.c ../../worker/batch.c ../../worker/session.c
              LIBRARIES lks_model lks_proto lks_backend_cpu)
 

@@ -6,7 +6,7 @@
 
 #define MOST 3
 #define PROMPT .settings.n_prompt = 100
-#define DECODE .settings.n_prompt = 1, .n_sent = 5
+#define DECODE .settings.n_prompt = 1, .n_sent = 5, .n_known = 6
 
 static void test_plans(void **state) {
     (void)state;
@@ -24,7 +24,15 @@ static void test_plans(void **state) {
          8,
          8,
          {3, 5}},
-        {"a recomputed reply runs wide", {{DECODE}}, {26}, 64, 8, {26}},
+        {"a recomputed reply runs wide",
+         {{.settings.n_prompt = 1, .n_sent = 5, .n_known = 31}},
+         {26},
+         64,
+         8,
+         {26}},
+        {"drafts are cut evenly", {{DECODE}, {DECODE}, {DECODE}}, {16, 2, 16}, 12, 8, {5, 2, 5}},
+        {"drafts leave half to a prompt", {{DECODE}, {PROMPT}}, {16, 90}, 9, 8, {5, 4}},
+        {"chunk 1 has no room for drafts", {{DECODE}}, {16}, 1, 8, {1}},
         {"--parallel", {{DECODE}, {PROMPT}, {PROMPT}}, {1, 2, 2}, 8, 2, {1, 2, 0}},
         {"the path that waited longest",
          {{DECODE, .last_step = 9}, {DECODE, .last_step = 8, .settings.path.plain = true}, {PROMPT}},

@@ -23,7 +23,7 @@ static void count_sequence(const lks_sched *sched, const lks_seq *seq, census *f
 }
 
 static void count_step(const lks_sched *sched, const lks_step_state *step, census *found) {
-    const lks_lane_state *lane = &sched->lanes[step->lane];
+    const lks_lane_state *lane = &sched->lanes[step->shown.lane];
     size_t stride = (size_t)sched->layout->parallel * lks_pages_for(sched->layout->context);
     for (uint32_t stage = 0; stage < lane->shape->n_stages; stage++)
         for (uint32_t i = 0; i < step->shown.n_slots; i++)

@@ -36,6 +36,9 @@ void arrive(world *w, client *c) {
     c->poison = one_in(w, 100) ? c->stop_at - 2 : NO_POISON;
     c->n_mishaps = 0;
     assert_non_null(c->seq = lks_sched_add(w->sched, c, &settings, c->tokens));
+    c->drafts = c->poison == NO_POISON && one_in(w, 2);
+    c->seq->is_never_queued = c->drafts && one_in(w, 3);
+    c->seq->draft_context = one_in(w, 4) ? random_below(&w->seed, context) : context;
     if (one_in(w, 8))
         c->seq->next_output = 0;
     if (one_in(w, 10))
@@ -56,20 +59,38 @@ void let_client_act(world *w, client *c) {
         c->seq->is_paused = !c->seq->is_paused;
 }
 
-void take_outputs(world *w, const lks_sched_job *job) {
+static void set_drafts(world *w, client *c, uint32_t n_drafts) {
+    c->seq->n_drafts = n_drafts;
+    c->n_right = random_below(&w->seed, n_drafts + 1);
+}
+
+void take_outputs(world *w, const lks_sched_job *job, uint32_t n_kept) {
     lks_seq *seq = job->seq;
     client *c = seq ? seq->owner : NULL;
-    uint32_t end = job->position + job->n_rows;
+    uint32_t end = job->position + n_kept;
     if (!c || end <= seq->next_output)
         return;
     EXPECT(job->position <= seq->next_output, "request %u: row %u was skipped", c->request, seq->next_output);
     seq->next_output = end;
     if (end < seq->n_known)
         return;
-    lks_sched_add_token(seq, c->tokens);
+    w->tally->accepted += n_kept - (job->n_rows - job->n_drafts);
+    while (seq->n_known <= end && seq->n_known < c->stop_at)
+        lks_sched_add_token(seq, c->tokens);
     if (seq->n_known == c->stop_at) {
         EXPECT(c->poison == NO_POISON, "request %u got past its poison", c->request);
         w->tally->finished++;
         leave(w, c);
+        return;
     }
+    uint32_t width = c->drafts && one_in(w, 2) ? random_below(&w->seed, LKS_MAX_DRAFTS + 1) : 0;
+    if (w->layout.has_drafter)
+        seq->n_wanted = width;
+    else
+        set_drafts(w, c, width);
+}
+
+void take_drafts(world *w, const lks_sched_job *job) {
+    if (job->seq && job->seq->owner && job->n_wanted > 0)
+        set_drafts(w, job->seq->owner, job->n_wanted);
 }

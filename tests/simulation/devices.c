@@ -13,23 +13,35 @@ static page *slot_of(world *w, uint32_t index, uint32_t slot) {
 
 /* ---- Steps ---- */
 
-static void record_job(sent_job *sent, const lks_sched_job *job, const lks_sched_step *step) {
+/* Rows of rejected drafts lie past those that a page is said to hold, so they count for nothing. */
+static void record_job(const world *w, sent_job *sent, const lks_sched_job *job, const lks_sched_step *step) {
     const lks_seq *seq = job->seq;
     const client *c = seq->owner;
-    uint32_t end = job->position + job->n_rows;
+    uint32_t end = job->position + job->n_rows, n_certain = job->n_rows - job->n_drafts;
     EXPECT(!seq->is_paused && seq->settings.path.threads == step->path.threads, "it is in the wrong step");
-    EXPECT(job->n_rows > 0 && (!seq->settings.chunk || job->n_rows <= seq->settings.chunk), "%u rows",
-           job->n_rows);
-    EXPECT(end <= seq->settings.end, "rows past the end");
+    EXPECT(n_certain > 0 && (!seq->settings.chunk || n_certain <= seq->settings.chunk), "%u rows", n_certain);
+    EXPECT(end <= seq->settings.end && job->n_drafts <= seq->n_drafts, "rows past the end");
     EXPECT(job->feedback == LKS_NO_FEEDBACK
-               ? end <= seq->n_known
-               : job->position == seq->n_known && job->n_rows == 1 && step->is_at_last_stage,
+               ? job->position + n_certain <= seq->n_known
+               : job->position == seq->n_known && job->n_rows == 1 && step->samples_here,
            "a row without a token");
-    *sent = (sent_job){*job, c->request, job->position <= c->poison && c->poison < end, {0}, {0}};
-    for (uint32_t p = 0, edge = LKS_PAGE_ROWS; p < lks_pages_for(end); p++, edge += LKS_PAGE_ROWS) {
-        sent->before[p] = c->hashes[job->position < edge ? job->position : edge];
-        sent->after[p] = c->hashes[end < edge ? end : edge];
-    }
+    EXPECT(!job->n_wanted || (job->drafter_reads && end + job->n_wanted + 1 <= seq->draft_context),
+           "drafts past the drafter's context");
+    EXPECT(!w->layout.drafter_reads_features || (job->drafter_reads && !job->n_lagging), "features are lost");
+    *sent = (sent_job){.job = *job,
+                       .request = c->request,
+                       .is_poisoned = job->position <= c->poison && c->poison < end,
+                       .n_kept = n_certain + (job->n_drafts < c->n_right ? job->n_drafts : c->n_right)};
+    uint32_t marks[] = {job->position, job->position + sent->n_kept, job->position - job->n_lagging};
+    uint64_t *states[] = {sent->before, sent->after, sent->read_before};
+    for (size_t i = 0; i < LKS_COUNT(marks); i++)
+        for (uint32_t p = 0, edge = LKS_PAGE_ROWS; p < MOST_PAGES; p++, edge += LKS_PAGE_ROWS)
+            states[i][p] =
+                marks[i] > edge - LKS_PAGE_ROWS ? c->hashes[marks[i] < edge ? marks[i] : edge] : GARBAGE;
+}
+
+static uint32_t pages_of(const lks_sched_job *job) {
+    return lks_job_pages(job->position, job->n_rows, job->n_wanted);
 }
 
 static void send_to_stage(world *w, const lks_sched_step *step) {
@@ -47,7 +59,7 @@ static void send_step(world *w, const lks_sched_step *step) {
                "a hand-off buffer is shared");
     uint32_t n_rows = 0;
     for (uint32_t j = 0; j < step->n_jobs; j++) {
-        record_job(&sent->jobs[j], &step->jobs[j], step);
+        record_job(w, &sent->jobs[j], &step->jobs[j], step);
         n_rows += step->jobs[j].n_rows;
     }
     EXPECT(n_rows <= w->layout.lanes[0].chunk || n_rows <= w->layout.parallel, "%u rows in a step", n_rows);
@@ -60,17 +72,19 @@ static void send_step(world *w, const lks_sched_step *step) {
 static void run_job(world *w, uint32_t index, const sent_job *sent, const uint32_t *slots) {
     const lks_layout_worker *shape = &w->layout.workers[index];
     const lks_sched_job *job = &sent->job;
-    if (job->feedback != LKS_NO_FEEDBACK) {
+    if (job->feedback != LKS_NO_FEEDBACK && shape->n_layers > 0) {
         const sent_step *last = &w->workers[index].last_run;
         const sent_job *source = &last->jobs[job->feedback];
-        EXPECT(job->feedback < last->n_jobs && source->request == sent->request &&
+        EXPECT(job->feedback < last->n_jobs && source->request == sent->request && !source->job.n_drafts &&
                    source->job.position + source->job.n_rows == job->position,
                "feedback from the wrong job");
     }
-    for (uint32_t p = 0; p < lks_pages_for(job->position + job->n_rows); p++) {
-        for (uint32_t layer = shape->first_layer; layer < shape->first_layer + shape->n_layers; layer++) {
+    uint32_t end = shape->first_layer + shape->n_layers + (shape->has_drafter && job->drafter_reads);
+    for (uint32_t p = 0; p < pages_of(job); p++) {
+        for (uint32_t layer = shape->first_layer; layer < end; layer++) {
             uint64_t *rows = &slot_of(w, index, slots[p])->layers[layer];
-            EXPECT(job->position <= p * LKS_PAGE_ROWS || *rows == sent->before[p] + layer,
+            uint64_t before = layer == DRAFTER ? sent->read_before[p] : sent->before[p];
+            EXPECT(before == GARBAGE || *rows == before + layer,
                    "request %u reads wrong rows in page %u, layer %u", sent->request, p, layer);
             *rows = sent->after[p] + layer;
         }
@@ -87,7 +101,7 @@ static void run_step(world *w, uint32_t index) {
             return;
         }
         run_job(w, index, sent, slots);
-        slots += lks_pages_for(sent->job.position + sent->job.n_rows);
+        slots += pages_of(&sent->job);
     }
     self->last_run = *step;
 }
@@ -96,8 +110,10 @@ static void end_stage(world *w, uint32_t index) {
     worker *self = &w->workers[index];
     const lks_sched_step *step = lks_sched_step_at(w->sched, index, 0);
     EXPECT(step && step->index == self->steps[0], "the steps of worker %u are out of order", index);
+    for (uint32_t j = 0; step->samples_here && j < step->n_jobs; j++)
+        take_outputs(w, &step->jobs[j], w->steps[step->index].jobs[j].n_kept);
     for (uint32_t j = 0; step->is_at_last_stage && j < step->n_jobs; j++)
-        take_outputs(w, &step->jobs[j]);
+        take_drafts(w, &step->jobs[j]);
     const lks_sched_step *next = lks_sched_end_stage(w->sched, index).next;
     w->steps[self->steps[0]].is_under_way = next != NULL;
     memmove(self->steps, self->steps + 1, --self->n_steps * sizeof *self->steps);
@@ -113,7 +129,7 @@ static void move_pages(world *w, uint32_t index, uint32_t at, bool is_ending) {
     worker *self = &w->workers[index];
     const lks_layout_worker *shape = &w->layout.workers[index];
     const lks_sched_copy *copy = &self->copies[at];
-    size_t bytes = shape->n_layers * sizeof(uint64_t);
+    size_t bytes = (shape->n_layers + shape->has_drafter) * sizeof(uint64_t);
     for (uint32_t i = 0; i < copy->n_pages; i++) {
         uint64_t *device = slot_of(w, index, copy->pages[i].device_slot)->layers + shape->first_layer;
         uint64_t *arena = w->arena[copy->pages[i].arena_slot].layers + shape->first_layer;

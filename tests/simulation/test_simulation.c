@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-#define SCENARIOS 420
+#define SCENARIOS 490
 #define EVENTS 10000
 #define EVENTS_PER_AUDIT 16
 #define PATIENCE 400000 /* events in which a request that is left alone must end */
@@ -43,13 +43,34 @@ static void add_lane(lks_layout *layout, unsigned roles, lks_worker_set workers,
             lane->stages[lane->n_stages++] = i;
 }
 
+/* On each lane's last range, or on a worker of its own. Returns whether that computes in the arena. */
+static bool add_drafter(world *w, uint32_t n_pages) {
+    lks_layout *layout = &w->layout;
+    bool is_apart = one_in(w, 2), is_on_cpu = is_apart && one_in(w, 2);
+    layout->has_drafter = true;
+    layout->drafter_reads_features = one_in(w, 2);
+    layout->all_segments |= 1u << DRAFTER;
+    if (is_apart)
+        layout->workers[layout->n_workers++] = (lks_layout_worker){
+            .first_layer = DRAFTER, .device_slots = is_on_cpu ? 0 : draw_slots(w, n_pages)};
+    for (lks_lane *lane = layout->lanes; lane < layout->lanes + layout->n_lanes; lane++) {
+        if (is_apart) {
+            lane->stages[lane->n_stages++] = layout->n_workers - 1;
+            lane->workers |= 1u << (layout->n_workers - 1);
+        }
+        layout->workers[lane->stages[lane->n_stages - 1]].has_drafter = true;
+        layout->workers[lane->stages[lane->n_stages - 1]].segments |= 1u << DRAFTER;
+    }
+    return is_on_cpu;
+}
+
 static void draw_layout(world *w, size_t kind) {
     lks_layout *layout = &w->layout;
     uint32_t n_pages = 1 + random_below(&w->seed, MOST_PAGES), least_arena = 1;
     uint32_t chunk = one_in(w, 10) ? 1 + random_below(&w->seed, 4) : 1 + random_below(&w->seed, 200);
     layout->context = n_pages * LKS_PAGE_ROWS;
     layout->parallel = 1 + random_below(&w->seed, CLIENTS);
-    layout->all_segments = (1u << LAYERS) - 1;
+    layout->all_segments = (1u << DRAFTER) - 1;
     for (; layout->n_workers < WORKERS && shapes[kind].ranges[layout->n_workers][1]; layout->n_workers++) {
         const uint32_t *range = shapes[kind].ranges[layout->n_workers];
         bool is_gpu = !one_in(w, 3);
@@ -62,6 +83,8 @@ static void draw_layout(world *w, size_t kind) {
     }
     for (size_t l = 0; l < LKS_COUNT(shapes[kind].lanes) && shapes[kind].lanes[l].roles; l++)
         add_lane(layout, shapes[kind].lanes[l].roles, shapes[kind].lanes[l].workers, chunk);
+    if (one_in(w, 2) && add_drafter(w, n_pages))
+        least_arena = n_pages;
     layout->arena_slots = draw_slots(w, least_arena);
     layout->retained_slots = 1 + random_below(&w->seed, 2 * layout->arena_slots);
 }
@@ -153,6 +176,7 @@ static void test_seeded_scenarios(void **state) {
         {"steps", sum.steps, 1000000},
         {"requests finished", seen.finished, 10000},
         {"preemptions", sum.preemptions, 1000},
+        {"drafts accepted", seen.accepted, 10000},
         {"workers lost", seen.deaths, 1000},
         {"requests given up", seen.fatal, 100},
         {"pages found in the cache", sum.cached_tokens / LKS_PAGE_ROWS, 1000},

@@ -9,12 +9,13 @@
 #include "daemon/sched/scheduler.h"
 
 #define CLIENTS 10
-#define WORKERS 4
-#define LAYERS 4
+#define WORKERS 5
+#define LAYERS 5 /* the last is a drafter's, if there is one */
+#define DRAFTER (LAYERS - 1)
 #define MOST_PAGES 6
 #define MOST_ROWS (MOST_PAGES * LKS_PAGE_ROWS)
 #define MOST_SLOTS 40
-#define MOST_STEPS 10
+#define MOST_STEPS 12
 #define DISK_ENTRIES 48
 #define NO_POISON UINT32_MAX
 
@@ -29,7 +30,9 @@ typedef struct {
     uint64_t hashes[MOST_ROWS + 1]; /* of the salt and the first i tokens */
     uint32_t stop_at;               /* it meets a stop token when it knows this many */
     uint32_t poison;                /* the row that kills its worker */
-    uint32_t n_mishaps;             /* random kills of a worker that had nothing but its jobs */
+    bool drafts;
+    uint32_t n_right;   /* of the drafts that it has ready */
+    uint32_t n_mishaps; /* random kills of a worker that had nothing but its jobs */
 } client;
 
 /* A job as it was sent: a worker knows nothing of later cancels. */
@@ -37,7 +40,9 @@ typedef struct {
     lks_sched_job job;
     uint32_t request;
     bool is_poisoned;
-    uint64_t before[MOST_PAGES], after[MOST_PAGES];
+    /* What each page holds before and after: in the target's layers, and in the drafter's. */
+    uint64_t before[MOST_PAGES], after[MOST_PAGES], read_before[MOST_PAGES];
+    uint32_t n_kept;
 } sent_job;
 
 typedef struct {
@@ -71,7 +76,7 @@ typedef struct {
 } disk_task;
 
 typedef struct {
-    uint64_t deaths, fatal, finished, reads, damaged;
+    uint64_t deaths, fatal, finished, reads, damaged, accepted;
 } tally;
 
 typedef struct {
@@ -97,7 +102,8 @@ static inline bool one_in(world *w, uint32_t n) {
 void arrive(world *w, client *c);
 void leave(world *w, client *c);
 void let_client_act(world *w, client *c);
-void take_outputs(world *w, const lks_sched_job *job);
+void take_outputs(world *w, const lks_sched_job *job, uint32_t n_kept);
+void take_drafts(world *w, const lks_sched_job *job);
 
 /* devices.c */
 bool disk_has(void *context, lks_digest key);

@@ -1,0 +1,122 @@
+#include "daemon/draft/controller.h"
+
+#include <stddef.h>
+
+#define OWN_MEMORY 0.94f /* what is left of a record at each new guess */
+#define SHARED_MEMORY 0.99f
+#define SHARED_WEIGHT 2.0 /* in a request's own guesses */
+#define HOPE_WEIGHT 4.0   /* in shared guesses */
+#define DOUBT_PER_CLASS 0.7
+#define FAIR_CHANCE 0.4
+#define NEGLIGIBLE_CHANCE 0.02
+#define LEAST_GAIN 1.02 /* drafting must beat the noise in the costs */
+#define PROBE_SHARE 0.01
+#define LEAST_PROBE_INTERVAL 16
+#define MOST_PROBE_INTERVAL 4096
+
+/* ---- Odds ---- */
+
+/* 0, 1, 2-3, 4-7 and so on. */
+static size_t class_of(uint32_t streak) {
+    size_t found = 0;
+    for (; streak > 0 && found + 1 < LKS_STREAK_CLASSES; streak /= 2)
+        found++;
+    return found;
+}
+
+/* The other classes fade too, or one that began unluckily would never be reached again. */
+static void add_guess(lks_record_of_guesses *record, size_t at, bool was_right, float memory) {
+    for (size_t i = 0; i < LKS_STREAK_CLASSES; i++) {
+        float kept = i == at ? memory : 1 - (1 - memory) / LKS_STREAK_CLASSES;
+        record->right[i] *= kept;
+        record->all[i] *= kept;
+    }
+    record->right[at] += (float)was_right;
+    record->all[at] += 1;
+}
+
+void lks_odds_note(lks_odds *odds, uint32_t streak, bool was_right) {
+    add_guess(&odds->own, class_of(streak), was_right, OWN_MEMORY);
+    add_guess(odds->shared, class_of(streak), was_right, SHARED_MEMORY);
+}
+
+double lks_odds_chance(const lks_odds *odds, uint32_t streak) {
+    size_t at = class_of(streak);
+    double doubt = 1 - odds->hope;
+    for (size_t i = 0; i < at; i++)
+        doubt *= DOUBT_PER_CLASS;
+    double shared =
+        (odds->shared->right[at] + HOPE_WEIGHT * (1 - doubt)) / (odds->shared->all[at] + HOPE_WEIGHT);
+    return (odds->own.right[at] + SHARED_WEIGHT * shared) / (odds->own.all[at] + SHARED_WEIGHT);
+}
+
+void lks_odds_fade(lks_odds *odds) {
+    for (size_t at = 0; at < LKS_STREAK_CLASSES; at++) {
+        odds->own.right[at] /= 2;
+        odds->own.all[at] /= 2;
+    }
+}
+
+bool lks_is_hopeful(const lks_odds *odds, uint32_t streak) {
+    return lks_odds_chance(odds, streak) >= FAIR_CHANCE;
+}
+
+/* ---- Widths ---- */
+
+typedef struct {
+    lks_cost_curve steps, drafts;
+    lks_draft_price price;
+    uint32_t n_streams;
+    double pause;
+} prices;
+
+static void find_prices(const lks_pace *pace, lks_draft_price price, prices *found) {
+    found->price = price;
+    found->n_streams = pace->n_streams ? pace->n_streams : 1;
+    found->pause = pace->pause;
+    lks_costs_curve(&pace->steps, pace->keys, &found->steps);
+    found->drafts.n_points = 0;
+    if (price != LKS_DRAFTS_FREE)
+        lks_costs_curve(&pace->drafts, pace->keys, &found->drafts);
+}
+
+/* In plain steps, for n_drafting of the streams. Until a step has been measured, only the guess is left. */
+static double cycle_cost(const prices *at, uint32_t n_drafting, uint32_t width) {
+    uint32_t rows = at->n_streams + n_drafting * width;
+    double plain = lks_cost_at(&at->steps, at->n_streams);
+    if (plain <= 0)
+        return (at->steps.fixed_rows + rows) / (at->steps.fixed_rows + at->n_streams);
+    double drafting = at->price == LKS_DRAFTS_ONE_BY_ONE ? width * lks_cost_at(&at->drafts, n_drafting)
+                                                         : lks_cost_at(&at->drafts, n_drafting * (width + 1));
+    double verifying = lks_cost_at(&at->steps, rows);
+    return ((verifying > plain ? verifying : plain) + drafting + at->pause) / plain;
+}
+
+/* It supposes that every hopeful stream does as this one does, since they share a pass's fixed cost. */
+uint32_t lks_choose_width(const lks_pace *pace, lks_draft_price price, const lks_odds *odds, uint32_t streak,
+                          uint32_t most) {
+    prices at;
+    find_prices(pace, price, &at);
+    uint32_t n_drafting = pace->n_hopeful && lks_is_hopeful(odds, streak) ? pace->n_hopeful : 1, chosen = 0;
+    double best = LEAST_GAIN, chance = 1, expected = 0;
+    for (uint32_t width = 1; width <= most && chance > NEGLIGIBLE_CHANCE; width++) {
+        chance *= lks_odds_chance(odds, streak + width - 1);
+        expected += chance;
+        double gain = (1 + expected * n_drafting / at.n_streams) / cycle_cost(&at, n_drafting, width);
+        if (gain > best) {
+            best = gain;
+            chosen = width;
+        }
+    }
+    return chosen;
+}
+
+uint32_t lks_probe_interval(const lks_pace *pace, lks_draft_price price, uint32_t width) {
+    prices at;
+    find_prices(pace, price, &at);
+    at.pause *= 2; /* one step proposes, and the next verifies */
+    double interval = (cycle_cost(&at, 1, width) - 1) * at.n_streams / PROBE_SHARE;
+    return interval < LEAST_PROBE_INTERVAL  ? LEAST_PROBE_INTERVAL
+           : interval > MOST_PROBE_INTERVAL ? MOST_PROBE_INTERVAL
+                                            : (uint32_t)interval;
+}

@@ -1,0 +1,59 @@
+/* What drafts add to a sequence's jobs. They get only pages that are to spare, and are cut to fit them. */
+#include "daemon/sched/internal.h"
+
+static uint32_t room_between(uint32_t from, uint32_t to) {
+    return to > from ? to - from : 0;
+}
+
+uint32_t lks_drafts_ready(const lks_seq *seq, uint32_t n_rows) {
+    bool is_anchor = n_rows == 1 && seq->n_sent + 1 == seq->n_known && seq->n_known > seq->settings.n_prompt;
+    return is_anchor ? lks_smaller(seq->n_drafts, seq->stop - seq->n_known) : 0;
+}
+
+void lks_drafts_grow(lks_sched *sched, lks_seq *seq) {
+    const lks_lane_state *lane = &sched->lanes[seq->lane];
+    uint32_t n_rows = lks_rows_ready(sched, seq);
+    if (n_rows == 0 || seq->n_sent + n_rows < seq->n_known || (lane->computes_in & sched->short_pools))
+        return;
+    uint32_t n_pages =
+        lks_smaller(lks_job_pages(seq->n_sent, n_rows + lks_drafts_ready(seq, n_rows), seq->n_wanted),
+                    lks_pages_for(seq->settings.end));
+    for (uint32_t p = 0; p < LKS_POOLS; p++)
+        if (lane->computes_in >> p & 1)
+            n_pages = lks_smaller(n_pages, seq->n_pages + lks_kv_pool_counts(sched->pools[p]).available);
+    lks_pages_grow(sched, seq, n_pages);
+}
+
+/* A page enters the cache with the drafter's part, so a drafter that may lag catches up whenever one can
+ * fill. */
+void lks_drafts_plan(const lks_sched *sched, lks_seq *seq, lks_sched_job *job) {
+    const lks_layout *layout = sched->layout;
+    uint32_t end = job->position + job->n_rows;
+    job->samples = end >= seq->n_known;
+    job->n_drafts = job->position < seq->n_known ? room_between(seq->n_known, end) : 0;
+    if (job->samples && layout->has_drafter) {
+        uint32_t reach =
+            lks_smaller(lks_smaller(seq->n_pages * LKS_PAGE_ROWS, layout->context), seq->draft_context);
+        uint32_t usable = room_between(end - job->n_drafts + 1, seq->settings.end);
+        job->n_wanted = lks_smaller(lks_smaller(seq->n_wanted, usable), room_between(end + 1, reach));
+    }
+    job->drafter_reads = layout->has_drafter && (layout->drafter_reads_features || job->n_wanted > 0 ||
+                                                 end / LKS_PAGE_ROWS > seq->n_read / LKS_PAGE_ROWS);
+    if (job->drafter_reads) {
+        job->n_lagging = job->position - seq->n_read;
+        seq->n_read = end;
+    }
+    seq->is_unsettled = job->n_drafts > 0 || job->n_wanted > 0;
+}
+
+/* The owner has added the accepted drafts and one token more, or fewer if the reply ended among them. */
+void lks_drafts_settle(lks_sched_job *job) {
+    lks_seq *seq = job->seq;
+    job->n_kept = job->n_rows - job->n_drafts;
+    if (!seq || job->n_drafts == 0)
+        return;
+    job->n_kept += room_between(job->position + 2, seq->n_known);
+    seq->n_sent = job->position + job->n_kept;
+    seq->n_read = lks_smaller(seq->n_read, seq->n_sent);
+    seq->is_unsettled = job->n_wanted > 0;
+}
