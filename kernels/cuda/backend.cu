@@ -72,8 +72,9 @@ void close(lks_device *device) {
         device->matrices = matrix->next;
         free(matrix);
     }
-    if (device->finished)
-        cudaEventDestroy(device->finished);
+    for (cudaEvent_t event : {device->plan_copied, device->finished})
+        if (event)
+            cudaEventDestroy(event);
     if (device->stream)
         cudaStreamDestroy(device->stream);
     free(device);
@@ -106,9 +107,11 @@ bool start(lks_device *device, lks_fault *fault) {
                              "%s is sm_%d%d, and the CUDA worker needs sm_80 or later", card.name, card.major,
                              card.minor);
     if (!check(cudaSetDevice(device->index), "opening the GPU", fault) ||
-        !check(cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking), "opening the GPU", fault) ||
-        !check(cudaEventCreateWithFlags(&device->finished, cudaEventDisableTiming), "opening the GPU", fault))
+        !check(cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking), "opening the GPU", fault))
         return false;
+    for (cudaEvent_t *event : {&device->plan_copied, &device->finished})
+        if (!check(cudaEventCreateWithFlags(event, cudaEventDisableTiming), "opening the GPU", fault))
+            return false;
     int2 code;
     if (cudaMemcpyFromSymbol(&code, compiled_for, sizeof code) != cudaSuccess)
         return lks_fault_set(

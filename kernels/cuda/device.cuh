@@ -134,8 +134,8 @@ struct lks_device {
     lks_shape shape; /* of the running step */
     uint32_t operand_rows;
     bool plain, is_draft;
-    bool is_finishing; /* the last run did not wait */
-    cudaEvent_t finished;
+    bool is_finishing;                 /* the last run did not wait */
+    cudaEvent_t plan_copied, finished; /* of that run */
     lks::graph_entry graphs[lks::graph_slots];
     uint64_t clock;
 };

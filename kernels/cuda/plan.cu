@@ -67,7 +67,8 @@ item_writer new_writer(const lks_device *device, const lks_step *step) {
 bool make_room(lks_device *device, size_t bytes, lks_fault *fault) {
     if (bytes <= device->plan_capacity)
         return true;
-    forget_graphs(device); /* they hold the old addresses */
+    note(device, cudaStreamSynchronize(device->stream)); /* the last run may still read its plan */
+    forget_graphs(device);                               /* they hold the old addresses */
     cudaFreeHost(device->plan_host);
     cudaFree(device->plan_device);
     device->plan_host = device->plan_device = nullptr;

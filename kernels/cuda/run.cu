@@ -58,13 +58,12 @@ void leave_running(lks_device *device) {
     note(device, cudaEventRecord(device->finished, device->stream));
     if (device->lane.stream)
         note(device, cudaStreamWaitEvent(device->lane.stream, device->finished, 0));
-    device->is_finishing = true;
 }
 
-bool await_last_run(lks_device *device, lks_fault *fault) {
-    bool was_finishing = device->is_finishing;
-    device->is_finishing = false;
-    return !was_finishing || check(cudaStreamSynchronize(device->stream), "finishing a step", fault);
+/* Only the host's copy of the plan has to wait: the stream orders the rest. */
+bool await_last_plan(lks_device *device, lks_fault *fault) {
+    return !device->is_finishing ||
+           check(cudaEventSynchronize(device->plan_copied), "finishing a step", fault);
 }
 
 } // namespace
@@ -81,14 +80,17 @@ bool run(lks_device *device, const lks_step *step, lks_pass pass, void *model, l
                              "a step is a drafter's, but no room was reserved for one");
     device->is_draft = step->is_draft;
     device->shape = lks_shape_of(&device->limits, step->is_draft);
-    if (!await_last_run(device, fault) || !upload_plan(device, step, fault))
+    if (!await_last_plan(device, fault) || !upload_plan(device, step, fault))
         return false;
+    device->is_finishing = step->may_finish_late && step->n_outputs == 0;
+    if (device->is_finishing)
+        note(device, cudaEventRecord(device->plan_copied, device->stream));
     device->plain = step->path.plain;
     if (cudaGraphExec_t graph = graph_for(device, step, pass, model))
         note(device, cudaGraphLaunch(graph, device->stream));
     else if (device->error == cudaSuccess)
         pass(model, step);
-    if (step->may_finish_late && step->n_outputs == 0)
+    if (device->is_finishing)
         leave_running(device);
     else
         note(device, cudaStreamSynchronize(device->stream));
