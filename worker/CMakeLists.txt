@@ -1,10 +1,11 @@
 add_subdirectory(format)
 add_subdirectory(model)
+add_subdirectory(draft)
 
 # The whole program but for its back end.
 add_library(lks_worker OBJECT
   background.c batch.c hash_memo.c hasher.c main.c mirror.c pinner.c pulse.c runner.c session.c)
-target_link_libraries(lks_worker PUBLIC lks_model lks_proto PkgConfig::XXHASH Threads::Threads)
+target_link_libraries(lks_worker PUBLIC lks_drafter lks_proto PkgConfig::XXHASH Threads::Threads)
 
 add_executable(lockstep-worker-cpu)
 target_link_libraries(lockstep-worker-cpu PRIVATE lks_worker lks_backend_cpu)

@@ -132,6 +132,16 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
             return false;
         lks_span span = {job->n_rows, job->position, LKS_ITEMS(step->slots, uint32_t) + at.slot};
         lks_buffer_append(&batch->spans, &span, sizeof span);
+        lks_draft_job draft_job = {
+            .asked = job,
+            .tokens = tokens,
+            .lagging = job->n_lagging ? LKS_ITEMS(step->lagging, uint32_t) + at.lagging : NULL,
+            .pages = span.pages,
+            .first_row = at.row,
+            .n_kept = !session->has_last && job->n_drafts ? job->n_kept : job->n_rows - job->n_drafts,
+            .anchor = job->anchor,
+        };
+        lks_buffer_append(&batch->draft_jobs, &draft_job, sizeof draft_job);
         at.row += job->n_rows;
         at.lagging += job->n_lagging;
         at.slot += lks_job_pages(job->position, job->n_rows, job->n_wanted);
@@ -145,8 +155,8 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
 
 bool lks_batch_build(lks_batch *batch, const lks_session *session, lks_step_message *step,
                      const uint32_t *sampled, uint32_t n_sampled, lks_error *err) {
-    lks_buffer *lists[] = {&batch->spans,    &batch->output_rows, &batch->output_jobs,
-                           &batch->samplers, &batch->adjustments, &batch->uses};
+    lks_buffer *lists[] = {&batch->spans,       &batch->output_rows, &batch->output_jobs, &batch->samplers,
+                           &batch->adjustments, &batch->uses,        &batch->draft_jobs};
     for (size_t i = 0; i < LKS_COUNT(lists); i++)
         lks_buffer_truncate(lists[i], 0);
     if (!add_jobs(batch, session, step, sampled, n_sampled))
@@ -157,7 +167,17 @@ bool lks_batch_build(lks_batch *batch, const lks_session *session, lks_step_mess
     return true;
 }
 
+void lks_batch_note_sample(lks_batch *batch, uint32_t output, uint32_t token) {
+    lks_draft_job *job =
+        &LKS_ITEMS(batch->draft_jobs, lks_draft_job)[LKS_ITEMS(batch->output_jobs, uint32_t)[output]];
+    if (LKS_ITEMS(batch->output_rows, uint32_t)[output] + 1 != job->first_row + job->n_kept)
+        return;
+    job->anchor = token;
+    job->n_kept += job->n_kept < job->asked->n_rows && job->tokens[job->n_kept] == token;
+}
+
 void lks_batch_free(lks_batch *batch) {
+    lks_buffer_free(&batch->draft_jobs);
     lks_buffer_free(&batch->spans);
     lks_buffer_free(&batch->output_rows);
     lks_buffer_free(&batch->output_jobs);

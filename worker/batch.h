@@ -7,7 +7,8 @@
 
 /* Starts zeroed. */
 typedef struct {
-    lks_buffer spans; /* lks_span, one a job */
+    lks_buffer spans;      /* lks_span, one a job */
+    lks_buffer draft_jobs; /* lks_draft_job, likewise */
     /* One an output, and none without the last layer. A sampler's adjustments are a range of `adjustments`.
      */
     lks_buffer output_rows; /* uint32_t */
@@ -21,6 +22,8 @@ typedef struct {
  * fed back into the step, whose lists the batch then points into. */
 bool lks_batch_build(lks_batch *batch, const lks_session *session, lks_step_message *step,
                      const uint32_t *sampled, uint32_t n_sampled, lks_error *err);
+/* Takes the outputs in order, and finds each job's kept rows and anchor. */
+void lks_batch_note_sample(lks_batch *batch, uint32_t output, uint32_t token);
 void lks_batch_free(lks_batch *batch);
 
 #endif

@@ -17,7 +17,7 @@
 
 struct lks_hasher {
     lks_file *files;
-    uint32_t n_files;
+    uint32_t n_files, n_target_files; /* the rest are the drafter's */
     lks_digest stamp;
     bool is_stamp_reliable;
     char memo_folder[LKS_PATH_BYTES];
@@ -48,8 +48,14 @@ static void close_files(lks_hasher *hasher) {
 }
 
 static bool hash_files(lks_hasher *hasher, lks_digest *hash, lks_error *err) {
-    if (!lks_hash_files(hasher->files, hasher->n_files, &hasher->background.stop, hash, err))
+    const atomic_bool *stop = &hasher->background.stop;
+    uint32_t split = hasher->n_target_files;
+    lks_digest drafter;
+    if (!lks_hash_files(hasher->files, split, stop, hash, err) ||
+        !lks_hash_files(hasher->files + split, hasher->n_files - split, stop, &drafter, err))
         return false;
+    if (hasher->n_files > split) /* Chained, since two models could change places. */
+        lks_digest_chain(hash, drafter);
     const lks_file *changed = lks_first_changed(hasher->files, hasher->n_files);
     return !changed || lks_fail(err, LKS_EIO, "%s changed while it was being hashed", changed->path);
 }
@@ -79,12 +85,16 @@ static void *find_hash(void *context) {
     return NULL;
 }
 
-static bool start_hashing(lks_hasher *hasher, const lks_source *source, lks_error *err) {
-    if (!(hasher->files = calloc(source->n_files, sizeof *hasher->files)))
+static bool start_hashing(lks_hasher *hasher, const lks_source *source, const lks_source *drafter,
+                          lks_error *err) {
+    uint32_t split = hasher->n_target_files = source->n_files,
+             count = split + (drafter ? drafter->n_files : 0);
+    if (!(hasher->files = calloc(count, sizeof *hasher->files)))
         return lks_fail(err, LKS_ENOMEM, "no memory to hash %s", source->path.text);
     hasher->is_stamp_reliable = true;
-    for (; hasher->n_files < source->n_files; hasher->n_files++) {
-        const lks_file *file = &source->files[hasher->n_files];
+    for (; hasher->n_files < count; hasher->n_files++) {
+        const lks_file *file = drafter && hasher->n_files >= split ? &drafter->files[hasher->n_files - split]
+                                                                   : &source->files[hasher->n_files];
         if (!lks_file_duplicate(&hasher->files[hasher->n_files], file, err))
             return false;
         hasher->is_stamp_reliable &= outwait_tick(&file->stamp);
@@ -92,20 +102,20 @@ static bool start_hashing(lks_hasher *hasher, const lks_source *source, lks_erro
     return lks_background_start(&hasher->background, find_hash, hasher, "hash the weights", err);
 }
 
-bool lks_hasher_open(lks_hasher **out, const lks_source *source, const char *memo_folder, lks_link *link,
-                     lks_error *err) {
+bool lks_hasher_open(lks_hasher **out, const lks_source *source, const lks_source *drafter,
+                     const char *memo_folder, lks_link *link, lks_error *err) {
     lks_hasher *hasher = *out = calloc(1, sizeof *hasher);
     if (!hasher)
         return lks_fail(err, LKS_ENOMEM, "no memory to hash %s", source->path.text);
     snprintf(hasher->memo_folder, sizeof hasher->memo_folder, "%s", memo_folder);
-    hasher->stamp = lks_source_stamp(source);
+    hasher->stamp = lks_joint_stamp(source, drafter);
     hasher->link = link;
     if (lks_hash_memo_read(memo_folder, hasher->stamp, &hasher->hash)) {
         lks_log(LKS_LOG_DEBUG, "remembered the hash of the weights");
         hasher->state = KNOWN;
         return true;
     }
-    if (start_hashing(hasher, source, err))
+    if (start_hashing(hasher, source, drafter, err))
         return true;
     lks_hasher_close(hasher);
     *out = NULL;

@@ -7,9 +7,10 @@
 
 typedef struct lks_hasher lks_hasher;
 
-/* Call it before the weights are read. It keeps descriptors of its own; the link outlives it. */
-bool lks_hasher_open(lks_hasher **out, const lks_source *source, const char *memo_folder, lks_link *link,
-                     lks_error *err);
+/* Call it before the weights are read. drafter may be NULL. It keeps descriptors of its own; the link
+ * outlives it. */
+bool lks_hasher_open(lks_hasher **out, const lks_source *source, const lks_source *drafter,
+                     const char *memo_folder, lks_link *link, lks_error *err);
 /* Once. Waits for the hash up to a limit. After false, HASHED follows on the link, unless the files change
  * or cannot be read. */
 bool lks_hasher_wait(lks_hasher *hasher, uint32_t milliseconds, lks_digest *hash);

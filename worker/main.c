@@ -64,7 +64,7 @@ static bool describe(worker *self, lks_error *err) {
 }
 
 static bool send_ready(worker *self, lks_error *err) {
-    lks_ready_message ready = {.loaded = lks_model_loaded_digest(self->session.model)};
+    lks_ready_message ready = {.loaded = self->session.loaded};
     lks_session_describe_device(&self->session, &ready.device);
     ready.has_hash = self->hasher && lks_hasher_wait(self->hasher, HASH_WAIT_MILLISECONDS, &ready.hash);
     bool ok = lks_link_send(self->jobs, LKS_MESSAGE_READY, &ready, err);
@@ -77,12 +77,13 @@ static bool load(worker *self, lks_error *err) {
     lks_load_message request;
     if (!next_message(self, err) || !lks_link_read(self->jobs, LKS_MESSAGE_LOAD, &request, err))
         return false;
-    if (request.hash_folder[0] && !lks_hasher_open(&self->hasher, lks_model_files(session->model),
-                                                   request.hash_folder, self->copies, err))
+    if (request.hash_folder[0] &&
+        !lks_hasher_open(&self->hasher, lks_model_files(session->model), lks_session_drafter_files(session),
+                         request.hash_folder, self->copies, err))
         return false;
     if (!lks_session_load(session, &request, err))
         return false;
-    if (session->info.own_memory && request.n_layers > 0 &&
+    if (session->info.own_memory && lks_session_works(session) &&
         !(lks_pinner_open(&self->pinner, session, self->copies, err) &&
           lks_mirror_open(&self->mirror, session, self->pinner, self->copies, err)))
         return false;

@@ -47,6 +47,8 @@ static bool send_result(lks_runner *runner, bool is_last, lks_error *err) {
     lks_buffer_truncate(&result->top_tokens, 0);
     lks_buffer_truncate(&result->top_logprobs, 0);
     lks_buffer_truncate(&result->logits, 0);
+    lks_buffer_truncate(&result->drafts, 0);
+    lks_buffer_truncate(&result->draft_logits, 0);
     result->draft_nanoseconds = result->other_nanoseconds = 0;
     return ok;
 }
@@ -92,30 +94,37 @@ static void select_outputs(lks_batch *batch, uint32_t first, uint32_t count, lks
     pass->adjustments = pass->n_adjustments ? LKS_ITEMS(batch->adjustments, lks_adjustment) + base : NULL;
 }
 
+static void pass_and_read(void *runner, const lks_step *pass) {
+    const lks_session *session = ((const lks_runner *)runner)->session;
+    lks_model_pass(session->model, pass);
+    if (pass->n_rows > 0)
+        lks_drafter_join(session->drafter, pass);
+}
+
 /* The first run computes every row. Outputs past the device's capacity come from runs without rows. */
-static bool run_batch(lks_runner *runner, lks_error *err) {
+static bool run_batch(lks_runner *runner, bool drafter_joins, lks_error *err) {
     const lks_session *session = runner->session;
     const lks_step_message *step = &runner->step;
     lks_batch *batch = &runner->batch;
-    uint32_t threads = step->path.threads < session->info.threads ? step->path.threads : 0;
     lks_step pass = {
         .tokens = LKS_ITEMS(step->tokens, uint32_t),
         .n_rows = LKS_N_ITEMS(step->tokens, uint32_t),
         .spans = LKS_ITEMS(batch->spans, lks_span),
         .n_spans = LKS_N_ITEMS(batch->spans, lks_span),
-        .path = {.threads = threads, .no_graphs = step->path.no_graphs, .plain = step->path.plain},
+        .path = {.threads = step->path.threads, .no_graphs = step->path.no_graphs, .plain = step->path.plain},
     };
     uint32_t n_outputs = LKS_N_ITEMS(batch->samplers, lks_sampler), most = session->capacity.max_outputs;
     for (uint32_t first = 0; first == 0 || first < n_outputs; first += most) {
         lks_fault fault = {0};
         select_outputs(batch, first, n_outputs - first < most ? n_outputs - first : most, &pass);
-        if (!session->backend->run(session->device, &pass, lks_model_pass, session->model, runner->samples,
-                                   &fault))
+        if (!session->backend->run(session->device, &pass, drafter_joins ? pass_and_read : lks_model_pass,
+                                   drafter_joins ? (void *)runner : session->model, runner->samples, &fault))
             return lks_session_fail(&fault, err);
         for (uint32_t i = 0; i < pass.n_outputs; i++) {
             uint32_t job = LKS_ITEMS(batch->output_jobs, uint32_t)[first + i];
             const lks_job *asked = &LKS_ITEMS(step->jobs, lks_job)[job];
             runner->sampled[job] = asked->n_drafts ? LKS_NO_TOKEN : runner->samples[i].token;
+            lks_batch_note_sample(batch, first + i, runner->samples[i].token);
             if (!add_output(runner, asked, i, err))
                 return false;
         }
@@ -124,37 +133,86 @@ static bool run_batch(lks_runner *runner, lks_error *err) {
     return true;
 }
 
+static bool move_floats(const lks_session *session, float *host, float *device, size_t count, bool inward,
+                        lks_fault *fault) {
+    return inward ? session->backend->write_floats(session->device, device, host, count, fault)
+                  : session->backend->read_floats(session->device, host, device, count, fault);
+}
+
+/* Features travel from the range with the first tap to the drafter, in a step that it reads. */
+static bool features_travel(const lks_runner *runner, bool inward) {
+    const lks_session *session = runner->session;
+    const lks_load_message *held = &session->sizes;
+    if (session->feature_width == 0 || (!inward && held->has_drafter))
+        return false;
+    const lks_taps *taps = &lks_drafter_describe(session->drafter)->taps;
+    bool is_captured = held->n_layers == 0, is_read = false;
+    for (uint32_t i = 0; i < taps->count; i++)
+        is_captured |= taps->layers[i] < held->first_layer + (inward ? 0 : held->n_layers);
+    for (uint32_t i = 0; i < LKS_N_ITEMS(runner->step.jobs, lks_job); i++)
+        is_read |= LKS_ITEMS(runner->step.jobs, lks_job)[i].drafter_reads;
+    return is_captured && is_read;
+}
+
 /* Around the pass and not in it, so that a recorded graph serves every buffer. */
-static bool move_residual(const lks_runner *runner, bool inward, lks_error *err) {
+static bool hand_off(const lks_runner *runner, bool inward, lks_error *err) {
     const lks_session *session = runner->session;
     uint32_t n_rows = LKS_N_ITEMS(runner->step.tokens, uint32_t);
-    size_t count = n_rows * session->handoff_row_bytes / sizeof(float);
+    bool has_residual = session->sizes.n_layers > 0 && !(inward ? session->has_first : session->has_last);
+    bool has_features = features_travel(runner, inward);
+    if (!has_residual && !has_features)
+        return true;
     float *buffer = lks_session_handoff(session, runner->step.handoff, n_rows);
-    float *residual = lks_model_residual(session->model);
-    lks_fault fault = {0};
     if (!buffer)
         return lks_fail(err, LKS_EFORMAT, "damaged step: %u rows do not fit its hand-off buffer", n_rows);
-    return (inward ? session->backend->write_floats(session->device, residual, buffer, count, &fault)
-                   : session->backend->read_floats(session->device, buffer, residual, count, &fault)) ||
+    size_t residual = (size_t)n_rows * session->residual_width,
+           features = (size_t)n_rows * session->feature_width;
+    lks_fault fault = {0};
+    return ((!has_residual ||
+             move_floats(session, buffer, lks_model_residual(session->model), residual, inward, &fault)) &&
+            (!has_features ||
+             move_floats(session, buffer + residual, session->features, features, inward, &fault))) ||
            lks_session_fail(&fault, err);
+}
+
+static bool run_step(lks_runner *runner, lks_error *err) {
+    const lks_session *session = runner->session;
+    lks_result_message *result = &runner->result;
+    lks_draft_step step = {
+        .jobs = LKS_ITEMS(runner->batch.draft_jobs, lks_draft_job),
+        .n_jobs = LKS_N_ITEMS(runner->batch.draft_jobs, lks_draft_job),
+        .path = runner->step.path,
+    };
+    bool drafts = session->sizes.has_drafter;
+    bool joins = drafts && session->has_last && lks_drafter_can_join(session->drafter, &step);
+    lks_fault fault = {0};
+    int64_t start = lks_nanoseconds();
+    if (!hand_off(runner, true, err) || (session->sizes.n_layers > 0 && !run_batch(runner, joins, err)) ||
+        !hand_off(runner, false, err))
+        return false;
+    if (drafts && !joins && !lks_drafter_read(session->drafter, &step, &fault))
+        return lks_session_fail(&fault, err);
+    int64_t middle = lks_nanoseconds();
+    if (drafts && !lks_drafter_propose(session->drafter, &step, result, &fault))
+        return lks_session_fail(&fault, err);
+    result->other_nanoseconds = (uint64_t)(middle - start);
+    result->draft_nanoseconds = result->drafts.size ? (uint64_t)(lks_nanoseconds() - middle) : 0;
+    return true;
 }
 
 bool lks_runner_step(lks_runner *runner, lks_error *err) {
     const lks_session *session = runner->session;
     lks_step_message *step = &runner->step;
-    if (session->sizes.n_layers == 0)
-        return lks_fail(err, LKS_EFORMAT, "unexpected message: this worker holds no layers");
+    if (!lks_session_works(session))
+        return lks_fail(err, LKS_EFORMAT, "unexpected message: this worker holds no layers and no drafter");
     if (!lks_link_read(runner->link, LKS_MESSAGE_STEP, step, err) ||
         !lks_batch_build(&runner->batch, session, step, runner->sampled, runner->n_sampled, err))
         return false;
+    if (step->path.threads >= session->info.threads)
+        step->path.threads = 0;
     runner->n_sampled = LKS_N_ITEMS(step->jobs, lks_job);
     memset(runner->sampled, 0xFF, runner->n_sampled * sizeof *runner->sampled); /* LKS_NO_TOKEN */
-    int64_t start = lks_nanoseconds();
-    if (!(session->has_first || move_residual(runner, true, err)) || !run_batch(runner, err) ||
-        !(session->has_last || move_residual(runner, false, err)))
-        return false;
-    runner->result.other_nanoseconds = (uint64_t)(lks_nanoseconds() - start);
-    return send_result(runner, true, err);
+    return run_step(runner, err) && send_result(runner, true, err);
 }
 
 void lks_runner_close(lks_runner *runner) {

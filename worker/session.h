@@ -1,10 +1,10 @@
-/* worker/session.h: a worker's device, model and arena, set up in the order that the daemon asks. */
+/* worker/session.h: a worker's device, models and arena, set up in the order that the daemon asks. */
 #ifndef LKS_WORKER_SESSION_H
 #define LKS_WORKER_SESSION_H
 
 #include "proto/arena.h"
 #include "proto/messages.h"
-#include "worker/model/model.h"
+#include "worker/draft/drafter.h"
 
 /* Starts zeroed. */
 typedef struct {
@@ -12,16 +12,21 @@ typedef struct {
     lks_device *device;
     lks_device_info info;
     lks_model *model;
+    lks_drafter *drafter; /* or NULL. Every worker opens it, and sizes.has_drafter says which holds it. */
     lks_model_capacity capacity;
     lks_arena_view arena; /* its pages */
     /* The rest of it. Mapped apart, so that pinning the last page cannot pin a part of a hand-off. */
     lks_arena_view handoffs;
-    size_t page_bytes, layers_offset; /* a whole page, and where this worker's layers begin in one */
+    size_t page_bytes, layers_offset; /* a whole page, and where this worker's part begins in one */
+    /* A hand-off holds every row's residual, and then every row's features. */
     size_t handoff_row_bytes;
+    uint32_t residual_width, feature_width;
+    float *features;          /* device memory, [max_rows][feature_width] */
     bool has_first, has_last; /* of the model's layers */
     uint32_t vocab, threads;
     lks_drafter_facts drafter_facts;
     lks_load_message sizes;
+    lks_digest loaded;
 } lks_session;
 
 bool lks_session_open_device(lks_session *session, const lks_open_message *request, lks_error *err);
@@ -32,6 +37,10 @@ bool lks_session_open_model(lks_session *session, const lks_open_message *reques
 bool lks_session_load(lks_session *session, const lks_load_message *sizes, lks_error *err);
 void lks_session_close(lks_session *session);
 
+/* NULL without a drafter, and once it is loaded. */
+const lks_source *lks_session_drafter_files(const lks_session *session);
+/* Whether it holds layers or the drafter. */
+bool lks_session_works(const lks_session *session);
 /* The slots that a step may name: the device's own, or else the arena's. */
 uint32_t lks_session_slots(const lks_session *session);
 /* The hand-off buffer for n_rows at this offset of the arena, or NULL if there can be none. */

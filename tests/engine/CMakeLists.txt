@@ -4,7 +4,7 @@ lks_add_test(test_kv SOURCES test_kv.c LIBRARIES lks_kv lks_proto)
 lks_add_test(test_plan SOURCES test_plan.c LIBRARIES lks_sched)
 lks_add_test(test_draft SOURCES test_draft.c LIBRARIES lks_draft)
 lks_add_test(test_batch SOURCES test_batch.c ../../worker/batch.c ../../worker/session.c
-             LIBRARIES lks_model lks_proto lks_backend_cpu)
+             LIBRARIES lks_drafter lks_proto lks_backend_cpu)
 
 # The real worker on a pretended GPU. The tests install it as lockstep-worker-cuda beside a copy of the daemon.
 add_executable(mirror_worker mirror_backend.c)

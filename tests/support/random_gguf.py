@@ -1,4 +1,4 @@
-"""Write a GGUF with the shape of a Qwen3 model or its DFlash drafter, and random weights, for speed measurements.
+"""Write a GGUF with the shape of Qwen3 or its DFlash drafter and random weights, for speed measurements.
 
 Run it from tests/ as `python -m support.random_gguf`. Blocks are written directly, so the three types are
 independent draws and not quantizations of one model. Every matrix has mean 0 and a standard deviation of

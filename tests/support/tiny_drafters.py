@@ -145,7 +145,7 @@ def gguf_metadata(target: Spec, draft: DraftSpec, form: str = "gguf") -> dict[st
 def write_drafter(
     path: Path,
     target_spec: Spec,
-    draft_spec: DraftSpec = DraftSpec(),  # noqa: B008 (it is frozen)
+    draft_spec: DraftSpec = DraftSpec(),
     form: str = "folder",
 ) -> Path:
     """Returns `path`."""

@@ -29,6 +29,13 @@ lks_digest lks_source_stamp(const lks_source *source) {
     return stamp;
 }
 
+lks_digest lks_joint_stamp(const lks_source *source, const lks_source *drafter) {
+    lks_digest stamp = lks_source_stamp(source);
+    if (drafter)
+        lks_digest_chain(&stamp, lks_source_stamp(drafter));
+    return stamp;
+}
+
 const lks_file *lks_first_changed(const lks_file *files, uint32_t n_files) {
     for (uint32_t i = 0; i < n_files; i++)
         if (!lks_file_is_unchanged(&files[i]))

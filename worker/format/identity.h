@@ -15,6 +15,8 @@ void lks_digest_add(lks_digest *sum, lks_digest part);
 
 /* Of the files' identities, sizes and times when they were opened. */
 lks_digest lks_source_stamp(const lks_source *source);
+/* The same with a drafter's files too, unless that is NULL. */
+lks_digest lks_joint_stamp(const lks_source *source, const lks_source *drafter);
 /* The first file that no longer has its stamp, or NULL. */
 const lks_file *lks_first_changed(const lks_file *files, uint32_t n_files);
 /* Of config.json, or of the first GGUF shard up to its tensors. */

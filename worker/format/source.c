@@ -227,6 +227,18 @@ lks_settings lks_source_settings(const lks_source *source, lks_error *problem) {
     return (lks_settings){.object = source->settings, .path = source->settings_path.text, .problem = problem};
 }
 
+const char *lks_source_drafter_architecture(const lks_source *source) {
+    static const char *const marks[] = {"dflash", "dspark", "eagle"};
+    const char *name =
+        json_string_value(source->format == LKS_FORMAT_GGUF
+                              ? json_object_get(source->settings, "general.architecture")
+                              : json_array_get(json_object_get(source->settings, "architectures"), 0));
+    for (size_t i = 0; name && i < LKS_COUNT(marks); i++)
+        if (strcasestr(name, marks[i]))
+            return name;
+    return NULL;
+}
+
 void lks_source_close(lks_source *source) {
     if (!source)
         return;

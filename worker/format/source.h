@@ -36,6 +36,8 @@ typedef struct {
 bool lks_source_open(lks_source **out, const char *path, lks_error *err);
 const lks_tensor *lks_source_find(const lks_source *source, const char *name);
 lks_settings lks_source_settings(const lks_source *source, lks_error *problem);
+/* The architecture that its settings name, if that is a drafter's, which cannot run alone. Otherwise NULL. */
+const char *lks_source_drafter_architecture(const lks_source *source);
 void lks_source_close(lks_source *source); /* Accepts NULL. */
 
 /* For the readers of each format. */

@@ -4,6 +4,14 @@
 
 #include "worker/model/weights.h"
 
+/* As in lks_model_load_options. */
+typedef struct {
+    lks_layer_range layers;
+    size_t page_offset;
+    lks_taps taps;
+    float *features;
+} lks_layer_run;
+
 typedef struct {
     const char *architectures; /* for messages: "llama, qwen2" */
     /* architecture is a GGUF's general.architecture, or the model_type of config.json. */
@@ -20,10 +28,11 @@ typedef struct {
                     float *residual, lks_fault *fault);
     /* Starts the residual of the step's rows, at least one, from their tokens. */
     void (*embed)(const void *state);
-    /* Runs the step's rows, at least one, through these layers. A page begins with the first of them. */
-    void (*advance)(const void *state, lks_layer_range layers);
+    /* Runs the step's rows, at least one, through these layers, and captures their taps. */
+    void (*advance)(const void *state, const lks_layer_run *run);
     /* Writes the logits of the step's output rows, at least one, from the rows that `advance` left. */
     void (*project)(const void *state, float *logits);
+    lks_model_tables (*tables)(const void *state);
     void (*close)(void *state); /* Accepts NULL. */
 } lks_family;
 

@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "worker/format/identity.h"
 #include "worker/format/text.h"
@@ -23,21 +22,10 @@ struct lks_model {
     lks_source *source; /* with `weights`, only until it is loaded */
     lks_weights weights;
     lks_device *device;
-    lks_layer_range held;
+    lks_layer_run held;
     lks_digest loaded;
     float *residual, *logits;
 };
-
-static bool find_quant(const char *name, const lks_type_info **out, lks_error *err) {
-    static const lks_type offered[] = {LKS_TYPE_Q8_0, LKS_TYPE_Q4_0};
-    *out = NULL;
-    if (!name || !name[0])
-        return true;
-    for (size_t i = 0; i < LKS_COUNT(offered); i++)
-        if (strcasecmp(name, lks_type_find(offered[i])->name) == 0)
-            *out = lks_type_find(offered[i]);
-    return *out || lks_fail(err, LKS_EINVAL, "cannot quantize to \"%s\": the types are q8_0 and q4_0", name);
-}
 
 /* Refuses what no family can run. Returns the architecture's name, or NULL if none is given. */
 static const char *read_architecture(const lks_settings *settings, lks_format format) {
@@ -59,6 +47,12 @@ static const char *read_architecture(const lks_settings *settings, lks_format fo
 static bool open_family(lks_model *model, lks_error *err) {
     lks_error problem;
     lks_settings settings = lks_source_settings(model->source, &problem);
+    const char *drafter = lks_source_drafter_architecture(model->source);
+    if (drafter)
+        return lks_fail(
+            err, LKS_EINVAL,
+            "%s is a drafter (%.60s), not a model: give it to --draft, and its target as the model",
+            model->source->path.text, drafter);
     const char *architecture = read_architecture(&settings, model->source->format);
     if (!lks_settings_check(&settings, err))
         return false;
@@ -80,7 +74,8 @@ static bool open_family(lks_model *model, lks_error *err) {
 
 static bool open_model(lks_model *model, const lks_model_options *options, lks_error *err) {
     const lks_type_info *quant;
-    if (!find_quant(options->quant, &quant, err) || !lks_source_open(&model->source, options->path, err) ||
+    if (!lks_find_quant(options->quant, &quant, err) ||
+        !lks_source_open(&model->source, options->path, err) ||
         !lks_weights_start(&model->weights, model->source, quant, err) || !open_family(model, err) ||
         !lks_weights_finish(&model->weights, err))
         return false;
@@ -138,26 +133,21 @@ size_t lks_model_page_bytes(const lks_model *model, lks_layer_range layers) {
     return bytes;
 }
 
-static lks_limits limits_for(const lks_model *model, const lks_model_capacity *capacity) {
-    lks_limits limits = model->limits;
-    limits.max_rows = capacity->max_rows;
-    limits.max_outputs = capacity->max_outputs;
-    return limits;
+const lks_limits *lks_model_limits(const lks_model *model) {
+    return &model->limits;
 }
 
-static size_t logit_count(const lks_limits *limits) {
-    return (size_t)limits->max_outputs * limits->vocab;
+static size_t logit_count(const lks_model *model, const lks_model_capacity *capacity) {
+    return (size_t)capacity->max_outputs * model->info.vocab;
 }
 
-static size_t residual_count(const lks_model *model, const lks_limits *limits) {
-    return (size_t)limits->max_rows * model->info.residual_width;
+static size_t residual_count(const lks_model *model, const lks_model_capacity *capacity) {
+    return (size_t)capacity->max_rows * model->info.residual_width;
 }
 
-uint64_t lks_model_scratch_bytes(const lks_model *model, const lks_model_capacity *capacity) {
-    lks_limits limits = limits_for(model, capacity);
-    return model->backend->scratch_bytes(&limits) +
-           model->family->activation_bytes(model->state, limits.max_rows) +
-           (residual_count(model, &limits) + logit_count(&limits)) * sizeof(float);
+uint64_t lks_model_activation_bytes(const lks_model *model, const lks_model_capacity *capacity) {
+    return model->family->activation_bytes(model->state, capacity->max_rows) +
+           (residual_count(model, capacity) + logit_count(model, capacity)) * sizeof(float);
 }
 
 static void close_files(lks_model *model) {
@@ -166,23 +156,23 @@ static void close_files(lks_model *model) {
     model->source = NULL;
 }
 
-static bool allocate_scratch(lks_model *model, const lks_model_capacity *capacity, lks_error *err) {
+static bool allocate_activations(lks_model *model, const lks_model_capacity *capacity, lks_error *err) {
     const lks_backend *backend = model->backend;
     lks_device *device = model->device;
-    lks_limits limits = limits_for(model, capacity);
-    bool has_last = model->held.first + model->held.count == model->info.n_layers;
+    bool has_last = model->held.layers.first + model->held.layers.count == model->info.n_layers;
     lks_fault fault;
-    return (backend->reserve(device, &limits, &fault) &&
-            (model->residual = backend->floats(device, residual_count(model, &limits), NULL, &fault)) &&
-            model->family->prepare(model->state, backend, device, limits.max_rows, model->residual, &fault) &&
-            (!has_last || (model->logits = backend->floats(device, logit_count(&limits), NULL, &fault)))) ||
+    return ((model->residual = backend->floats(device, residual_count(model, capacity), NULL, &fault)) &&
+            model->family->prepare(model->state, backend, device, capacity->max_rows, model->residual,
+                                   &fault) &&
+            (!has_last ||
+             (model->logits = backend->floats(device, logit_count(model, capacity), NULL, &fault)))) ||
            lks_upload_fault(model->source, "the model", &fault, err);
 }
 
 static bool load_layers(lks_model *model, const lks_model_load_options *options, lks_error *err) {
     const lks_source *source = model->source;
-    lks_weights_keep(&model->weights, model->held, model->info.n_layers);
-    if (!allocate_scratch(model, &options->capacity, err) ||
+    lks_weights_keep(&model->weights, options->layers, model->info.n_layers, options->lends_tables);
+    if ((options->layers.count > 0 && !allocate_activations(model, &options->capacity, err)) ||
         !lks_source_hash_settings(source, &model->loaded, err) ||
         !lks_upload_weights(&model->weights, model->backend, model->device, options, err))
         return false;
@@ -200,8 +190,8 @@ bool lks_model_load(lks_model *model, lks_device *device, const lks_model_load_o
         return lks_fail(err, LKS_EINVAL, "cannot load %u layers from layer %u on: %s has %u", layers.count,
                         layers.first, model->name, model->info.n_layers);
     model->device = device;
-    model->held = layers;
-    bool ok = layers.count == 0 || load_layers(model, options, err);
+    model->held = (lks_layer_run){layers, options->page_offset, options->taps, options->features};
+    bool ok = (layers.count == 0 && !options->lends_tables) || load_layers(model, options, err);
     close_files(model);
     return ok;
 }
@@ -210,12 +200,16 @@ lks_digest lks_model_loaded_digest(const lks_model *model) {
     return model->loaded;
 }
 
+lks_model_tables lks_model_lend_tables(const lks_model *model) {
+    return model->family->tables(model->state);
+}
+
 void lks_model_pass(void *model, const lks_step *step) {
     const lks_model *self = model;
-    if (step->n_rows > 0 && self->held.first == 0)
+    if (step->n_rows > 0 && self->held.layers.first == 0)
         self->family->embed(self->state);
     if (step->n_rows > 0)
-        self->family->advance(self->state, self->held);
+        self->family->advance(self->state, &self->held);
     if (step->n_outputs > 0) {
         self->family->project(self->state, self->logits);
         self->backend->sample(self->device, self->logits);

@@ -18,6 +18,18 @@ typedef struct {
     uint32_t first, count;
 } lks_layer_range;
 
+#define LKS_MAX_TAPS 32
+
+/* The layers whose outputs a drafter reads. A row's features are those outputs side by side, each `hidden`
+ * wide. */
+typedef struct {
+    uint32_t layers[LKS_MAX_TAPS], count;
+} lks_taps;
+
+typedef struct {
+    const lks_matrix *embedding, *head;
+} lks_model_tables;
+
 typedef struct {
     uint64_t weight_bytes; /* in the back end's layout */
     size_t page_bytes;     /* a page holds its layers in order */
@@ -50,7 +62,11 @@ typedef struct {
 typedef bool (*lks_model_progress)(void *context, uint64_t done_bytes, uint64_t total_bytes);
 
 typedef struct {
-    lks_layer_range layers; /* with none, nothing is read or allocated */
+    lks_layer_range layers; /* with none, nothing is read or allocated unless it lends its tables */
+    size_t page_offset;     /* of the first of them in a slot */
+    bool lends_tables;      /* then it loads the embedding and the head whatever its layers are */
+    lks_taps taps;
+    float *features; /* device memory, [max_rows]: every pass writes the taps among its layers there */
     lks_model_capacity capacity;
     uint32_t threads;            /* for quantizing; 0 is all */
     lks_model_progress progress; /* may be NULL */
@@ -70,16 +86,18 @@ const lks_source *lks_model_files(const lks_model *model);
 
 /* The bytes that some layers take of a page. */
 size_t lks_model_page_bytes(const lks_model *model, lks_layer_range layers);
-/* The most device memory that lks_model_load takes besides weights: activations and the back end's scratch.
- */
-uint64_t lks_model_scratch_bytes(const lks_model *model, const lks_model_capacity *capacity);
-/* Once. Reserves the device's scratch memory and reads the layers' weights. Fails if a file has changed since
- * it was opened. The caller attaches pages, which begin with the first of these layers.
- * What it allocates belongs to the device, after a failure too. */
+/* What it needs of the device's scratch memory, but for a capacity. */
+const lks_limits *lks_model_limits(const lks_model *model);
+/* The most device memory that lks_model_load takes besides weights. */
+uint64_t lks_model_activation_bytes(const lks_model *model, const lks_model_capacity *capacity);
+/* Once. Reads the layers' weights. Fails if a file has changed since it was opened. The caller reserves
+ * scratch memory and attaches pages, since a drafter may share them. What it allocates belongs to the device,
+ * after a failure too. */
 bool lks_model_load(lks_model *model, lks_device *device, const lks_model_load_options *options,
                     lks_error *err);
 /* Of the settings and the weights that loading read. Names, times and thread counts play no part. */
 lks_digest lks_model_loaded_digest(const lks_model *model);
+lks_model_tables lks_model_lend_tables(const lks_model *model); /* once it is loaded with lends_tables */
 
 /* The lks_pass of a loaded model: backend->run(device, step, lks_model_pass, model, samples, fault).
  * It samples every output, and only the last layer has any. Either n_rows or n_outputs may be 0. */

@@ -4,8 +4,20 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "worker/model/upload.h"
+
+bool lks_find_quant(const char *name, const lks_type_info **out, lks_error *err) {
+    static const lks_type offered[] = {LKS_TYPE_Q8_0, LKS_TYPE_Q4_0};
+    *out = NULL;
+    if (!name || !name[0])
+        return true;
+    for (size_t i = 0; i < LKS_COUNT(offered); i++)
+        if (strcasecmp(name, lks_type_find(offered[i])->name) == 0)
+            *out = lks_type_find(offered[i]);
+    return *out || lks_fail(err, LKS_EINVAL, "cannot quantize to \"%s\": the types are q8_0 and q4_0", name);
+}
 
 bool lks_weights_start(lks_weights *weights, const lks_source *source, const lks_type_info *quant,
                        lks_error *err) {
@@ -157,13 +169,14 @@ void lks_weights_measure(const lks_weights *weights, const lks_backend *backend,
     info->weight_type = lks_type_find(commonest)->name;
 }
 
-void lks_weights_keep(lks_weights *weights, lks_layer_range layers, uint32_t n_layers) {
+void lks_weights_keep(lks_weights *weights, lks_layer_range layers, uint32_t n_layers, bool both_ends) {
     uint32_t end = layers.first + layers.count;
     size_t kept = 0;
     for (size_t i = 0; i < weights->count; i++) {
         uint32_t owner = weights->items[i].owner;
-        if ((owner >= layers.first && owner < end) || (layers.first == 0 && is_with_first(owner)) ||
-            (end == n_layers && is_with_last(owner)))
+        if ((owner >= layers.first && owner < end) ||
+            ((both_ends || layers.first == 0) && is_with_first(owner)) ||
+            ((both_ends || end == n_layers) && is_with_last(owner)))
             weights->items[kept++] = weights->items[i];
     }
     weights->count = kept;

@@ -44,6 +44,8 @@ typedef struct {
     lks_error problem;
 } lks_weights;
 
+/* *out is NULL for a name that is NULL or empty. */
+bool lks_find_quant(const char *name, const lks_type_info **out, lks_error *err);
 bool lks_weights_start(lks_weights *weights, const lks_source *source, const lks_type_info *quant,
                        lks_error *err);
 /* Loading fills in *slot, which must stay where it is until then. */
@@ -58,11 +60,12 @@ void lks_weights_ignore(lks_weights *weights, const char *suffix);
 /* Fails on the first problem, or on a tensor that nobody asked for: skipping it could change the answers. */
 bool lks_weights_finish(const lks_weights *weights, lks_error *err);
 
-/* Fills in weight_type, parameters, bytes_per_token and every size of weights. layers arrives zeroed. */
+/* Fills in weight_type, parameters, bytes_per_token and every size of weights. layers is [info->n_layers] and
+ * arrives zeroed. */
 void lks_weights_measure(const lks_weights *weights, const lks_backend *backend, lks_model_info *info,
                          lks_layer_info *layers);
-/* Drops the weights that these layers, at least one of n_layers, do not need. */
-void lks_weights_keep(lks_weights *weights, lks_layer_range layers, uint32_t n_layers);
+/* Drops the weights that these of the n_layers do not need. Without both_ends there is at least one. */
+void lks_weights_keep(lks_weights *weights, lks_layer_range layers, uint32_t n_layers, bool both_ends);
 uint32_t lks_weights_max_cols(const lks_weights *weights);
 void lks_weights_free(lks_weights *weights); /* Accepts a zeroed value. */
 

@@ -69,16 +69,16 @@ static void refuse_experts(const lks_settings *settings, const char *key) {
                             key, experts);
 }
 
-static void check_plain_decoder(const lks_settings *settings) {
+static void check_plain_decoder(const lks_settings *settings, const lks_llama_config *config) {
     const char *activation = lks_setting_text(settings, "hidden_act", "silu");
     const char *head = json_string_value(json_array_get(lks_setting(settings, "architectures"), 0));
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         lks_settings_refuse(settings, LKS_EUNSUPPORTED, "activation \"%.40s\" is not supported (silu is)",
                             activation);
-    if (head && !lks_ends_with(head, "ForCausalLM"))
+    if (!config->is_headless && head && !lks_ends_with(head, "ForCausalLM"))
         lks_settings_refuse(settings, LKS_EUNSUPPORTED, "architecture \"%.60s\" does not generate text",
                             head);
-    if (!lks_setting_flag(settings, "is_causal", true))
+    if (!config->is_headless && !lks_setting_flag(settings, "is_causal", true))
         lks_settings_refuse(settings, LKS_EUNSUPPORTED, "attention that is not causal is not supported");
     refuse_experts(settings, "num_local_experts");
     refuse_experts(settings, "num_experts");
@@ -112,9 +112,10 @@ static void read_config_windows(const lks_settings *settings, variant kind, lks_
 static void read_config_json(const lks_settings *settings, variant kind, lks_llama_config *config) {
     static const dimension_keys keys = {"num_hidden_layers",   "hidden_size",         "intermediate_size",
                                         "num_attention_heads", "num_key_value_heads", "head_dim"};
-    check_plain_decoder(settings);
+    check_plain_decoder(settings, config);
     read_dimensions(settings, &keys, variants[kind].head_dim, config);
-    config->vocab = lks_setting_count(settings, "vocab_size", LKS_REQUIRED, 1, LKS_MAX_VOCAB);
+    config->vocab =
+        lks_setting_count(settings, "vocab_size", config->is_headless ? 0 : LKS_REQUIRED, 1, LKS_MAX_VOCAB);
     config->context =
         lks_setting_count(settings, "max_position_embeddings", variants[kind].context, 1, UINT32_MAX);
     config->norm_eps = (float)lks_setting_positive(settings, "rms_norm_eps", 1e-6);
@@ -162,7 +163,8 @@ static void infer_from_tensors(const lks_source *source, const lks_settings *set
         lks_settings_refuse(settings, LKS_EUNSUPPORTED,
                             "the vocabulary has %llu tokens, but must have 1 to %u", (unsigned long long)rows,
                             LKS_MAX_VOCAB);
-    config->vocab = (uint32_t)rows;
+    config->vocab =
+        config->is_headless ? lks_setting_count(settings, "vocab_size", 0, 1, LKS_MAX_VOCAB) : (uint32_t)rows;
     config->tied = true;
     config->qkv_bias = lks_source_find(source, "blk.0.attn_q.bias") != NULL;
     config->output_bias = lks_source_find(source, "blk.0.attn_output.bias") != NULL;
@@ -178,7 +180,7 @@ static void read_gguf(const lks_source *source, const lks_settings *settings, va
         lks_settings_refuse(settings, LKS_EUNSUPPORTED,
                             "unknown architecture \"mistral\": in a GGUF, a Mistral model is \"llama\"");
     refuse_experts(settings, "expert_count");
-    if (!lks_setting_flag(settings, "attention.causal", true))
+    if (!config->is_headless && !lks_setting_flag(settings, "attention.causal", true))
         lks_settings_refuse(settings, LKS_EUNSUPPORTED,
                             "attention.causal is false: this model does not generate text");
     read_dimensions(settings, &keys, 0, config);
@@ -193,14 +195,9 @@ static void read_gguf(const lks_source *source, const lks_settings *settings, va
     read_gguf_windows(source, settings, config);
 }
 
-bool lks_llama_read_config(const lks_source *source, const char *architecture, lks_llama_config *config,
-                           lks_error *err) {
-    variant kind = find_variant(architecture);
-    if (kind == N_VARIANTS)
-        return lks_fail(err, LKS_EINTERNAL, "\"%s\" is not in the Llama family", architecture);
+static bool read_config(const lks_source *source, variant kind, lks_llama_config *config, lks_error *err) {
     lks_error problem;
     lks_settings settings = lks_source_settings(source, &problem);
-    config->architecture = variants[kind].name;
     config->qk_norm = kind == QWEN3;
     if (source->format == LKS_FORMAT_GGUF) {
         settings.prefix = config->architecture;
@@ -212,4 +209,20 @@ bool lks_llama_read_config(const lks_source *source, const char *architecture, l
     for (uint32_t i = 0; i < config->n_layers; i++) /* A window that hides nothing is none. */
         config->windows[i] = config->windows[i] < config->context ? config->windows[i] : 0;
     return lks_settings_check(&settings, err);
+}
+
+bool lks_llama_read_config(const lks_source *source, const char *architecture, lks_llama_config *config,
+                           lks_error *err) {
+    variant kind = find_variant(architecture);
+    if (kind == N_VARIANTS)
+        return lks_fail(err, LKS_EINTERNAL, "\"%s\" is not in the Llama family", architecture);
+    config->architecture = variants[kind].name;
+    return read_config(source, kind, config, err);
+}
+
+bool lks_llama_read_headless_config(const lks_source *source, const char *architecture,
+                                    lks_llama_config *config, lks_error *err) {
+    config->architecture = architecture;
+    config->is_headless = true;
+    return read_config(source, QWEN3, config, err);
 }

@@ -13,6 +13,7 @@ typedef struct {
     float norm_eps, score_scale;
     bool qkv_bias, output_bias, mlp_bias, qk_norm;
     bool tied;        /* the embedding serves as the head if the files have none */
+    bool is_headless; /* it has no embedding or head, and no "model." before its names */
     bool paired_rows; /* see lks_weight_name */
     lks_rope rope;
     uint32_t windows[LKS_LLAMA_MAX_LAYERS]; /* 0 is full attention */
@@ -22,5 +23,9 @@ bool lks_llama_knows(const char *architecture);
 /* config arrives zeroed, and architecture is one that lks_llama_knows. */
 bool lks_llama_read_config(const lks_source *source, const char *architecture, lks_llama_config *config,
                            lks_error *err);
+/* The same for Qwen3 layers without tables, whose GGUF keys follow `architecture`, which is static. vocab is
+ * 0 unless it is stated. */
+bool lks_llama_read_headless_config(const lks_source *source, const char *architecture,
+                                    lks_llama_config *config, lks_error *err);
 
 #endif

@@ -1,28 +1,17 @@
 /* The forward pass of Llama, Mistral, Qwen2 and Qwen3, for every back end. */
+#include "worker/model/llama/llama.h"
+
 #include <stdlib.h>
-
-#include "worker/model/family.h"
-#include "worker/model/llama/tensors.h"
-
-typedef struct {
-    lks_llama_config config;
-    lks_llama_tensors tensors;
-    const lks_backend *backend;
-    lks_device *device;
-    const float *frequencies;
-    float *residual; /* [rows][hidden] */
-    float *wide;     /* a layer's Q, K and V, and then its gate and up */
-} llama;
 
 static size_t llama_layer_page_bytes(const void *state, uint32_t layer) {
     (void)layer;
-    const lks_llama_config *config = &((const llama *)state)->config;
+    const lks_llama_config *config = &((const lks_llama *)state)->config;
     return lks_kv_layer_bytes(config->n_kv_heads, config->head_dim);
 }
 
 static bool llama_open(void **state, const char *architecture, lks_weights *weights, lks_model_info *info,
                        lks_limits *limits, lks_error *err) {
-    llama *model = *state = calloc(1, sizeof *model);
+    lks_llama *model = *state = calloc(1, sizeof *model);
     if (!model)
         return lks_fail(err, LKS_ENOMEM, "no memory to open %s", weights->source->path.text);
     if (!lks_llama_read_config(weights->source, architecture, &model->config, err))
@@ -46,13 +35,13 @@ static size_t wide_cols(const lks_llama_config *config) {
 }
 
 static uint64_t llama_activation_bytes(const void *state, uint32_t max_rows) {
-    const lks_llama_config *config = &((const llama *)state)->config;
+    const lks_llama_config *config = &((const lks_llama *)state)->config;
     return (max_rows * wide_cols(config) + config->head_dim / 2) * sizeof(float);
 }
 
 static bool llama_prepare(void *state, const lks_backend *backend, lks_device *device, uint32_t max_rows,
                           float *residual, lks_fault *fault) {
-    llama *model = state;
+    lks_llama *model = state;
     const lks_llama_config *config = &model->config;
     model->backend = backend;
     model->device = device;
@@ -62,16 +51,15 @@ static bool llama_prepare(void *state, const lks_backend *backend, lks_device *d
            (model->wide = backend->floats(device, max_rows * wide_cols(config), NULL, fault));
 }
 
-static void normalize(const llama *model, const float *weight, lks_row_set rows) {
+static void normalize(const lks_llama *model, const float *weight, lks_row_set rows) {
     model->backend->rms_norm(model->device, model->residual, weight, model->config.hidden,
                              model->config.norm_eps, rows);
 }
 
-static void run_layer(const llama *model, uint32_t index, size_t page_offset) {
+static lks_attention attention_of(const lks_llama *model, uint32_t index, size_t page_offset) {
     const lks_llama_config *config = &model->config;
     const lks_llama_layer *layer = &model->tensors.layers[index];
-    const lks_backend *backend = model->backend;
-    lks_attention attention = {
+    return (lks_attention){
         .qkv = model->wide,
         .q_norm = layer->q_norm,
         .k_norm = layer->k_norm,
@@ -80,6 +68,13 @@ static void run_layer(const llama *model, uint32_t index, size_t page_offset) {
         .window = config->windows[index],
         .layer_offset = page_offset,
     };
+}
+
+static void run_layer(const lks_llama *model, uint32_t index, size_t page_offset) {
+    const lks_llama_config *config = &model->config;
+    const lks_llama_layer *layer = &model->tensors.layers[index];
+    const lks_backend *backend = model->backend;
+    lks_attention attention = attention_of(model, index, page_offset);
     normalize(model, layer->attention_norm, LKS_ALL_ROWS);
     backend->matmul(model->device, model->wide, &layer->qkv);
     backend->attention(model->device, &attention);
@@ -92,22 +87,52 @@ static void run_layer(const llama *model, uint32_t index, size_t page_offset) {
 }
 
 static void llama_embed(const void *state) {
-    const llama *model = state;
+    const lks_llama *model = state;
     model->backend->embed(model->device, model->residual, model->tensors.embedding);
 }
 
-static void llama_advance(const void *state, lks_layer_range layers) {
-    const llama *model = state;
+static void capture(const lks_llama *model, const lks_layer_run *run, uint32_t index) {
+    uint32_t hidden = model->config.hidden;
+    for (size_t tap = 0; tap < run->taps.count; tap++)
+        if (run->taps.layers[tap] == index)
+            model->backend->copy_rows(model->device, run->features + tap * hidden, run->taps.count * hidden,
+                                      model->residual, hidden, hidden);
+}
+
+static void llama_advance(const void *state, const lks_layer_run *run) {
+    const lks_llama *model = state;
     model->backend->rope(model->device, model->frequencies, (float)model->config.rope.gain);
-    for (uint32_t i = 0; i < layers.count; i++)
-        run_layer(model, layers.first + i, i * llama_layer_page_bytes(model, layers.first + i));
+    for (uint32_t i = 0; i < run->layers.count; i++) {
+        uint32_t index = run->layers.first + i;
+        run_layer(model, index, run->page_offset + i * llama_layer_page_bytes(model, index));
+        capture(model, run, index);
+    }
+}
+
+void lks_llama_store_context(const lks_llama *model, const float *norm, size_t page_offset) {
+    const lks_llama_config *config = &model->config;
+    model->backend->rope(model->device, model->frequencies, (float)config->rope.gain);
+    normalize(model, norm, LKS_ALL_ROWS);
+    for (uint32_t i = 0; i < config->n_layers; i++) {
+        const lks_matmul *qkv = &model->tensors.layers[i].qkv;
+        lks_matmul kv = {.parts = {qkv->parts[1], qkv->parts[2]},
+                         .n_parts = 2,
+                         .bias = qkv->bias ? qkv->bias + (size_t)config->n_heads * config->head_dim : NULL};
+        lks_attention attention = attention_of(model, i, page_offset + i * llama_layer_page_bytes(model, i));
+        model->backend->matmul(model->device, model->wide, &kv);
+        model->backend->store_kv(model->device, &attention);
+    }
+}
+
+static lks_model_tables llama_tables(const void *state) {
+    const lks_llama_tensors *tensors = &((const lks_llama *)state)->tensors;
+    return (lks_model_tables){tensors->embedding, tensors->head ? tensors->head : tensors->embedding};
 }
 
 static void llama_project(const void *state, float *logits) {
-    const llama *model = state;
-    const lks_llama_tensors *tensors = &model->tensors;
-    lks_matmul head = {.parts = {tensors->head ? tensors->head : tensors->embedding}, .n_parts = 1};
-    normalize(model, tensors->final_norm, LKS_OUTPUT_ROWS);
+    const lks_llama *model = state;
+    lks_matmul head = {.parts = {llama_tables(model).head}, .n_parts = 1};
+    normalize(model, model->tensors.final_norm, LKS_OUTPUT_ROWS);
     model->backend->matmul(model->device, logits, &head);
 }
 
@@ -121,5 +146,6 @@ const lks_family lks_llama_family = {
     .embed = llama_embed,
     .advance = llama_advance,
     .project = llama_project,
+    .tables = llama_tables,
     .close = free,
 };

@@ -25,8 +25,8 @@ typedef enum {
 static const struct {
     const char *gguf, *hugging_face;
 } module_names[] = {
-    [EMBEDDING] = {"token_embd", "model.embed_tokens"},
-    [FINAL_NORM] = {"output_norm", "model.norm"},
+    [EMBEDDING] = {"token_embd", "embed_tokens"},
+    [FINAL_NORM] = {"output_norm", "norm"},
     [HEAD] = {"output", "lm_head"},
     [ATTENTION_NORM] = {"attn_norm", "input_layernorm"},
     [Q] = {"attn_q", "self_attn.q_proj"},
@@ -75,10 +75,11 @@ static lks_weight_name name_of(const requester *at, module which, const char *su
         .rows = rows_of(at->config, which),
         .paired_head_dim = at->config->paired_rows && (which == Q || which == K) ? at->config->head_dim : 0,
     };
+    const char *root = gguf || which == HEAD || at->config->is_headless ? "" : "model.";
     if (at->layer == NO_LAYER)
-        snprintf(name.name, sizeof name.name, "%s.%s", base, suffix);
+        snprintf(name.name, sizeof name.name, "%s%s.%s", root, base, suffix);
     else
-        snprintf(name.name, sizeof name.name, "%s.%u.%s.%s", gguf ? "blk" : "model.layers", at->layer, base,
+        snprintf(name.name, sizeof name.name, "%s%s.%u.%s.%s", root, gguf ? "blk" : "layers", at->layer, base,
                  suffix);
     return name;
 }
@@ -118,7 +119,7 @@ static void request_layer(const requester *at, lks_llama_layer *layer) {
 }
 
 /* A tied model keeps its one table under either name. A head stored beside it wins, as in transformers. */
-static void request_ends(const requester *at, lks_llama_tensors *tensors) {
+static void request_tables(const requester *at, lks_llama_tensors *tensors) {
     const lks_source *source = at->weights->source;
     lks_weight_name embedding = name_of(at, EMBEDDING, "weight"), head = name_of(at, HEAD, "weight");
     bool has_embedding = lks_source_find(source, embedding.name),
@@ -130,7 +131,6 @@ static void request_ends(const requester *at, lks_llama_tensors *tensors) {
     at->weights->owner = LKS_WITH_LAST_LAYER;
     if (!shared)
         lks_weights_matrix(at->weights, head, at->config->hidden, false, &tensors->head);
-    request_norm(at, FINAL_NORM, &tensors->final_norm);
 }
 
 /* GGUF stores Llama 3's scaling as a divisor for each frequency. */
@@ -153,7 +153,10 @@ static void compute_frequencies(const lks_llama_config *config, lks_weights *wei
 void lks_llama_request_tensors(const lks_llama_config *config, lks_weights *weights,
                                lks_llama_tensors *tensors) {
     requester whole = {config, weights, NO_LAYER};
-    request_ends(&whole, tensors);
+    if (!config->is_headless)
+        request_tables(&whole, tensors);
+    weights->owner = LKS_WITH_LAST_LAYER;
+    request_norm(&whole, FINAL_NORM, &tensors->final_norm);
     for (uint32_t i = 0; i < config->n_layers; i++)
         request_layer(&(requester){config, weights, i}, &tensors->layers[i]);
     compute_frequencies(config, weights, tensors->frequencies);

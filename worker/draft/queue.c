@@ -1,0 +1,98 @@
+#include "worker/draft/queue.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+bool lks_draft_queue_start(lks_draft_queue *queue, const lks_backend *backend, const lks_drafter_place *place,
+                           uint32_t vocab, lks_error *err) {
+    uint32_t rows = place->capacity.max_rows;
+    *queue = (lks_draft_queue){
+        .backend = backend,
+        .device = place->device,
+        .capacity = place->capacity,
+        .vocab = vocab,
+        .tokens = calloc(rows, sizeof *queue->tokens),
+        .output_rows = calloc(rows, sizeof *queue->output_rows),
+        .spans = calloc(rows, sizeof *queue->spans),
+        .samplers = calloc(rows, sizeof *queue->samplers),
+        .destinations = calloc(rows, sizeof *queue->destinations),
+        .samples = calloc(place->capacity.max_outputs, sizeof *queue->samples),
+    };
+    return (queue->tokens && queue->output_rows && queue->spans && queue->samplers && queue->destinations &&
+            queue->samples) ||
+           lks_fail(err, LKS_ENOMEM, "no host memory to draft %u rows", rows);
+}
+
+bool lks_draft_queue_make_room(lks_draft_queue *queue, uint32_t n_rows, lks_fault *fault) {
+    return queue->n_rows + n_rows <= queue->capacity.max_rows || lks_draft_queue_run(queue, fault);
+}
+
+void lks_draft_queue_add(lks_draft_queue *queue, const lks_draft_job *job, uint32_t position,
+                         uint32_t token) {
+    if (queue->n_spans == 0 || queue->spans[queue->n_spans - 1].pages != job->pages)
+        queue->spans[queue->n_spans++] = (lks_span){.position = position, .pages = job->pages};
+    queue->spans[queue->n_spans - 1].n_rows++;
+    queue->tokens[queue->n_rows++] = token;
+}
+
+void lks_draft_queue_sample(lks_draft_queue *queue, const lks_draft_job *job, uint32_t draft,
+                            lks_sampler sampler) {
+    sampler.forced = LKS_NO_TOKEN;
+    sampler.n_adjustments = queue->how.n_adjustments;
+    queue->output_rows[queue->n_outputs] = queue->n_rows - 1;
+    queue->samplers[queue->n_outputs] = sampler;
+    queue->destinations[queue->n_outputs++] = (lks_draft_destination){
+        .token = job->drafts + draft,
+        .logits = job->draft_logits ? job->draft_logits + (size_t)draft * queue->vocab : NULL,
+    };
+}
+
+static bool deliver(const lks_draft_queue *queue, uint32_t first, uint32_t count, lks_fault *fault) {
+    for (size_t i = 0; i < count; i++) {
+        lks_draft_destination to = queue->destinations[first + i];
+        *to.token = queue->samples[i].token;
+        if (to.logits &&
+            !queue->backend->read_floats(queue->device, to.logits, queue->how.logits + i * queue->vocab,
+                                         queue->vocab, fault))
+            return false;
+    }
+    return true;
+}
+
+/* Outputs past the device's capacity come from runs without rows. */
+bool lks_draft_queue_run(lks_draft_queue *queue, lks_fault *fault) {
+    const lks_draft_pass *how = &queue->how;
+    lks_step step = {
+        .tokens = queue->tokens,
+        .n_rows = queue->n_rows,
+        .spans = queue->spans,
+        .n_spans = queue->n_spans,
+        .adjustments = how->adjustments,
+        .n_adjustments = how->n_adjustments,
+        .is_draft = true,
+        .is_block = how->is_block,
+        .may_finish_late = how->may_finish_late,
+        .path = {.threads = how->path.threads, .no_graphs = how->path.no_graphs, .plain = how->path.plain},
+    };
+    bool ok = true;
+    for (uint32_t first = 0; ok && (step.n_rows > 0 || first < queue->n_outputs); first += step.n_outputs) {
+        step.n_outputs = MIN(queue->n_outputs - first, queue->capacity.max_outputs);
+        step.output_rows = queue->output_rows + first;
+        step.samplers = queue->samplers + first;
+        ok = queue->backend->run(queue->device, &step, how->pass, how->model, queue->samples, fault) &&
+             deliver(queue, first, step.n_outputs, fault);
+        step.n_rows = step.n_spans = 0;
+    }
+    queue->n_rows = queue->n_spans = queue->n_outputs = 0;
+    return ok;
+}
+
+void lks_draft_queue_free(lks_draft_queue *queue) {
+    free(queue->tokens);
+    free(queue->output_rows);
+    free(queue->spans);
+    free(queue->samplers);
+    free(queue->destinations);
+    free(queue->samples);
+    *queue = (lks_draft_queue){0};
+}

@@ -1,0 +1,52 @@
+/* worker/draft/queue.h: gathers a drafter's rows, of any number of jobs, into as few runs as the device has
+ * room for. Rows run in the order in which they are added. */
+#ifndef LKS_WORKER_DRAFT_QUEUE_H
+#define LKS_WORKER_DRAFT_QUEUE_H
+
+#include "worker/draft/drafter.h"
+
+/* What the rows are run through. */
+typedef struct {
+    lks_pass pass;
+    void *model;
+    const float *logits; /* device memory, which the pass fills */
+    bool is_block, may_finish_late;
+    const lks_adjustment *adjustments; /* for every output */
+    uint32_t n_adjustments;
+    lks_kernel_path path;
+} lks_draft_pass;
+
+typedef struct {
+    uint32_t *token;
+    float *logits; /* or NULL */
+} lks_draft_destination;
+
+/* Starts zeroed. */
+typedef struct {
+    lks_draft_pass how; /* set it while the queue is empty */
+    const lks_backend *backend;
+    lks_device *device;
+    lks_model_capacity capacity;
+    uint32_t vocab;
+    uint32_t n_rows, n_spans, n_outputs;
+    uint32_t *tokens, *output_rows; /* [max_rows], like the next three */
+    lks_span *spans;
+    lks_sampler *samplers;
+    lks_draft_destination *destinations;
+    lks_sample *samples; /* [max_outputs] */
+} lks_draft_queue;
+
+/* The caller frees the queue, after a failure too. */
+bool lks_draft_queue_start(lks_draft_queue *queue, const lks_backend *backend, const lks_drafter_place *place,
+                           uint32_t vocab, lks_error *err);
+/* Runs what is there unless so many rows, at most max_rows, fit beside it. */
+bool lks_draft_queue_make_room(lks_draft_queue *queue, uint32_t n_rows, lks_fault *fault);
+/* There must be room. */
+void lks_draft_queue_add(lks_draft_queue *queue, const lks_draft_job *job, uint32_t position, uint32_t token);
+/* The row added last gives this draft of the job's, once it has run. */
+void lks_draft_queue_sample(lks_draft_queue *queue, const lks_draft_job *job, uint32_t draft,
+                            lks_sampler sampler);
+bool lks_draft_queue_run(lks_draft_queue *queue, lks_fault *fault); /* It may be empty. */
+void lks_draft_queue_free(lks_draft_queue *queue);
+
+#endif

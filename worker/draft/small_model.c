@@ -1,0 +1,145 @@
+/* A model with the target's vocabulary as a drafter. It takes a pass for each draft. */
+#include <math.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+#include "worker/draft/kind.h"
+#include "worker/draft/vocabulary.h"
+
+typedef struct {
+    lks_model *model;
+    uint32_t vocab, context;
+    lks_buffer bans; /* lks_adjustment: the ids that pad its vocabulary past the target's */
+} small_model;
+
+static bool small_open(void **state, const lks_backend *backend, const lks_model *target,
+                       const lks_model_options *options, lks_drafter_info *info, lks_error *err) {
+    small_model *self = *state = calloc(1, sizeof *self);
+    if (!self)
+        return lks_fail(err, LKS_ENOMEM, "no memory to open %s", options->path);
+    if (!lks_model_open(&self->model, backend, options, err))
+        return false;
+    const lks_model_info *own = lks_model_describe(self->model);
+    const lks_limits *limits = lks_model_limits(self->model);
+    self->vocab = own->vocab;
+    self->context = own->context;
+    *info = (lks_drafter_info){
+        .facts = {.kind = LKS_DRAFTER_MODEL,
+                  .most_drafts = LKS_MAX_DRAFTS,
+                  .context = own->context,
+                  .is_sequential = true,
+                  .page_bytes = own->page_bytes,
+                  .weight_bytes = own->weight_bytes},
+        .shape = {own->vocab, limits->n_heads, limits->n_kv_heads, limits->head_dim},
+        .max_cols = limits->max_cols,
+        .files = lks_model_files(self->model),
+    };
+    if (!lks_check_same_vocabulary(target, info->files, own->vocab, err))
+        return false;
+    for (uint32_t token = lks_model_describe(target)->vocab; token < own->vocab; token++)
+        lks_buffer_append(&self->bans, &(lks_adjustment){token, 1.0f, -INFINITY}, sizeof(lks_adjustment));
+    return !self->bans.failed || lks_fail(err, LKS_ENOMEM, "no memory to open %s", options->path);
+}
+
+static uint64_t small_activation_bytes(const void *state, const lks_model_capacity *capacity) {
+    return lks_model_activation_bytes(((const small_model *)state)->model, capacity);
+}
+
+static bool small_load(void *state, const lks_drafter_place *place, lks_digest *loaded, lks_error *err) {
+    small_model *self = state;
+    lks_model_load_options options = {
+        .layers = {0, lks_model_describe(self->model)->n_layers},
+        .page_offset = place->page_offset,
+        .capacity = place->capacity,
+        .threads = place->threads,
+    };
+    bool ok = lks_model_load(self->model, place->device, &options, err);
+    *loaded = lks_model_loaded_digest(self->model);
+    return ok;
+}
+
+/* An id past the drafter's width is the target's padding, for which any token may stand. */
+static bool add_row(const small_model *self, lks_draft_queue *queue, const lks_draft_job *job,
+                    uint32_t position, uint32_t token, lks_fault *fault) {
+    if (!lks_draft_queue_make_room(queue, 1, fault))
+        return false;
+    lks_draft_queue_add(queue, job, position, token < self->vocab ? token : 0);
+    return true;
+}
+
+/* With the target's noise and filters, a drafter that has the target's logits is right at any temperature. */
+static bool add_guess(const small_model *self, lks_draft_queue *queue, const lks_draft_job *job,
+                      uint32_t draft, lks_fault *fault) {
+    const lks_sampling *sampling = &job->asked->sampling;
+    uint32_t position = job->asked->position + job->n_kept + draft;
+    if (draft >= job->asked->n_wanted)
+        return true;
+    if (!add_row(self, queue, job, position, draft ? job->drafts[draft - 1] : job->anchor, fault))
+        return false;
+    lks_sampler sampler = {
+        .noise_key = lks_noise_key(sampling->seed, sampling->choice, position + 1),
+        .temperature = sampling->temperature,
+        .top_p = sampling->top_p,
+        .min_p = sampling->min_p,
+        .top_k = sampling->top_k,
+    };
+    lks_draft_queue_sample(queue, job, draft, sampler);
+    return true;
+}
+
+static bool add_unread(const small_model *self, lks_draft_queue *queue, const lks_draft_job *job,
+                       lks_fault *fault) {
+    const lks_job *asked = job->asked;
+    uint32_t first = asked->position - asked->n_lagging,
+             end = MIN(asked->position + job->n_kept, self->context);
+    for (uint32_t at = first; asked->drafter_reads && at < end; at++) {
+        uint32_t token = at < asked->position ? job->lagging[at - first] : job->tokens[at - asked->position];
+        if (!add_row(self, queue, job, at, token, fault))
+            return false;
+    }
+    return true;
+}
+
+/* The pass for the first draft also reads. */
+static bool small_propose(void *state, lks_draft_queue *queue, const lks_draft_step *step, lks_fault *fault) {
+    const small_model *self = state;
+    queue->how = (lks_draft_pass){
+        .pass = lks_model_pass,
+        .model = self->model,
+        .logits = lks_model_logits(self->model),
+        .adjustments = LKS_ITEMS(self->bans, lks_adjustment),
+        .n_adjustments = LKS_N_ITEMS(self->bans, lks_adjustment),
+        .path = step->path,
+    };
+    for (uint32_t draft = 0, most = lks_most_wanted(step); draft == 0 || draft < most; draft++) {
+        for (const lks_draft_job *job = step->jobs; job < step->jobs + step->n_jobs; job++)
+            if ((draft == 0 && !add_unread(self, queue, job, fault)) ||
+                !add_guess(self, queue, job, draft, fault))
+                return false;
+        if (!lks_draft_queue_run(queue, fault))
+            return false;
+    }
+    return true;
+}
+
+static bool small_read(void *state, lks_draft_queue *queue, const lks_draft_step *step, lks_fault *fault) {
+    return lks_most_wanted(step) > 0 || small_propose(state, queue, step, fault);
+}
+
+static void small_close(void *state) {
+    small_model *self = state;
+    if (!self)
+        return;
+    lks_model_close(self->model);
+    lks_buffer_free(&self->bans);
+    free(self);
+}
+
+const lks_drafter_class lks_small_model_class = {
+    .open = small_open,
+    .activation_bytes = small_activation_bytes,
+    .load = small_load,
+    .read = small_read,
+    .propose = small_propose,
+    .close = small_close,
+};
