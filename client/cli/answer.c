@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "client/cli/io.h"
+#include "client/cli/timing.h"
 
 #define CAUTIOUS_TEMPERATURE 0.3
 #define CAUTIOUS_TOP_P 0.9
@@ -14,6 +15,8 @@ typedef struct {
     lks_buffer *text;
     bool to_terminal, was_cut;
     uint64_t tokens;
+    double began, ended; /* at the first token and the last */
+    lks_draft_tally drafts;
 } answer;
 
 static bool set_real(json_t *body, const char *key, double value, lks_error *err) {
@@ -50,7 +53,13 @@ bool lks_answer_temper(json_t *body, const lks_options *options, const lks_facts
 
 static bool print_event(void *context, const struct lockstep_event *event, lks_error *err) {
     answer *a = context;
+    if (event->n_ids > 0)
+        a->ended = lks_now();
+    if (a->tokens == 0)
+        a->began = a->ended;
     a->tokens += event->n_ids;
+    if (event->usage)
+        a->drafts = lks_usage_drafts(event->usage);
     if (event->finish_reason)
         a->was_cut = strcmp(event->finish_reason, "length") == 0;
     if (!lks_buffer_append(a->text, event->text, event->text_size))
@@ -69,6 +78,10 @@ bool lks_answer_stream(lks_session *session, const char *route, json_t *body, lk
     if (text->size > 0 && text->data[text->size - 1] != '\n')
         putchar('\n');
     fflush(stdout);
+    if (ok && session->reports_speed && a.ended > a.began)
+        lks_log(LKS_LOG_INFO,
+                "%" PRIu64 " tokens at %.1f a second; %" PRIu64 " of %" PRIu64 " drafts accepted", a.tokens,
+                (double)(a.tokens - 1) / (a.ended - a.began), a.drafts.accepted, a.drafts.drafted);
     if (ok && a.was_cut && a.tokens == lks_json_count(body, "max_tokens"))
         lks_log(LKS_LOG_INFO, "the answer was cut short by --max-tokens %" PRIu64, a.tokens);
     else if (ok && a.was_cut)

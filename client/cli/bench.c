@@ -7,8 +7,7 @@
 #define GPU_PROMPT_TOKENS 2048
 #define CPU_PROMPT_TOKENS 512
 #define WARM_UP_TOKENS 8
-#define VERIFY_ROWS 16
-#define VERIFY_RUNS_PER_REPEAT 7
+#define DRAFTS 15
 
 typedef struct {
     const lks_options *options;
@@ -16,7 +15,6 @@ typedef struct {
     const lks_facts *facts;
     json_t *results;
     double *samples;
-    double step_seconds; /* of one stream at depth 0, once measured */
 } bench;
 
 static int compare_doubles(const void *a, const void *b) {
@@ -57,6 +55,51 @@ static bool measure_prefill(bench *b, uint32_t tokens, lks_error *err) {
            end_line(b, err);
 }
 
+/* Sets into[key], unless the daemon did not draft as it was asked to. `decoding` has the plain step's time.
+ */
+static bool measure_drafting(bench *b, const json_t *decoding, lks_drafting drafting, json_t *into,
+                             const char *key, lks_error *err) {
+    uint32_t depth = (uint32_t)lks_json_count(decoding, "depth"), tokens = b->options->decode_tokens;
+    char title[64] = "  with wrong drafts, width auto";
+    if (drafting.width > 0)
+        snprintf(title, sizeof title, "  %s %" PRIu32 " rows",
+                 drafting.uses_drafter ? "draft and verify" : "verify", drafting.width + 1);
+    if (!lks_time_drafting(&b->timer, drafting, 0, 1, b->samples, err)) /* a warm-up */
+        return false;
+    for (uint32_t run = 0; run < b->options->repeats; run++) {
+        if (!lks_time_drafting(&b->timer, drafting, depth, tokens, &b->samples[run], err))
+            return false;
+        if (b->samples[run] == 0) {
+            lks_log(LKS_LOG_INFO, "no figure for \"%s\": the context or a step has no room for the drafts",
+                    title + 2);
+            return true;
+        }
+    }
+    double step_ms = median(b->samples, b->options->repeats) * 1e3;
+    double cost = step_ms / json_real_value(json_object_get(decoding, "step_ms"));
+    if (!b->options->json)
+        printf("%-34s %10.2f decode steps  %.2f ms a step", title, cost, step_ms);
+    json_t *result =
+        json_pack("{sIsfsf}", "depth", (json_int_t)depth, "step_ms", step_ms, "decode_steps", cost);
+    return lks_json_set(into, key, result, err) &&
+           (drafting.width == 0 || lks_json_set(result, "rows", json_integer(drafting.width + 1), err)) &&
+           end_line(b, err);
+}
+
+/* Each run reads its prompt anew, so the blocks are timed only at the first depth. */
+static bool measure_speculation(bench *b, json_t *decoding, lks_error *err) {
+    const lks_facts *facts = b->facts;
+    bool is_first = lks_json_count(decoding, "depth") == b->options->depths.items[0];
+    uint32_t width = facts->draft_width ? facts->draft_width : DRAFTS;
+    lks_drafting verifying = {DRAFTS, false}, controlled = {0, true};
+    lks_drafting cycle = {width < facts->most_drafts ? width : facts->most_drafts, true};
+    if (is_first && !measure_drafting(b, decoding, verifying, b->results, "verify", err))
+        return false;
+    return !facts->drafter_has_weights ||
+           ((!is_first || measure_drafting(b, decoding, cycle, b->results, "cycle", err)) &&
+            measure_drafting(b, decoding, controlled, decoding, "wrong_drafts", err));
+}
+
 static bool measure_decode(bench *b, uint32_t streams, uint32_t depth, lks_error *err) {
     uint32_t tokens = b->options->decode_tokens;
     if (!lks_time_decode(&b->timer, streams, 0, tokens < WARM_UP_TOKENS ? tokens : WARM_UP_TOKENS, b->samples,
@@ -66,8 +109,6 @@ static bool measure_decode(bench *b, uint32_t streams, uint32_t depth, lks_error
         if (!lks_time_decode(&b->timer, streams, depth, tokens, &b->samples[run], err))
             return false;
     double step = median(b->samples, b->options->repeats);
-    if (streams == 1 && depth == 0)
-        b->step_seconds = step;
     double weights = (double)b->facts->weight_bytes_per_token / step / 1e9;
     double cache = (double)b->facts->kv_bytes_per_token * streams * (depth + tokens / 2.0) / step / 1e9;
     json_t *result = json_pack("{sIsIsIsfsfsf}", "streams", (json_int_t)streams, "depth", (json_int_t)depth,
@@ -82,34 +123,7 @@ static bool measure_decode(bench *b, uint32_t streams, uint32_t depth, lks_error
         return false;
     if (!b->options->json)
         printf("  %.2f ms a step, %.1f GB/s of weights + %.1f of KV", step * 1e3, weights, cache);
-    return end_line(b, err);
-}
-
-/* Requests of 16 rows and of 1 have the same overhead, so their difference is what 15 more rows cost. That
- * holds only if each was one step. */
-static bool measure_verify(bench *b, lks_error *err) {
-    uint32_t count = b->options->repeats * VERIFY_RUNS_PER_REPEAT;
-    if (!lks_session_refresh(b->timer.session, err))
-        return false;
-    uint64_t steps_before = b->facts->steps;
-    for (uint32_t run = 0; run <= count; run++) { /* The first is a warm-up. */
-        double wide = 0, narrow = 0;
-        if (!lks_time_scoring(&b->timer, VERIFY_ROWS, &wide, err) ||
-            !lks_time_scoring(&b->timer, 1, &narrow, err))
-            return false;
-        b->samples[run ? run - 1 : 0] = wide - narrow;
-    }
-    if (!lks_session_refresh(b->timer.session, err))
-        return false;
-    if (b->facts->steps - steps_before != 2 * ((uint64_t)count + 1)) {
-        lks_log(LKS_LOG_INFO, "no figure for %d rows: they did not run as one step", VERIFY_ROWS);
-        return true;
-    }
-    double step = b->step_seconds + median(b->samples, count), cost = step / b->step_seconds;
-    if (!b->options->json)
-        printf("a step of %d rows, all scored      %10.2f decode steps", VERIFY_ROWS, cost);
-    json_t *result = json_pack("{sisfsf}", "rows", VERIFY_ROWS, "step_ms", step * 1e3, "decode_steps", cost);
-    return lks_json_set(b->results, "verify", result, err) && end_line(b, err);
+    return end_line(b, err) && (streams > 1 || !b->facts->speculates || measure_speculation(b, result, err));
 }
 
 static bool report_memory(bench *b, lks_error *err) {
@@ -182,8 +196,6 @@ static bool measure(bench *b, lks_error *err) {
         for (uint32_t d = 0; d < options->depths.count; d++)
             if (!measure_decode(b, options->streams.items[s], options->depths.items[d], err))
                 return false;
-    if (b->step_seconds > 0 && b->facts->context > VERIFY_ROWS && !measure_verify(b, err))
-        return false;
     return report_memory(b, err);
 }
 
@@ -195,10 +207,10 @@ bool lks_command_bench(const lks_options *options, lks_error *err) {
     bench b = {.options = options, .timer = {&session, 1}, .facts = &session.facts};
     bool ok = lks_session_open(&session, &flags, err);
     if (ok) {
-        b.samples = calloc((size_t)options->repeats * VERIFY_RUNS_PER_REPEAT, sizeof *b.samples);
-        b.results = json_pack("{sssOsIsns[]sn}", "model", session.facts.name.text, "workers",
+        b.samples = calloc(options->repeats, sizeof *b.samples);
+        b.results = json_pack("{sssOsIsns[]snsn}", "model", session.facts.name.text, "workers",
                               json_object_get(session.status, "workers"), "repeats",
-                              (json_int_t)options->repeats, "prefill", "decode", "verify");
+                              (json_int_t)options->repeats, "prefill", "decode", "verify", "cycle");
         ok = b.samples && b.results ? measure(&b, err) : lks_out_of_memory(err);
     }
     if (ok && options->json)

@@ -21,6 +21,8 @@ static void print_work(const lks_comparison *c) {
     printf("%" PRIu64 " rows in %" PRIu64 " step%s", c->rows, c->steps, c->steps == 1 ? "" : "s");
     if (c->cached_tokens > 0)
         printf(", after %" PRIu64 " cached", c->cached_tokens);
+    if (c->drafts.drafted > 0)
+        printf(", %" PRIu64 " of %" PRIu64 " drafts accepted", c->drafts.accepted, c->drafts.drafted);
     putchar('\n');
 }
 
@@ -44,9 +46,10 @@ static bool record(report *r, const lks_path *path, const lks_verdict *verdict, 
         print_verdict(path, verdict, outcome);
         return lks_flush_output(err);
     }
-    json_t *entry = json_pack("{sssssIsIsI}", "name", path->name, "result", result_names[outcome], "rows",
+    json_t *entry = json_pack("{sssssIsIsIsIsI}", "name", path->name, "result", result_names[outcome], "rows",
                               (json_int_t)c->rows, "steps", (json_int_t)c->steps, "cached_tokens",
-                              (json_int_t)c->cached_tokens);
+                              (json_int_t)c->cached_tokens, "drafted", (json_int_t)c->drafts.drafted,
+                              "accepted", (json_int_t)c->drafts.accepted);
     if (json_array_append_new(r->paths, entry) != 0)
         return lks_out_of_memory(err);
     if (outcome == DIFFERENT)

@@ -51,6 +51,7 @@ static void add_worker(lks_facts *facts, const json_t *worker) {
 void lks_facts_read(lks_facts *facts, const json_t *status) {
     const json_t *model = json_object_get(status, "model"), *workers = json_object_get(status, "workers");
     const json_t *disk = json_object_get(status, "disk"), *device = json_object_get(status, "device");
+    const json_t *draft = json_object_get(status, "draft");
     *facts = (lks_facts){
         .pid = lks_json_count(status, "pid"),
         .has_model = json_is_object(model),
@@ -79,6 +80,11 @@ void lks_facts_read(lks_facts *facts, const json_t *status) {
         .disk_is_ready = is_true(disk, "ready"),
         .disk_pending = lks_json_count(disk, "pending"),
         .disk_read = lks_json_count(disk, "read"),
+        .speculates = json_is_object(draft),
+        .has_drafter = json_is_object(draft) && strcmp(lks_json_text(draft, "kind"), "off") != 0,
+        .drafter_has_weights = json_is_string(json_object_get(draft, "name")),
+        .most_drafts = (uint32_t)lks_json_count(draft, "most"),
+        .draft_width = (uint32_t)lks_json_count(draft, "width"),
         .all_ready = true,
         .device_kv_bytes = lks_json_count(device, "bytes"),
         .resident_bytes = lks_json_count(status, "resident_bytes"),

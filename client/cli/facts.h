@@ -20,6 +20,9 @@ typedef struct {
     uint64_t pages_cached, pages_copying;
     bool has_disk, disk_is_ready;
     uint64_t disk_pending, disk_read;
+    bool speculates; /* it takes draft_tokens, even with --draft off */
+    bool has_drafter, drafter_has_weights;
+    uint32_t most_drafts, draft_width; /* a width of 0 is "auto" */
 
     /* Of all the workers together. */
     lks_label devices;    /* "cpu (AMD EPYC, avx2, portable)" */

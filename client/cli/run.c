@@ -67,6 +67,7 @@ bool lks_command_run(const lks_options *options, lks_error *err) {
         ok = read_prompt(options, &prompt, err) &&
              lks_json_add_message(body, "user", prompt.data, prompt.size, err);
     ok = ok && lks_session_open(&session, options, err) && check_model(&session, options, chats, err);
+    session.reports_speed = lks_options_given(options, "draft") || lks_options_given(options, "draft-width");
     if (ok)
         warn_of_model_as_prompt(options, &session.facts);
     ok = ok && lks_answer_temper(body, options, &session.facts, err) &&

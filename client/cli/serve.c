@@ -6,17 +6,22 @@
 #include "client/cli/commands.h"
 #include "client/cli/session.h"
 
-bool lks_command_serve(const lks_options *options, lks_error *err) {
-    lks_options flags = *options;
-    char program[LKS_PATH_BYTES], *path = NULL;
-    if (!lks_sibling_program(program, sizeof program, "lockstepd", err) ||
-        !lks_resolve_model(&flags, &path, err))
-        return false;
-    char **argv = lks_options_daemon_argv(&flags, program);
+/* Returns only if it fails. */
+static void become(const char *program, const lks_options *flags, lks_error *err) {
+    char **argv = lks_options_daemon_argv(flags, program);
     if (argv)
         execv(program, argv);
     lks_error_set(err, LKS_EIO, "cannot run %s: %s", program, strerror(errno));
     free((void *)argv);
-    free(path);
+}
+
+bool lks_command_serve(const lks_options *options, lks_error *err) {
+    lks_options flags = *options;
+    char program[LKS_PATH_BYTES];
+    lks_model_files files = {0};
+    if (lks_sibling_program(program, sizeof program, "lockstepd", err) &&
+        lks_resolve_model(&flags, &files, err))
+        become(program, &flags, err);
+    lks_model_files_free(&files);
     return false;
 }

@@ -10,15 +10,36 @@
 
 #define POLLS_PER_SECOND 100
 
-bool lks_resolve_model(lks_options *options, char **path, lks_error *err) {
-    *path = NULL;
+static bool resolve_drafter(lks_options *options, char **path, lks_error *err) {
+    if (options->command == LKS_COMMAND_LOGITS || options->command == LKS_COMMAND_TOKENIZE) {
+        options->draft = NULL; /* They generate nothing. */
+        lks_withdraw_flag(options, "draft");
+    }
+    if (!lks_drafter_path(options))
+        return true;
+    if (!lks_hub_resolve(options->draft, stderr, path, err))
+        return lks_fail(err, err->code, "--draft: %s", err->text);
+    options->draft = *path;
+    return true;
+}
+
+/* The drafter comes first, so that a slip in its name does not show only after the larger download. */
+bool lks_resolve_model(lks_options *options, lks_model_files *files, lks_error *err) {
+    *files = (lks_model_files){0};
+    if (!resolve_drafter(options, &files->drafter, err))
+        return false;
     options->command = LKS_COMMAND_DAEMON;
     if (!options->name && !lks_options_set(options, "name", options->model, err))
         return false;
-    if (!lks_hub_resolve(options->model, stderr, path, err))
+    if (!lks_hub_resolve(options->model, stderr, &files->model, err))
         return false;
-    options->model = *path;
+    options->model = files->model;
     return true;
+}
+
+void lks_model_files_free(lks_model_files *files) {
+    free(files->model);
+    free(files->drafter);
 }
 
 void lks_override_count(lks_options *options, const char *name, uint32_t value) {
@@ -36,13 +57,14 @@ void lks_withdraw_flag(lks_options *options, const char *name) {
 
 static bool start_private(lks_session *session, const lks_options *options, lks_error *err) {
     lks_options flags = *options;
-    char program[LKS_PATH_BYTES], *path = NULL;
+    char program[LKS_PATH_BYTES];
+    lks_model_files files = {0};
     /* Signals are caught only after the download, which they may simply end. */
     bool ok = lks_sibling_program(program, sizeof program, "lockstepd", err) &&
-              lks_resolve_model(&flags, &path, err) && lks_signals_catch(&session->channel.cancel, err) &&
+              lks_resolve_model(&flags, &files, err) && lks_signals_catch(&session->channel.cancel, err) &&
               lks_private_daemon_start(&session->daemon, program, &flags, session->channel.cancel,
                                        &session->endpoint, err);
-    free(path);
+    lks_model_files_free(&files);
     return ok;
 }
 

@@ -11,7 +11,8 @@ typedef struct {
     lks_channel channel; /* cancelled by a signal */
     lks_private_daemon *daemon;
     json_t *status;
-    lks_facts facts; /* of status */
+    lks_facts facts;    /* of status */
+    bool reports_speed; /* after each answer */
 } lks_session;
 
 /* Returns when the model can serve; a command without a model does not wait for that. Close the session
@@ -23,12 +24,17 @@ bool lks_session_await(lks_session *session, bool (*condition)(const lks_facts *
                        lks_error *err);
 void lks_session_close(lks_session *session);
 
-/* Changes options into those of a daemon for their model, which is downloaded if need be. The caller frees
- * *path once it has done with the options. */
-bool lks_resolve_model(lks_options *options, char **path, lks_error *err);
+typedef struct {
+    char *model, *drafter;
+} lks_model_files;
+
+/* Changes options into those of a daemon for their model and drafter, which are downloaded if need be. Free
+ * the files once done with the options, whether or not this succeeds. */
+bool lks_resolve_model(lks_options *options, lks_model_files *files, lks_error *err);
+void lks_model_files_free(lks_model_files *files);
 /* Gives a count such as "parallel" a value, for a private daemon. */
 void lks_override_count(lks_options *options, const char *name, uint32_t value);
-/* Takes back a flag that has a path or a size as its value. The caller clears its field. */
+/* Takes back a flag that has a path, a size or a count as its value. The caller clears its field. */
 void lks_withdraw_flag(lks_options *options, const char *name);
 
 #endif

@@ -57,6 +57,24 @@ static void print_disk(const json_t *disk) {
            json_is_true(json_object_get(disk, "ready")) ? "" : "; not in use until the weights are hashed");
 }
 
+static void print_draft(const json_t *draft) {
+    uint64_t accepted = lks_json_count(draft, "accepted"), cycles = lks_json_count(draft, "cycles");
+    lks_label kind = lks_text_label(draft, "kind"), name = lks_text_label(draft, "name");
+    if (*name.text)
+        printf("drafts    %s (%s)", name.text, kind.text);
+    else
+        printf("drafts    %s", kind.text);
+    if (lks_json_count(draft, "width") > 0)
+        printf(", width %" PRIu64, lks_json_count(draft, "width"));
+    else if (strcmp(kind.text, "off") != 0)
+        printf(", width auto up to %" PRIu64, lks_json_count(draft, "most"));
+    printf("; %" PRIu64 " of %" PRIu64 " accepted in %" PRIu64 " cycles", accepted,
+           lks_json_count(draft, "drafted"), cycles);
+    if (cycles > 0)
+        printf(", %.2f tokens a cycle", 1 + (double)accepted / (double)cycles);
+    putchar('\n');
+}
+
 static void print_status(const json_t *status) {
     const json_t *model = json_object_get(status, "model"), *workers = json_object_get(status, "workers");
     print_daemon(status);
@@ -79,6 +97,8 @@ static void print_status(const json_t *status) {
            " tokens computed again\n",
            lks_json_count(status, "cached_tokens"), lks_json_count(status, "preemptions"),
            lks_json_count(status, "recomputed_tokens"));
+    if (json_is_object(json_object_get(status, "draft")))
+        print_draft(json_object_get(status, "draft"));
 }
 
 bool lks_command_status(const lks_options *options, lks_error *err) {

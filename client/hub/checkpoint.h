@@ -19,7 +19,7 @@ bool lks_hub_checkpoint_mark_absent(const lks_hub_repository *repository, const 
 bool lks_hub_checkpoint_has_text_files(const lks_hub_repository *repository, const char *commit,
                                        const lks_hub_files *files);
 
-/* False for the encoders, vision and speech models that share the cache. */
+/* False for the encoders, vision and speech models that share the cache. A drafter counts. */
 bool lks_hub_checkpoint_generates_text(const char *folder);
 
 #endif

@@ -31,6 +31,12 @@ struct lockstep_event {
     const char *json;
 };
 
+typedef struct {
+    uint64_t accepted, drafted;
+} lks_draft_tally;
+
+lks_draft_tally lks_usage_drafts(const json_t *usage);
+
 typedef bool (*lks_on_event)(void *context, const struct lockstep_event *event, lks_error *err);
 
 /* Streams all the bodies at once from one of the two completion routes. */

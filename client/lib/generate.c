@@ -14,6 +14,12 @@ typedef struct {
     bool done;
 } stream;
 
+lks_draft_tally lks_usage_drafts(const json_t *usage) {
+    const json_t *details = json_object_get(usage, "completion_tokens_details");
+    uint64_t accepted = lks_json_count(details, "accepted_prediction_tokens");
+    return (lks_draft_tally){accepted, accepted + lks_json_count(details, "rejected_prediction_tokens")};
+}
+
 static bool deliver(stream *s, const char *data, const json_t *chunk, lks_error *err) {
     const json_t *choice = json_array_get(json_object_get(chunk, "choices"), 0);
     const json_t *text = json_object_get(choice, "text"), *usage = json_object_get(chunk, "usage");

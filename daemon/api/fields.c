@@ -7,7 +7,6 @@
 #include "daemon/api/task.h"
 
 #define MOST_BIAS 100
-#define MOST_STOPS 256
 #define MOST_STOP_BYTES 4096
 #define MOST_SALT_BYTES 1024
 
@@ -114,14 +113,15 @@ static bool read_draft_width(lks_task *task, const json_t *object, lks_problem *
     return true;
 }
 
-static bool read_draft_tokens(lks_task *task, const json_t *object, lks_problem *problem) {
-    const json_t *given = lks_field(object, "draft_tokens");
+bool lks_read_id_list(lks_task *task, const json_t *object, const char *name, const uint32_t **list,
+                      size_t *count, lks_problem *problem) {
+    const json_t *given = lks_field(object, name);
     lks_buffer ids = {0};
-    bool ok = !given || lks_read_ids(given, "draft_tokens", task->model->facts->vocab, &ids, problem);
+    bool ok = !given || lks_read_ids(given, name, task->model->facts->vocab, &ids, problem);
     void *copy = ok && ids.size > 0 ? allocate(task, ids.size, 1) : NULL;
     if (copy) {
-        task->params.draft_tokens = memcpy(copy, ids.data, ids.size);
-        task->params.n_draft_tokens = ids.size / sizeof(uint32_t);
+        *list = memcpy(copy, ids.data, ids.size);
+        *count = ids.size / sizeof(uint32_t);
     } else if (ok && ids.size > 0) {
         ok = lks_no_memory(problem);
     }
@@ -130,7 +130,10 @@ static bool read_draft_tokens(lks_task *task, const json_t *object, lks_problem 
 }
 
 bool lks_read_drafting(lks_task *task, const json_t *object, lks_problem *problem) {
-    return read_draft_width(task, object, problem) && read_draft_tokens(task, object, problem);
+    lks_request_params *params = &task->params;
+    return read_draft_width(task, object, problem) &&
+           lks_read_id_list(task, object, "draft_tokens", &params->draft_tokens, &params->n_draft_tokens,
+                            problem);
 }
 
 static bool add_stop(lks_task *task, const json_t *stop, const char *name, lks_problem *problem) {
@@ -138,9 +141,9 @@ static bool add_stop(lks_task *task, const json_t *stop, const char *name, lks_p
     size_t size = json_string_length(stop);
     if (!text)
         return lks_invalid(problem, name, "%s must be a string or a list of strings", name);
-    if (size > MOST_STOP_BYTES || task->stops.count == MOST_STOPS)
+    if (size > MOST_STOP_BYTES || task->stops.count == LKS_MOST_STOPS)
         return lks_invalid(problem, name, "%s may have at most %d strings, each of at most %d bytes", name,
-                           MOST_STOPS, MOST_STOP_BYTES);
+                           LKS_MOST_STOPS, MOST_STOP_BYTES);
     if (size == 0)
         return true;
     if (!lks_need_tokenizer(task->model, name, problem))
@@ -161,8 +164,9 @@ bool lks_read_stops(lks_task *task, const json_t *object, const char *name, lks_
     for (size_t i = 0; i < json_array_size(stops); i++)
         if (!add_stop(task, json_array_get(stops, i), name, problem))
             return false;
-    if (json_array_size(ids) > MOST_STOPS)
-        return lks_invalid(problem, "stop_token_ids", "stop_token_ids may have at most %d ids", MOST_STOPS);
+    if (json_array_size(ids) > LKS_MOST_STOPS)
+        return lks_invalid(problem, "stop_token_ids", "stop_token_ids may have at most %d ids",
+                           LKS_MOST_STOPS);
     bool ignore_eos = false;
     if ((ids && !lks_read_ids(ids, "stop_token_ids", model->facts->vocab, &task->stop_tokens, problem)) ||
         !lks_read_bool(object, "ignore_eos", &ignore_eos, problem))

@@ -32,6 +32,18 @@ static bool read_path(lks_request_path *path, const json_t *sequence, lks_proble
     return ok;
 }
 
+static bool read_stop_tokens(lks_task *task, const json_t *sequence, lks_problem *problem) {
+    const char *name = "stop_token_ids";
+    lks_request_params *params = &task->params;
+    if (!lks_read_id_list(task, sequence, name, &params->stop_tokens, &params->n_stop_tokens, problem))
+        return false;
+    if (params->n_stop_tokens > LKS_MOST_STOPS)
+        return lks_invalid(problem, name, "%s may have at most %d ids", name, LKS_MOST_STOPS);
+    return params->n_stop_tokens == 0 || !task->stream ||
+           lks_invalid(problem, name, "the format \"f32\" states its rows in advance, so it takes no %s",
+                       name);
+}
+
 static bool add_sequence(lks_task *task, const json_t *sequence, lks_problem *problem) {
     lks_request_params *params = &task->params;
     *params = (lks_request_params){.sampling = LKS_SAMPLING_GREEDY,
@@ -40,7 +52,7 @@ static bool add_sequence(lks_task *task, const json_t *sequence, lks_problem *pr
                                    .draft_width = LKS_DRAFT_OFF};
     return lks_read_max_tokens(task, sequence, "max_tokens", problem) &&
            lks_read_sampling(task, sequence, problem) && lks_read_caching(task, sequence, problem) &&
-           lks_read_drafting(task, sequence, problem) &&
+           lks_read_drafting(task, sequence, problem) && read_stop_tokens(task, sequence, problem) &&
            lks_read_bool(sequence, "prompt_rows", &params->prompt_rows, problem) &&
            read_path(&params->path, sequence, problem) &&
            lks_task_add_ids(task, lks_field(sequence, "ids"), "ids", problem);

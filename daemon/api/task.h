@@ -7,6 +7,8 @@
 #include "daemon/api/served_model.h"
 #include "daemon/text/stops.h"
 
+#define LKS_MOST_STOPS 256
+
 typedef struct {
     lks_request_params params; /* max_tokens is already clamped */
     lks_buffer ids;            /* params.prompt */
@@ -56,6 +58,9 @@ bool lks_read_max_tokens(lks_task *task, const json_t *object, const char *name,
 bool lks_read_sampling(lks_task *task, const json_t *object, lks_problem *problem);
 /* cache_salt, and cache_prompt, whose default is task->params as they are. */
 bool lks_read_caching(lks_task *task, const json_t *object, lks_problem *problem);
+/* Token ids that last as long as the task. */
+bool lks_read_id_list(lks_task *task, const json_t *object, const char *name, const uint32_t **list,
+                      size_t *count, lks_problem *problem);
 /* draft_width, whose default is task->params as they are, and draft_tokens. */
 bool lks_read_drafting(lks_task *task, const json_t *object, lks_problem *problem);
 /* Stop strings under `name`, stop_token_ids and ignore_eos. */

@@ -53,7 +53,10 @@ def test_status(lockstep, running, chat_model):
 
 def test_status_shows_the_cache_the_disk_and_each_worker(lockstep, serve, chat_model, tmp_path):
     daemon = serve(chat_model, "--worker=cpu,layers=0-0", "--worker=cpu,layers=1-1", "--kv-dir", tmp_path)
-    assert re.search(r"serving .* on cpu .* with layers 0-0, cpu .* with layers 1-1, at ", daemon.log())
+    assert re.search(
+        r"serving .* on cpu .* with layers 0-0, cpu .* with layers 1-1, drafting with ngram, at ",
+        daemon.log(),
+    )
     for _ in range(2):
         daemon.call("/v1/completions", {"prompt": [5] * 130, "max_tokens": 1})
     daemon.wait_for(lambda now: now["disk"]["written"] == 2 and not now["arena"]["pages_used"])

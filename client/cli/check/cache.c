@@ -16,6 +16,10 @@ static bool has_copied(const lks_facts *facts) {
     return facts->pages_copying == 0;
 }
 
+bool lks_await_copies(lks_session *session, lks_error *err) {
+    return lks_session_await(session, has_copied, SETTLING_SECONDS, err);
+}
+
 static bool has_written(const lks_facts *facts) {
     return facts->disk_is_ready && facts->pages_copying == 0 && facts->disk_pending == 0;
 }
@@ -40,12 +44,12 @@ static bool expect_hit(const attempt *a, const lks_trial *trials, size_t count, 
 
 static bool plant(const attempt *a, uint32_t n_same, lks_error *err) {
     return lks_reference_plant(a->trial.reference, n_same, a->trial.way.salt, a->session, err) &&
-           lks_session_await(a->session, has_copied, SETTLING_SECONDS, err);
+           lks_await_copies(a->session, err);
 }
 
 static bool try_miss(const attempt *a, lks_error *err) {
     uint64_t before = a->verdict->comparison.cached_tokens;
-    if (!run(a, &a->trial, 1, err) || !lks_session_await(a->session, has_copied, SETTLING_SECONDS, err))
+    if (!run(a, &a->trial, 1, err) || !lks_await_copies(a->session, err))
         return false;
     if (a->verdict->comparison.cached_tokens > before)
         return lks_fail(err, LKS_EINTERNAL,
@@ -57,7 +61,7 @@ static bool try_hit_on_reply(attempt *a, lks_error *err) {
     uint32_t edge = (a->trial.reference->n_prompt / PAGE + 1) * PAGE;
     if (edge >= a->trial.reference->n_rows)
         return lks_skip(a->verdict, "the reply fills no page");
-    if (!run(a, &a->trial, 1, err) || !lks_session_await(a->session, has_copied, SETTLING_SECONDS, err))
+    if (!run(a, &a->trial, 1, err) || !lks_await_copies(a->session, err))
         return false;
     a->trial.way.n_prompt = edge + 1;
     return expect_hit(a, &a->trial, 1, edge, err);

@@ -10,6 +10,7 @@
 #define PARALLEL 8
 #define NARROW_CHUNK 37 /* so that a short prompt keeps every stage busy */
 #define WIDE_CHUNK 500
+#define DRAFTED_TOKENS 24
 
 /* The first daemon's flags, with no more memory than the sequences need. */
 static bool inherit_flags(const lks_prover *prover, lks_options *flags, lks_error *err) {
@@ -104,7 +105,8 @@ static bool list_devices(const json_t *workers, device_list *devices) {
 static bool lay_out(lks_options *flags, lks_method method, const device_list *devices, uint32_t n_layers,
                     lks_error *err) {
     flags->workers.count = 0;
-    for (uint32_t i = 0; i < devices->count; i++) {
+    uint32_t count = method == LKS_BY_SELF_DRAFTING ? 1 : method == LKS_BY_DRAFT_WORKER ? 2 : devices->count;
+    for (uint32_t i = 0; i < count; i++) {
         char detail[40] = "", worker[80];
         if (method == LKS_BY_SPLIT)
             snprintf(detail, sizeof detail, ",layers=%u-%u", n_layers * i / devices->count,
@@ -112,7 +114,9 @@ static bool lay_out(lks_options *flags, lks_method method, const device_list *de
         else if (method == LKS_BY_AUTO_SPLIT)
             snprintf(detail, sizeof detail, ",layers=auto");
         else if (method == LKS_BY_ROLES)
-            snprintf(detail, sizeof detail, ",roles=%s", i == 0 ? "prefill" : "verify");
+            snprintf(detail, sizeof detail, ",roles=%s+draft", i == 0 ? "prefill" : "verify");
+        else if (method == LKS_BY_DRAFT_WORKER)
+            snprintf(detail, sizeof detail, ",roles=%s", i == 0 ? "prefill+verify" : "draft");
         snprintf(worker, sizeof worker, "%s%s", devices->names[i], detail);
         if (!lks_options_set(flags, "worker", worker, err))
             return false;
@@ -120,30 +124,48 @@ static bool lay_out(lks_options *flags, lks_method method, const device_list *de
     return lks_options_set(flags, "math", devices->math, err);
 }
 
+static bool check_workers(const lks_session *session, lks_verdict *verdict, lks_error *err) {
+    if (session->facts.restarts > 0)
+        return lks_fail(err, LKS_EINTERNAL, "a worker died");
+    const json_t *workers = json_object_get(session->status, "workers");
+    for (size_t i = 0; i < json_array_size(workers); i++)
+        if (lks_json_count(json_array_get(workers, i), "steps") == 0)
+            return lks_skip(verdict, "worker %zu took no step", i);
+    return true;
+}
+
+/* The first reply runs into the end of the context, and the drafter has to read a prompt for it. */
+static bool run_drafter(lks_prover *prover, lks_reference *reference, lks_verdict *verdict, lks_error *err) {
+    uint32_t n_prompt = reference->n_rows > DRAFTED_TOKENS ? reference->n_rows - DRAFTED_TOKENS / 2 : 0;
+    lks_trial trials[] = {
+        {reference, {.n_prompt = n_prompt, .decodes = true, .last_row_only = true, .guess.width = 7}},
+        lks_own_drafter_trial(prover, true),
+    };
+    return lks_trials_run(trials, LKS_COUNT(trials), prover->session, &verdict->comparison, err) &&
+           check_workers(prover->session, verdict, err) &&
+           (verdict->comparison.drafts.drafted > 0 || lks_skip(verdict, "nothing was drafted"));
+}
+
 /* Enough requests at once for every lane to get some: with every row and without, through the cache and past
- * it. */
+ * it, with drafts and without. */
 static bool run_layout(lks_prover *prover, const lks_path *path, uint32_t n_workers, lks_verdict *verdict,
                        lks_error *err) {
     lks_label salt = lks_prover_new_salt(prover);
-    lks_trial trials[3 + LKS_MAX_WORKERS] = {
+    lks_trial trials[5 + LKS_MAX_WORKERS] = {
         {&prover->short_ones[0], {.chunk = NARROW_CHUNK, .decodes = true}},
         {&prover->short_ones[1], {.salt = salt.text, .decodes = true, .last_row_only = true}},
+        {&prover->replies[0], {.decodes = true, .max_tokens = DRAFTED_TOKENS, .guess = {7, 3, {2, 7, 0}}}},
     };
-    size_t count = 2;
+    size_t count = 3;
+    if (prover->first.has_drafter)
+        trials[count++] = lks_own_drafter_trial(prover, true);
     if (lks_prover_wants_long_one(prover, path))
         trials[count++] = (lks_trial){&prover->long_one, {.chunk = WIDE_CHUNK, .decodes = true}};
     for (uint32_t i = 0; i < prover->n_neighbours && i < n_workers; i++)
         if (prover->neighbours[i].digests) /* Another's reference would be this layout's own work. */
             trials[count++] = (lks_trial){&prover->neighbours[i], {.decodes = true}};
-    if (!lks_trials_run(trials, count, prover->session, &verdict->comparison, err))
-        return false;
-    if (prover->session->facts.restarts > 0)
-        return lks_fail(err, LKS_EINTERNAL, "a worker died");
-    const json_t *workers = json_object_get(prover->session->status, "workers");
-    for (size_t i = 0; i < json_array_size(workers); i++)
-        if (lks_json_count(json_array_get(workers, i), "rows") == 0)
-            return lks_skip(verdict, "worker %zu computed no row", i);
-    return true;
+    return lks_trials_run(trials, count, prover->session, &verdict->comparison, err) &&
+           check_workers(prover->session, verdict, err);
 }
 
 bool lks_try_layout(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err) {
@@ -156,9 +178,17 @@ bool lks_try_layout(lks_prover *prover, const lks_path *path, lks_verdict *verdi
     lks_options flags;
     if (!inherit_flags(prover, &flags, err) || !lay_out(&flags, path->method, &devices, n_layers, err))
         return false;
+    bool drafts_itself = path->method == LKS_BY_SELF_DRAFTING;
+    bool is_for_drafter = drafts_itself || path->method == LKS_BY_DRAFT_WORKER;
+    lks_reference *to_the_end = prover->flags.full ? &prover->long_one : &prover->replies[0];
+    if (is_for_drafter)
+        lks_override_count(&flags, "ctx", to_the_end->n_rows + 1);
+    if (drafts_itself && !lks_options_set(&flags, "draft", flags.model, err))
+        return false;
     bool started = replace_daemon(prover, &flags, err);
-    if (!started && err->code == LKS_ENOMEM)
+    if (!started && (err->code == LKS_ENOMEM || (drafts_itself && err->code == LKS_EUNSUPPORTED)))
         return lks_skip(verdict, "%.255s", err->text);
-    return (started && run_layout(prover, path, devices.count, verdict, err)) ||
+    return (started && (is_for_drafter ? run_drafter(prover, to_the_end, verdict, err)
+                                       : run_layout(prover, path, devices.count, verdict, err))) ||
            lks_fail(err, err->code, "%s: %s", path->name, err->text);
 }

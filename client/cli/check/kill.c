@@ -64,7 +64,8 @@ bool lks_try_killing(lks_prover *prover, lks_verdict *verdict, lks_error *err) {
         return false;
     lks_facts before = *facts;
     lks_log(LKS_LOG_INFO, "killing the workers on purpose");
-    json_t *sequence = lks_trial_describe(&(lks_trial){reference, {.chunk = CHUNK, .decodes = true}});
+    json_t *sequence =
+        lks_trial_describe(&(lks_trial){reference, {.chunk = CHUNK, .decodes = true}}, facts->vocabulary);
     bool ok = sequence ? lks_logits(session->channel, sequence, take_row, &w, err) : lks_out_of_memory(err);
     json_decref(sequence);
     if (!ok || !lks_session_await(session, has_recovered, RESTART_SECONDS, err))

@@ -3,39 +3,68 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define ATTENTION_PART_KEYS 256
+#include "proto/job.h"
+
+#define BLOCK_ROWS (LKS_MAX_DRAFTS + 1)
 #define AROUND(n) (n) - 1, (n), (n) + 1
 
-/* The devices' own thresholds are added to these two lists. */
+/* The devices' own thresholds are added to these lists. */
 static const uint32_t widths[] = {
-    1, 2, 3, 4, 5, AROUND(16), AROUND(LKS_CHECK_PAGE_ROWS), AROUND(128), AROUND(ATTENTION_PART_KEYS), 512,
+    1, 2, 3, 4, 5, AROUND(16), AROUND(LKS_CHECK_PAGE_ROWS), AROUND(128), AROUND(LKS_CHECK_PART_KEYS), 512,
 };
 static const uint32_t batch_sizes[] = {2, 3};
+static const uint32_t verified_rows[] = {2, 3, 16, 17, BLOCK_ROWS};
 
 static const lks_path named_paths[] = {
-    {"whole prompt", {.chunk = LKS_WHOLE}, LKS_ON_BOTH, 0, LKS_BY_WAY},
-    {"greedy decoding", {.decodes = true, .last_row_only = true}, LKS_ON_GREEDY, 0, LKS_BY_WAY},
-    {"greedy tokens as a prompt", {0}, LKS_ON_GREEDY, 0, LKS_BY_WAY},
+    {"whole prompt", {.chunk = LKS_WHOLE}, LKS_ON_BOTH, 0, LKS_BY_WAY, 0},
+    {"greedy decoding", {.decodes = true, .last_row_only = true}, LKS_ON_GREEDY, 0, LKS_BY_WAY, 0},
+    {"greedy tokens as a prompt", {0}, LKS_ON_GREEDY, 0, LKS_BY_WAY, 0},
     {"sampled decoding with penalties",
      {.decodes = true, .last_row_only = true},
      LKS_ON_SAMPLED,
      0,
-     LKS_BY_WAY},
-    {"sampled tokens as a prompt", {0}, LKS_ON_SAMPLED, 0, LKS_BY_WAY},
-    {"decoding after a long prefill", {.decodes = true, .last_row_only = true}, LKS_ON_LONG, 0, LKS_BY_WAY},
-    {"1 thread", {.threads = 1, .decodes = true}, LKS_ON_SHORT, 0, LKS_BY_WAY},
-    {"2 threads", {.threads = 2, .decodes = true}, LKS_ON_SHORT, 0, LKS_BY_WAY},
-    {"all threads", {.threads = LKS_WHOLE, .decodes = true}, LKS_ON_SHORT, 0, LKS_BY_WAY},
-    {"graphs on", {.chunk = 7, .graphs = LKS_GRAPHS_ON, .decodes = true}, LKS_ON_BOTH, 0, LKS_BY_WAY},
-    {"graphs off", {.chunk = 7, .graphs = LKS_GRAPHS_OFF, .decodes = true}, LKS_ON_BOTH, 0, LKS_BY_WAY},
-    {"plain code", {.plain = true, .decodes = true}, LKS_ON_SHORT, 0, LKS_BY_WAY},
-    {"reload through the arena", {.chunk = 100, .reload = true, .decodes = true}, LKS_ON_BOTH, 0, LKS_BY_WAY},
-    {"chunk 37 among 31 other requests", {.chunk = 37, .decodes = true}, LKS_ON_SHORT, LKS_CROWD, LKS_BY_WAY},
-    {"long decoding among 31 other requests", {.decodes = true}, LKS_ON_LONG, LKS_CROWD, LKS_BY_WAY},
+     LKS_BY_WAY,
+     0},
+    {"sampled tokens as a prompt", {0}, LKS_ON_SAMPLED, 0, LKS_BY_WAY, 0},
+    {"decoding after a long prefill",
+     {.decodes = true, .last_row_only = true},
+     LKS_ON_LONG,
+     0,
+     LKS_BY_WAY,
+     0},
+    {"1 thread", {.threads = 1, .decodes = true}, LKS_ON_SHORT, 0, LKS_BY_WAY, 0},
+    {"2 threads", {.threads = 2, .decodes = true}, LKS_ON_SHORT, 0, LKS_BY_WAY, 0},
+    {"all threads", {.threads = LKS_WHOLE, .decodes = true}, LKS_ON_SHORT, 0, LKS_BY_WAY, 0},
+    {"graphs on", {.chunk = 7, .graphs = LKS_GRAPHS_ON, .decodes = true}, LKS_ON_BOTH, 0, LKS_BY_WAY, 0},
+    {"graphs off", {.chunk = 7, .graphs = LKS_GRAPHS_OFF, .decodes = true}, LKS_ON_BOTH, 0, LKS_BY_WAY, 0},
+    {"plain code", {.plain = true, .decodes = true}, LKS_ON_SHORT, 0, LKS_BY_WAY, 0},
+    {"reload through the arena",
+     {.chunk = 100, .reload = true, .decodes = true},
+     LKS_ON_BOTH,
+     0,
+     LKS_BY_WAY,
+     0},
+    {"chunk 37 among 31 other requests",
+     {.chunk = 37, .decodes = true},
+     LKS_ON_SHORT,
+     LKS_CROWD,
+     LKS_BY_WAY,
+     0},
+    {"long decoding among 31 other requests", {.decodes = true}, LKS_ON_LONG, LKS_CROWD, LKS_BY_WAY, 0},
 };
 
 /* These come last and in this order, because a restart and the layouts replace the daemon. */
 static const lks_path staged_paths[] = {
+    {"accepting 0 to 15 drafts", .method = LKS_BY_EVERY_LENGTH},
+    {"blocks around the edges at 256", .method = LKS_BY_BLOCKS_AT_EDGES},
+    {"blocks after a long prefill", .subject = LKS_ON_LONG, .method = LKS_BY_LONG_BLOCKS},
+    {"budgets of 1 to 33 tokens, with drafts", .method = LKS_BY_BUDGETS},
+    {"a stop token inside a block", .method = LKS_BY_STOPS},
+    {"drafts that are always wrong", .method = LKS_BY_WRONG_DRAFTS},
+    {"32 requests with drafts at once", .requests = LKS_CROWD, .method = LKS_BY_DRAFTING_CROWD},
+    {"the controller's widths", .method = LKS_BY_CONTROLLER},
+    {"the daemon's drafter", .method = LKS_BY_OWN_DRAFTER},
+    {"warm, on a page that drafts filled", .method = LKS_BY_HIT_ON_DRAFTS},
     {"cold, with the cache on", .method = LKS_BY_MISS},
     {"warm", .method = LKS_BY_HIT},
     {"warm, continuing a cached reply", .subject = LKS_ON_GREEDY, .method = LKS_BY_HIT_ON_REPLY},
@@ -50,6 +79,8 @@ static const lks_path staged_paths[] = {
     {"layers=auto", .method = LKS_BY_AUTO_SPLIT},
     {"separate prefill and verify workers", .method = LKS_BY_ROLES},
     {"replicas", .method = LKS_BY_REPLICAS},
+    {"the drafter on its own worker", .method = LKS_BY_DRAFT_WORKER},
+    {"the model as its own drafter", .method = LKS_BY_SELF_DRAFTING},
 };
 
 typedef struct {
@@ -57,7 +88,7 @@ typedef struct {
     size_t count;
 } number_set;
 
-_Static_assert(2 * sizeof(number_set) / sizeof(uint32_t) + LKS_COUNT(named_paths) + LKS_COUNT(staged_paths) <=
+_Static_assert(3 * sizeof(number_set) / sizeof(uint32_t) + LKS_COUNT(named_paths) + LKS_COUNT(staged_paths) <=
                    LKS_MAX_PATHS,
                "every path fits the list");
 
@@ -86,7 +117,20 @@ static number_set with_thresholds(const uint32_t *numbers, size_t count, const l
 /* A CPU's time goes by rows, so it gets the long sequence only for a chunk that a short one cannot fill. A
  * GPU's goes by steps, so it gets it unless the chunk is narrow. */
 static bool needs_long_one(const lks_way *way, const lks_facts *facts) {
-    return way->chunk > ATTENTION_PART_KEYS + 1 || (facts->has_gpu && (way->chunk == 0 || way->chunk >= 15));
+    return way->chunk > LKS_CHECK_PART_KEYS + 1 || (facts->has_gpu && (way->chunk == 0 || way->chunk >= 15));
+}
+
+/* More rows than a block holds come from several requests. */
+static void add_verifying(lks_paths *paths, const lks_facts *facts) {
+    number_set set = with_thresholds(verified_rows, LKS_COUNT(verified_rows), facts);
+    for (size_t i = set.items[0] == 1; i < set.count && set.items[i] <= LKS_CROWD * BLOCK_ROWS; i++) {
+        uint32_t rows = set.items[i];
+        lks_path *path = &paths->items[paths->count++];
+        *path = (lks_path){.requests = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS,
+                           .method = LKS_BY_VERIFIED_ROWS,
+                           .verified_rows = rows};
+        snprintf(path->name, sizeof path->name, "verifying %u rows", rows);
+    }
 }
 
 void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_width, bool is_private) {
@@ -109,8 +153,11 @@ void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_wid
                  facts->n_computing > 1 ? "decoding %u requests at once" : "decoding in a batch of %u",
                  set.items[i]);
     }
+    add_verifying(paths, facts);
     for (size_t i = 0; i < LKS_COUNT(staged_paths); i++)
-        if (staged_paths[i].method != (is_private ? LKS_BY_DISK : LKS_BY_RESTART))
+        if (staged_paths[i].method != (is_private ? LKS_BY_DISK : LKS_BY_RESTART) &&
+            staged_paths[i].method !=
+                (facts->drafter_has_weights ? LKS_BY_SELF_DRAFTING : LKS_BY_DRAFT_WORKER))
             paths->items[paths->count++] = staged_paths[i];
     for (size_t i = 0; i < paths->count; i++)
         if (paths->items[i].subject == LKS_ON_SHORT && needs_long_one(&paths->items[i].way, facts))
@@ -136,6 +183,8 @@ bool lks_path_applies(const lks_path *path, const lks_facts *facts, uint32_t n_r
         return because("the device computes in the arena");
     if (path->method == LKS_BY_DISK && !facts->has_disk)
         return because("the daemon has no --kv-dir");
+    if (path->method == LKS_BY_OWN_DRAFTER && !facts->has_drafter)
+        return because("the daemon has --draft off");
     if (!way->decodes && width > n_rows)
         return because("the sequence has %u tokens", n_rows);
     if (!way->decodes && width > facts->chunk)

@@ -4,10 +4,11 @@
 
 #include "client/cli/check/trial.h"
 
-#define LKS_MAX_PATHS 400
+#define LKS_MAX_PATHS 600
 #define LKS_CROWD 32
 #define LKS_CHECK_PAGE_ROWS 64
-#define LKS_WHOLE UINT32_MAX /* a chunk as wide as the long sequence, or all threads */
+#define LKS_CHECK_PART_KEYS 256 /* of attention */
+#define LKS_WHOLE UINT32_MAX    /* a chunk as wide as the long sequence, or all threads */
 
 /* The sequences that a path runs. With --full, a path that has a short one also has the long one. */
 typedef enum {
@@ -22,6 +23,18 @@ typedef enum {
 /* What is done with the sequences, beyond computing them in some way. */
 typedef enum {
     LKS_BY_WAY,
+    /* Speculation. */
+    LKS_BY_EVERY_LENGTH,
+    LKS_BY_VERIFIED_ROWS,
+    LKS_BY_BLOCKS_AT_EDGES,
+    LKS_BY_LONG_BLOCKS,
+    LKS_BY_BUDGETS,
+    LKS_BY_STOPS,
+    LKS_BY_WRONG_DRAFTS,
+    LKS_BY_DRAFTING_CROWD,
+    LKS_BY_CONTROLLER,
+    LKS_BY_HIT_ON_DRAFTS,
+    LKS_BY_OWN_DRAFTER,
     /* The prefix cache. */
     LKS_BY_MISS,
     LKS_BY_HIT,
@@ -38,6 +51,8 @@ typedef enum {
     LKS_BY_AUTO_SPLIT,
     LKS_BY_ROLES,
     LKS_BY_REPLICAS,
+    LKS_BY_DRAFT_WORKER,
+    LKS_BY_SELF_DRAFTING,
 } lks_method;
 
 typedef struct {
@@ -46,6 +61,7 @@ typedef struct {
     lks_subject subject;
     uint32_t requests; /* at once, neighbours making up the number; 0 is alone */
     lks_method method;
+    uint32_t verified_rows; /* in one step, by all the requests together */
 } lks_path;
 
 typedef struct {

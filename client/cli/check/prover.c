@@ -9,6 +9,9 @@
 #define SHORT_ROWS 300
 #define LONG_DECODED_ROWS 16
 #define NEIGHBOUR_TOKENS 8
+#define REPLY_PROMPT 3
+#define REPLY_ROWS 139 /* room for blocks that accept 0 to 15 drafts */
+#define LOOP_ROWS 42
 /* Neighbours with a prompt of about this length cross their first page edge while they decode. */
 #define NEAR_PAGE_EDGE 60
 
@@ -46,6 +49,21 @@ static bool plan_neighbours(lks_prover *prover, uint64_t *seed, lks_error *err) 
     return true;
 }
 
+static bool run_replies(lks_prover *prover, uint64_t *seed, lks_error *err) {
+    static const char *const names[2][2] = {{"greedy reply", "sampled reply"},
+                                            {"greedy loop", "sampled loop"}};
+    for (size_t i = 0; i < 4; i++) {
+        bool loops = i / 2, sampled = i % 2;
+        uint32_t n_rows = smaller(loops ? LOOP_ROWS : REPLY_ROWS, prover->long_one.n_rows);
+        lks_reference *reference = &(loops ? prover->loops : prover->replies)[sampled];
+        *reference = plan(names[loops][sampled], n_rows, n_rows - REPLY_PROMPT, sampled, seed);
+        reference->loops = loops;
+        if (!lks_reference_run(reference, prover->session, err))
+            return false;
+    }
+    return true;
+}
+
 /* Logits that are all NaN are equal along every path, and prove nothing. */
 static bool check_alive(const lks_reference *reference, lks_error *err) {
     for (uint32_t row = 2; row < reference->n_rows; row++)
@@ -71,7 +89,7 @@ bool lks_prover_open(lks_prover *prover, lks_session *session, const lks_options
     return plan_neighbours(prover, &seed, err) && lks_reference_run(&prover->short_ones[0], session, err) &&
            check_alive(&prover->short_ones[0], err) &&
            lks_reference_run(&prover->short_ones[1], session, err) &&
-           lks_reference_run(&prover->long_one, session, err);
+           lks_reference_run(&prover->long_one, session, err) && run_replies(prover, &seed, err);
 }
 
 lks_label lks_prover_new_salt(lks_prover *prover) {
@@ -155,8 +173,7 @@ static lks_reference *choose_short_one(lks_prover *prover, lks_subject subject) 
     return &prover->short_ones[prover->turn++ % 2];
 }
 
-bool lks_prover_try(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err) {
-    *verdict = (lks_verdict){0};
+static bool try_path(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err) {
     const lks_facts *facts = &prover->session->facts;
     if (!lks_path_applies(path, &prover->first, prover->long_one.n_rows, &verdict->skipped))
         return true;
@@ -168,6 +185,8 @@ bool lks_prover_try(lks_prover *prover, const lks_path *path, lks_verdict *verdi
         return lks_try_restart(prover, verdict, err);
     if (path->method > LKS_BY_RESTART)
         return lks_try_layout(prover, path, verdict, err);
+    if (path->method > LKS_BY_WAY && path->method < LKS_BY_MISS)
+        return lks_try_drafts(prover, path, verdict, err);
     lks_subject subject = path->subject;
     if (subject == LKS_ON_NEIGHBOURS)
         return try_together(prover, NULL, path->requests, verdict, err);
@@ -183,10 +202,24 @@ bool lks_prover_try(lks_prover *prover, const lks_path *path, lks_verdict *verdi
     return true;
 }
 
+bool lks_prover_try(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err) {
+    *verdict = (lks_verdict){0};
+    const lks_draft_tally *missing = &verdict->comparison.missing_drafts;
+    if (!try_path(prover, path, verdict, err))
+        return false;
+    return (missing->drafted == 0 && missing->accepted == 0) ||
+           lks_skip(verdict,
+                    "%" PRIu64 " fewer drafts were verified, and %" PRIu64 " fewer accepted, than planned",
+                    missing->drafted, missing->accepted);
+}
+
 void lks_prover_close(lks_prover *prover) {
     lks_reference_free(&prover->long_one);
-    lks_reference_free(&prover->short_ones[0]);
-    lks_reference_free(&prover->short_ones[1]);
+    for (size_t i = 0; i < 2; i++) {
+        lks_reference_free(&prover->short_ones[i]);
+        lks_reference_free(&prover->replies[i]);
+        lks_reference_free(&prover->loops[i]);
+    }
     for (uint32_t i = 0; i < prover->n_neighbours; i++)
         lks_reference_free(&prover->neighbours[i]);
     free(prover->neighbours);

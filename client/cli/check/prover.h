@@ -13,6 +13,7 @@ typedef struct {
     lks_facts first; /* of first_status */
     uint64_t salt;   /* the next: random at first, so that no run meets an earlier one's pages */
     lks_reference long_one, short_ones[2]; /* the second short one is sampled */
+    lks_reference replies[2], loops[2];    /* likewise; they have next to no prompt, and are for drafts */
     lks_reference *neighbours;
     uint32_t n_neighbours;
     uint32_t turn;
@@ -23,7 +24,7 @@ typedef struct {
     lks_label skipped; /* why the path proves nothing, or empty */
 } lks_verdict;
 
-/* Runs the long and short sequences token by token. Close the prover whether or not this succeeds. */
+/* Runs all but the neighbours token by token. Close the prover whether or not this succeeds. */
 bool lks_prover_open(lks_prover *prover, lks_session *session, const lks_options *flags, uint32_t n_rows,
                      lks_error *err);
 bool lks_prover_try(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err);
@@ -41,6 +42,10 @@ bool lks_prover_wants_long_one(const lks_prover *prover, const lks_path *path);
 /* cache.c */
 bool lks_try_cache(lks_prover *prover, lks_method method, lks_reference *reference, lks_verdict *verdict,
                    lks_error *err);
+bool lks_await_copies(lks_session *session, lks_error *err);
+/* drafts.c */
+bool lks_try_drafts(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err);
+lks_trial lks_own_drafter_trial(lks_prover *prover, bool sampled);
 /* kill.c */
 bool lks_try_killing(lks_prover *prover, lks_verdict *verdict, lks_error *err);
 /* daemons.c */

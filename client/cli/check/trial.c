@@ -13,7 +13,12 @@ static uint32_t first_row(const lks_trial *trial) {
 }
 
 static uint32_t generated_length(const lks_trial *trial) {
-    return trial->way.decodes ? trial->reference->n_rows - prompt_length(trial) + 1 : 0;
+    uint32_t all = trial->way.decodes ? trial->reference->n_rows - prompt_length(trial) + 1 : 0;
+    return trial->way.max_tokens > 0 && trial->way.max_tokens < all ? trial->way.max_tokens : all;
+}
+
+static uint32_t end_row(const lks_trial *trial) {
+    return trial->way.decodes ? prompt_length(trial) + generated_length(trial) - 1 : trial->reference->n_rows;
 }
 
 static bool describe_way(json_t *sequence, const lks_way *way, lks_error *err) {
@@ -33,14 +38,26 @@ static bool describe_sampling(json_t *sequence, uint64_t seed, lks_error *err) {
     return json_object_update_new(sequence, fields) == 0 || lks_out_of_memory(err);
 }
 
-json_t *lks_trial_describe(const lks_trial *trial) {
+static bool describe_reply(json_t *sequence, const lks_trial *trial, uint32_t vocabulary) {
+    const lks_reference *reference = trial->reference;
+    const lks_way *way = &trial->way;
+    json_t *last = json_array_get(reference->ids, end_row(trial));
+    return (!reference->sampled || describe_sampling(sequence, reference->seed, NULL)) &&
+           (!reference->loops ||
+            lks_json_set(sequence, "logit_bias", json_pack("{sisi}", "0", 100, "1", 100), NULL)) &&
+           (!way->stops ||
+            (lks_json_set(sequence, "stop_token_ids", json_pack("[O]", last), NULL) &&
+             lks_json_set(sequence, "max_tokens", json_integer(lks_reply_length(reference)), NULL))) &&
+           lks_guess_describe(&way->guess, reference->ids, prompt_length(trial), vocabulary, sequence, NULL);
+}
+
+json_t *lks_trial_describe(const lks_trial *trial, uint32_t vocabulary) {
     const lks_reference *reference = trial->reference;
     json_t *sequence = json_pack("{s[]sIsbss*}", "ids", "max_tokens", (json_int_t)generated_length(trial),
                                  "prompt_rows", !trial->way.last_row_only, "cache_salt", trial->way.salt);
     json_t *ids = json_object_get(sequence, "ids");
-    bool ok =
-        describe_way(sequence, &trial->way, NULL) &&
-        (!reference->sampled || !trial->way.decodes || describe_sampling(sequence, reference->seed, NULL));
+    bool ok = describe_way(sequence, &trial->way, NULL) &&
+              (!trial->way.decodes || describe_reply(sequence, trial, vocabulary));
     for (uint32_t i = 0; ok && i < prompt_length(trial); i++)
         ok = json_array_append(ids, json_array_get(reference->ids, i)) == 0;
     if (ok)
@@ -53,7 +70,7 @@ json_t *lks_trial_describe(const lks_trial *trial) {
 static bool check_shape(const lks_trial *trial, const json_t *result, lks_error *err) {
     size_t rows = json_array_size(json_object_get(result, "digests"));
     size_t tokens = json_array_size(json_object_get(result, "tokens"));
-    uint32_t wanted = trial->reference->n_rows - first_row(trial);
+    uint32_t wanted = end_row(trial) - first_row(trial);
     return (rows == wanted && tokens == generated_length(trial)) ||
            lks_fail(err, LKS_EINTERNAL, "the daemon returned %zu rows and %zu tokens, not %u and %u", rows,
                     tokens, wanted, generated_length(trial));
@@ -64,7 +81,8 @@ static bool fetch(const lks_trial *trials, size_t count, lks_session *session, j
     json_t *body = json_pack("{sss[]}", "format", "digests", "sequences"), *reply = NULL;
     bool ok = true;
     for (size_t i = 0; ok && i < count; i++)
-        ok = json_array_append_new(json_object_get(body, "sequences"), lks_trial_describe(&trials[i])) == 0 ||
+        ok = json_array_append_new(json_object_get(body, "sequences"),
+                                   lks_trial_describe(&trials[i], session->facts.vocabulary)) == 0 ||
              lks_out_of_memory(err);
     ok = ok && lks_call(session->channel, LKS_LOGITS_ROUTE, body, &reply, err);
     *results = json_incref(json_object_get(reply, "sequences"));
@@ -113,12 +131,25 @@ bool lks_reference_plant(const lks_reference *reference, uint32_t n_same, const 
     return ok;
 }
 
+static void count_drafts(const lks_trial *trial, const json_t *result, lks_comparison *comparison) {
+    uint64_t accepted = lks_json_count(result, "accepted"),
+             drafted = accepted + lks_json_count(result, "rejected");
+    lks_draft_tally foreseen = lks_guess_foresee(&trial->way.guess, generated_length(trial));
+    comparison->drafts.accepted += accepted;
+    comparison->drafts.drafted += drafted;
+    comparison->missing_drafts.accepted += foreseen.accepted > accepted ? foreseen.accepted - accepted : 0;
+    comparison->missing_drafts.drafted += foreseen.drafted > drafted ? foreseen.drafted - drafted : 0;
+    uint32_t steps = generated_length(trial) - (uint32_t)foreseen.accepted;
+    comparison->longest_steps = steps > comparison->longest_steps ? steps : comparison->longest_steps;
+}
+
 static void compare(const lks_trial *trial, const json_t *result, lks_comparison *comparison) {
     const lks_reference *reference = trial->reference;
     const json_t *digests = json_object_get(result, "digests"), *tokens = json_object_get(result, "tokens");
     comparison->cached_tokens += lks_json_count(result, "cached_tokens");
     comparison->rows += json_array_size(digests);
-    for (uint32_t row = first_row(trial); !comparison->culprit && row < reference->n_rows; row++) {
+    count_drafts(trial, result, comparison);
+    for (uint32_t row = first_row(trial); !comparison->culprit && row < end_row(trial); row++) {
         bool same_logits = json_equal(json_array_get(digests, row - first_row(trial)),
                                       json_array_get(reference->digests, row));
         bool samples = trial->way.decodes && row + 1 >= prompt_length(trial);

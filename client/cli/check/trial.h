@@ -2,6 +2,7 @@
 #ifndef LKS_CLIENT_CLI_CHECK_TRIAL_H
 #define LKS_CLIENT_CLI_CHECK_TRIAL_H
 
+#include "client/cli/check/guess.h"
 #include "client/cli/session.h"
 
 /* A prompt of seeded ids and what the model made of it, one row in every step. */
@@ -10,6 +11,7 @@ typedef struct {
     uint32_t n_prompt;
     uint32_t n_rows; /* at least n_prompt: the others come from tokens that were fed back */
     bool sampled;    /* with a seed and penalties, and not greedily */
+    bool loops;      /* a bias leaves it two tokens to choose from, so it repeats itself */
     uint64_t seed;
     json_t *ids;     /* the prompt and then every generated token: n_rows + 1 */
     json_t *digests; /* NULL until it has run */
@@ -17,7 +19,7 @@ typedef struct {
 
 typedef enum { LKS_GRAPHS_AS_SET, LKS_GRAPHS_ON, LKS_GRAPHS_OFF } lks_graphs;
 
-/* How a sequence is computed. Zero is the daemon's own way. */
+/* How a sequence is computed. Zero is the daemon's own way, without drafts. */
 typedef struct {
     uint32_t chunk, threads;
     lks_graphs graphs;
@@ -28,7 +30,10 @@ typedef struct {
     uint32_t
         n_prompt; /* if it decodes greedily: a longer prompt than the reference's, with some of its reply */
     bool decodes; /* generate the reference's tokens again; otherwise they are part of the prompt */
-    bool last_row_only; /* ask for no row of the prompt but its last, as a real request does */
+    bool last_row_only;  /* ask for no row of the prompt but its last, as a real request does */
+    uint32_t max_tokens; /* if it decodes: end this early; 0 is at the reference's end */
+    bool stops;          /* end there because that token is a stop token, and not for the budget */
+    lks_guess guess;
 } lks_way;
 
 typedef struct {
@@ -38,10 +43,16 @@ typedef struct {
 
 typedef struct {
     uint64_t rows, steps, cached_tokens;
-    const lks_reference *culprit; /* the first that differed, or NULL */
+    lks_draft_tally drafts, missing_drafts; /* the second: what trials lacked of what their guesses foresaw */
+    uint32_t longest_steps;                 /* the most that one trial's reply needed */
+    const lks_reference *culprit;           /* the first that differed, or NULL */
     uint32_t position;
     bool in_sampling; /* the logits there were equal, and the token was not */
 } lks_comparison;
+
+static inline uint32_t lks_reply_length(const lks_reference *reference) {
+    return reference->n_rows - reference->n_prompt + 1;
+}
 
 /* Does nothing if it has run. */
 bool lks_reference_run(lks_reference *reference, lks_session *session, lks_error *err);
@@ -53,7 +64,7 @@ bool lks_reference_plant(const lks_reference *reference, uint32_t n_same, const 
                          lks_session *session, lks_error *err);
 
 /* The trial as one of the "sequences" of /lockstep/logits, or NULL if memory ran out. */
-json_t *lks_trial_describe(const lks_trial *trial);
+json_t *lks_trial_describe(const lks_trial *trial, uint32_t vocabulary);
 
 /* Starts the trials at one instant, and adds to *comparison. Refreshes the session's facts. */
 bool lks_trials_run(const lks_trial *trials, size_t count, lks_session *session, lks_comparison *comparison,
