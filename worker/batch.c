@@ -1,5 +1,7 @@
 #include "worker/batch.h"
 
+#include "worker/draft/penalties.h"
+
 /* A job's place in its step's lists. */
 typedef struct {
     uint32_t job, row, lagging, slot, use;
@@ -46,19 +48,6 @@ static bool job_fits(const lks_session *session, const lks_step_message *step, c
            (job->next_token < session->vocab || job->next_token == LKS_TOKEN_NONE);
 }
 
-/* Must not depend on whether the daemon or the worker counted a token. */
-static void adjust(lks_batch *batch, const lks_sampling *sampling, lks_token_use use) {
-    float penalty =
-        use.in_reply ? (float)use.in_reply * sampling->frequency_penalty + sampling->presence_penalty : 0.0f;
-    lks_adjustment adjustment = {
-        .token = use.token,
-        .repeat = use.in_prompt || use.in_reply ? sampling->repetition_penalty : 1.0f,
-        .add = use.bias - penalty,
-    };
-    if (adjustment.repeat != 1.0f || adjustment.add != 0.0f)
-        lks_buffer_append(&batch->adjustments, &adjustment, sizeof adjustment);
-}
-
 static bool start_uses(lks_batch *batch, const lks_session *session, const lks_step_message *step,
                        const lks_job *job, cursor at) {
     lks_buffer_truncate(&batch->uses, 0);
@@ -69,16 +58,6 @@ static bool start_uses(lks_batch *batch, const lks_session *session, const lks_s
         lks_buffer_append(&batch->uses, use, sizeof *use);
     }
     return true;
-}
-
-static void count_in_reply(lks_batch *batch, uint32_t token) {
-    lks_token_use *uses = LKS_ITEMS(batch->uses, lks_token_use);
-    for (uint32_t i = 0; i < LKS_N_ITEMS(batch->uses, lks_token_use); i++)
-        if (uses[i].token == token) {
-            uses[i].in_reply++;
-            return;
-        }
-    lks_buffer_append(&batch->uses, &(lks_token_use){.token = token, .in_reply = 1}, sizeof *uses);
 }
 
 static bool add_outputs(lks_batch *batch, const lks_session *session, const lks_step_message *step,
@@ -98,9 +77,8 @@ static bool add_outputs(lks_batch *batch, const lks_session *session, const lks_
         };
         if (sampler.forced == LKS_NO_TOKEN) {
             if (i >= n_certain || job->feedback != LKS_NO_FEEDBACK)
-                count_in_reply(batch, tokens[row]);
-            for (uint32_t use = 0; use < LKS_N_ITEMS(batch->uses, lks_token_use); use++)
-                adjust(batch, &job->sampling, LKS_ITEMS(batch->uses, lks_token_use)[use]);
+                lks_count_in_reply(&batch->uses, tokens[row]);
+            lks_add_adjustments(&batch->adjustments, &job->sampling, &batch->uses, session->vocab);
             sampler.n_adjustments =
                 LKS_N_ITEMS(batch->adjustments, lks_adjustment) - sampler.first_adjustment;
             sampler.noise_key =
@@ -136,6 +114,7 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
             .asked = job,
             .tokens = tokens,
             .lagging = job->n_lagging ? LKS_ITEMS(step->lagging, uint32_t) + at.lagging : NULL,
+            .uses = job->n_uses ? LKS_ITEMS(step->uses, lks_token_use) + at.use : NULL,
             .pages = span.pages,
             .first_row = at.row,
             .n_kept = !session->has_last && job->n_drafts ? job->n_kept : job->n_rows - job->n_drafts,

@@ -175,14 +175,19 @@ static bool dflash_read(void *state, lks_draft_queue *queue, const lks_draft_ste
 static bool dflash_propose(void *state, lks_draft_queue *queue, const lks_draft_step *step,
                            lks_fault *fault) {
     dflash *self = state;
-    queue->how = (lks_draft_pass){
-        .pass = block_pass, .model = self, .logits = self->logits, .is_block = true, .path = step->path};
+    queue->how = (lks_draft_pass){.pass = block_pass,
+                                  .model = self,
+                                  .logits = self->logits,
+                                  .is_block = true,
+                                  .usable_vocab = self->vocab,
+                                  .path = step->path};
     for (const lks_draft_job *job = step->jobs; job < step->jobs + step->n_jobs; job++) {
         uint32_t position = job->asked->position + job->n_kept, n_wanted = job->asked->n_wanted;
         if (n_wanted == 0)
             continue;
         if (!lks_draft_queue_make_room(queue, n_wanted + 1, fault))
             return false;
+        lks_draft_queue_penalize(queue, job, 0);
         lks_draft_queue_add(queue, job, position, job->anchor);
         for (uint32_t draft = 0; draft < n_wanted; draft++) {
             lks_draft_queue_add(queue, job, position + 1 + draft, self->config.mask_token);

@@ -38,8 +38,9 @@ static const form *find_form(const lks_source *source, const char *architecture)
 
 /* llama.cpp gives DSpark the same architecture. A drafter whose rows are shifted would load, and be wrong. */
 static void refuse_variants(const lks_source *source, const lks_settings *settings) {
-    const char *shift =
-        source->format == LKS_FORMAT_GGUF ? "dflash.sample_from_anchor" : "sample_from_anchor";
+    bool is_gguf = source->format == LKS_FORMAT_GGUF;
+    const char *shift = is_gguf ? "dflash.sample_from_anchor" : "sample_from_anchor";
+    const char *causal = is_gguf ? "dflash.attention.causal" : "is_causal";
     for (size_t i = 0; i < source->n_tensors; i++)
         if (strstr(source->tensors[i].name, "markov"))
             lks_settings_refuse(settings, LKS_EUNSUPPORTED,
@@ -48,6 +49,18 @@ static void refuse_variants(const lks_source *source, const lks_settings *settin
     if (lks_setting_flag(settings, shift, false))
         lks_settings_refuse(settings, LKS_EUNSUPPORTED,
                             "a drafter whose rows predict the next position (%s) is not supported", shift);
+    if (lks_setting_flag(settings, causal, false))
+        lks_settings_refuse(settings, LKS_EUNSUPPORTED,
+                            "a drafter with a causal mask in its block (%s) is not supported", causal);
+}
+
+/* The files do not say which rows of a block such a layer sees, and implementations differ. */
+static void refuse_windows(const lks_settings *settings, const lks_llama_config *layers) {
+    for (uint32_t i = 0; i < layers->n_layers; i++)
+        if (layers->windows[i] > 0)
+            lks_settings_refuse(settings, LKS_EUNSUPPORTED,
+                                "layer %u has a sliding window of %u, but a drafter needs full attention", i,
+                                layers->windows[i]);
 }
 
 /* Appends doubles. NaN stands for what is no number. */
@@ -124,6 +137,7 @@ bool lks_dflash_read_config(const lks_source *source, const lks_model *target, l
     if (!lks_settings_check(&settings, err) ||
         !lks_llama_read_headless_config(source, keys->architecture, layers, err))
         return false;
+    refuse_windows(&settings, layers);
     check_target(&settings, layers, info);
     if (!lks_settings_check(&settings, err) || !lks_check_same_vocabulary(target, source, layers->vocab, err))
         return false;

@@ -28,6 +28,7 @@ typedef struct {
 typedef struct {
     const lks_job *asked;
     const uint32_t *tokens, *lagging, *pages;
+    const lks_token_use *uses;
     uint32_t first_row; /* within the step */
     uint32_t n_kept, anchor;
     uint32_t *drafts;    /* lks_drafter_propose points these into the result */

@@ -1,7 +1,10 @@
 #include "worker/draft/queue.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <sys/param.h>
+
+#include "worker/draft/penalties.h"
 
 bool lks_draft_queue_start(lks_draft_queue *queue, const lks_backend *backend, const lks_drafter_place *place,
                            uint32_t vocab, lks_error *err) {
@@ -35,10 +38,29 @@ void lks_draft_queue_add(lks_draft_queue *queue, const lks_draft_job *job, uint3
     queue->tokens[queue->n_rows++] = token;
 }
 
+void lks_draft_queue_penalize(lks_draft_queue *queue, const lks_draft_job *job, uint32_t n_drafts) {
+    const lks_job *asked = job->asked;
+    uint32_t first_uncounted = asked->feedback != LKS_NO_FEEDBACK ? 0 : asked->n_rows - asked->n_drafts;
+    uint32_t usable = MIN(queue->how.usable_vocab, queue->vocab);
+    lks_buffer_truncate(&queue->uses, 0);
+    lks_buffer_append(&queue->uses, job->uses, asked->n_uses * sizeof *job->uses);
+    for (uint32_t row = first_uncounted; row < job->n_kept; row++)
+        lks_count_in_reply(&queue->uses, job->tokens[row]);
+    lks_count_in_reply(&queue->uses, job->anchor);
+    for (uint32_t draft = 0; draft < n_drafts; draft++)
+        lks_count_in_reply(&queue->uses, job->drafts[draft]);
+    queue->first_adjustment = LKS_N_ITEMS(queue->adjustments, lks_adjustment);
+    lks_add_adjustments(&queue->adjustments, &asked->sampling, &queue->uses, usable);
+    for (uint32_t token = usable; token < queue->vocab; token++)
+        lks_buffer_append(&queue->adjustments, &(lks_adjustment){token, 1.0f, -INFINITY},
+                          sizeof(lks_adjustment));
+}
+
 void lks_draft_queue_sample(lks_draft_queue *queue, const lks_draft_job *job, uint32_t draft,
                             lks_sampler sampler) {
     sampler.forced = LKS_NO_TOKEN;
-    sampler.n_adjustments = queue->how.n_adjustments;
+    sampler.first_adjustment = queue->first_adjustment;
+    sampler.n_adjustments = LKS_N_ITEMS(queue->adjustments, lks_adjustment) - queue->first_adjustment;
     queue->output_rows[queue->n_outputs] = queue->n_rows - 1;
     queue->samplers[queue->n_outputs] = sampler;
     queue->destinations[queue->n_outputs++] = (lks_draft_destination){
@@ -67,14 +89,15 @@ bool lks_draft_queue_run(lks_draft_queue *queue, lks_fault *fault) {
         .n_rows = queue->n_rows,
         .spans = queue->spans,
         .n_spans = queue->n_spans,
-        .adjustments = how->adjustments,
-        .n_adjustments = how->n_adjustments,
+        .adjustments = LKS_ITEMS(queue->adjustments, lks_adjustment),
+        .n_adjustments = LKS_N_ITEMS(queue->adjustments, lks_adjustment),
         .is_draft = true,
         .is_block = how->is_block,
         .may_finish_late = how->may_finish_late,
         .path = {.threads = how->path.threads, .no_graphs = how->path.no_graphs, .plain = how->path.plain},
     };
-    bool ok = true;
+    bool ok = (!queue->adjustments.failed && !queue->uses.failed) ||
+              lks_fault_set(fault, LKS_STATUS_NO_MEMORY, "no host memory for a drafter's penalties");
     for (uint32_t first = 0; ok && (step.n_rows > 0 || first < queue->n_outputs); first += step.n_outputs) {
         step.n_outputs = MIN(queue->n_outputs - first, queue->capacity.max_outputs);
         step.output_rows = queue->output_rows + first;
@@ -83,7 +106,8 @@ bool lks_draft_queue_run(lks_draft_queue *queue, lks_fault *fault) {
              deliver(queue, first, step.n_outputs, fault);
         step.n_rows = step.n_spans = 0;
     }
-    queue->n_rows = queue->n_spans = queue->n_outputs = 0;
+    queue->n_rows = queue->n_spans = queue->n_outputs = queue->first_adjustment = 0;
+    lks_buffer_truncate(&queue->adjustments, 0);
     return ok;
 }
 
@@ -94,5 +118,7 @@ void lks_draft_queue_free(lks_draft_queue *queue) {
     free(queue->samplers);
     free(queue->destinations);
     free(queue->samples);
+    lks_buffer_free(&queue->adjustments);
+    lks_buffer_free(&queue->uses);
     *queue = (lks_draft_queue){0};
 }

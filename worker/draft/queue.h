@@ -11,8 +11,7 @@ typedef struct {
     void *model;
     const float *logits; /* device memory, which the pass fills */
     bool is_block, may_finish_late;
-    const lks_adjustment *adjustments; /* for every output */
-    uint32_t n_adjustments;
+    uint32_t usable_vocab; /* ids from here on pad the drafter's vocabulary, and are never drafted */
     lks_kernel_path path;
 } lks_draft_pass;
 
@@ -33,7 +32,10 @@ typedef struct {
     lks_span *spans;
     lks_sampler *samplers;
     lks_draft_destination *destinations;
-    lks_sample *samples; /* [max_outputs] */
+    lks_sample *samples;       /* [max_outputs] */
+    lks_buffer adjustments;    /* lks_adjustment: of the outputs so far */
+    uint32_t first_adjustment; /* of the next output, which has all from there on */
+    lks_buffer uses;           /* lks_token_use */
 } lks_draft_queue;
 
 /* The caller frees the queue, after a failure too. */
@@ -43,6 +45,9 @@ bool lks_draft_queue_start(lks_draft_queue *queue, const lks_backend *backend, c
 bool lks_draft_queue_make_room(lks_draft_queue *queue, uint32_t n_rows, lks_fault *fault);
 /* There must be room. */
 void lks_draft_queue_add(lks_draft_queue *queue, const lks_draft_job *job, uint32_t position, uint32_t token);
+/* The outputs that follow get the job's penalties and biases, as they stand after its anchor and so many of
+ * its drafts. Make room first. */
+void lks_draft_queue_penalize(lks_draft_queue *queue, const lks_draft_job *job, uint32_t n_drafts);
 /* The row added last gives this draft of the job's, once it has run. */
 void lks_draft_queue_sample(lks_draft_queue *queue, const lks_draft_job *job, uint32_t draft,
                             lks_sampler sampler);

@@ -1,5 +1,4 @@
 /* A model with the target's vocabulary as a drafter. It takes a pass for each draft. */
-#include <math.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
@@ -8,8 +7,7 @@
 
 typedef struct {
     lks_model *model;
-    uint32_t vocab, context;
-    lks_buffer bans; /* lks_adjustment: the ids that pad its vocabulary past the target's */
+    uint32_t vocab, target_vocab, context;
 } small_model;
 
 static bool small_open(void **state, const lks_backend *backend, const lks_model *target,
@@ -22,6 +20,7 @@ static bool small_open(void **state, const lks_backend *backend, const lks_model
     const lks_model_info *own = lks_model_describe(self->model);
     const lks_limits *limits = lks_model_limits(self->model);
     self->vocab = own->vocab;
+    self->target_vocab = lks_model_describe(target)->vocab;
     self->context = own->context;
     *info = (lks_drafter_info){
         .facts = {.kind = LKS_DRAFTER_MODEL,
@@ -34,11 +33,7 @@ static bool small_open(void **state, const lks_backend *backend, const lks_model
         .max_cols = limits->max_cols,
         .files = lks_model_files(self->model),
     };
-    if (!lks_check_same_vocabulary(target, info->files, own->vocab, err))
-        return false;
-    for (uint32_t token = lks_model_describe(target)->vocab; token < own->vocab; token++)
-        lks_buffer_append(&self->bans, &(lks_adjustment){token, 1.0f, -INFINITY}, sizeof(lks_adjustment));
-    return !self->bans.failed || lks_fail(err, LKS_ENOMEM, "no memory to open %s", options->path);
+    return lks_check_same_vocabulary(target, info->files, own->vocab, err);
 }
 
 static uint64_t small_activation_bytes(const void *state, const lks_model_capacity *capacity) {
@@ -67,7 +62,7 @@ static bool add_row(const small_model *self, lks_draft_queue *queue, const lks_d
     return true;
 }
 
-/* With the target's noise and filters, a drafter that has the target's logits is right at any temperature. */
+/* It samples as the target does, so a drafter with the target's logits is right under any settings. */
 static bool add_guess(const small_model *self, lks_draft_queue *queue, const lks_draft_job *job,
                       uint32_t draft, lks_fault *fault) {
     const lks_sampling *sampling = &job->asked->sampling;
@@ -83,6 +78,7 @@ static bool add_guess(const small_model *self, lks_draft_queue *queue, const lks
         .min_p = sampling->min_p,
         .top_k = sampling->top_k,
     };
+    lks_draft_queue_penalize(queue, job, draft);
     lks_draft_queue_sample(queue, job, draft, sampler);
     return true;
 }
@@ -107,8 +103,7 @@ static bool small_propose(void *state, lks_draft_queue *queue, const lks_draft_s
         .pass = lks_model_pass,
         .model = self->model,
         .logits = lks_model_logits(self->model),
-        .adjustments = LKS_ITEMS(self->bans, lks_adjustment),
-        .n_adjustments = LKS_N_ITEMS(self->bans, lks_adjustment),
+        .usable_vocab = self->target_vocab,
         .path = step->path,
     };
     for (uint32_t draft = 0, most = lks_most_wanted(step); draft == 0 || draft < most; draft++) {
@@ -131,7 +126,6 @@ static void small_close(void *state) {
     if (!self)
         return;
     lks_model_close(self->model);
-    lks_buffer_free(&self->bans);
     free(self);
 }
 
