@@ -13,7 +13,6 @@ import statistics
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +20,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from bench.parts import TABLE_HEAD, Parts, limit_time, show
 from support import random_gguf
 from support.daemon import Argument, Daemon, Programs
 
@@ -69,10 +69,6 @@ def generate(
     return Stream(ids, times, cached)
 
 
-def show(what: str, result: str) -> None:
-    print(f"| {what} | {result} |", flush=True)
-
-
 def wait_until_pinned(daemon: Daemon) -> None:
     """Unpinned figures are worth more than none, so a timeout is only noted."""
     try:
@@ -82,7 +78,7 @@ def wait_until_pinned(daemon: Daemon) -> None:
         show("NOT ALL PINNED", f"{now['workers'][0]['pages_pinned']} of {now['arena']['pages']} pages")
 
 
-class Bench:
+class Bench(Parts):
     def __init__(self, args: argparse.Namespace, model: Path) -> None:
         self.programs, self.model = Programs(args.build_dir.resolve()), model
         self.worker: str = args.worker
@@ -90,14 +86,11 @@ class Bench:
         self.long: int = args.tokens // PAGE * PAGE
         self.short = self.long // 4
         self.random = random.Random(0)
-        self.failures = 0
         with self.serve_layout(self.worker) as daemon:
             daemon.wait_until_ready()
             status = daemon.status()
             self.facts = status["model"]
-            print(
-                f"{model.name} on {status['workers'][0]['device_name']}\n\n| what | result |\n| --- | --- |"
-            )
+            print(f"{model.name} on {status['workers'][0]['device_name']}\n\n{TABLE_HEAD}")
             self.layout_prompt = self.prompt(self.short)
             self.digests = None
             self.attempt("one worker", self.one_worker, daemon)
@@ -105,18 +98,10 @@ class Bench:
     def prompt(self, length: int) -> list[int]:
         return self.random.choices(range(self.facts["vocabulary"]), k=length)
 
-    def attempt(self, name: str, part: Callable[..., None], *args: Any) -> None:
-        try:
-            part(*args)
-        except Exception as error:
-            self.failures += 1
-            traceback.print_exc()
-            show(name, f"FAILED: {str(error)[:200]!r}")
-
     def serve(self, arena_pages: int | None = None) -> Daemon:
         """Its device holds one context, and its arena two and a half. It is still loading."""
         pages, page_bytes = (self.long + REPLY_ROOM) // PAGE, self.facts["kv_bytes_per_token"] * PAGE
-        flags: list[Argument] = ["--worker", self.worker, "--ctx", pages * PAGE]
+        flags: list[Argument] = ["--worker", self.worker, "--ctx", pages * PAGE, "--draft", "off"]
         flags += [
             "--kv-device-size",
             pages * page_bytes,
@@ -126,7 +111,7 @@ class Bench:
         return Daemon(self.programs, self.model, *flags, wait=False)
 
     def serve_layout(self, *workers: str) -> Daemon:
-        flags: list[Argument] = ["--ctx", self.short + REPLY_ROOM, "--parallel", 2]
+        flags: list[Argument] = ["--ctx", self.short + REPLY_ROOM, "--parallel", 2, "--draft", "off"]
         return Daemon(self.programs, self.model, *flags, *(f"--worker={w}" for w in workers), wait=False)
 
     def write_through(self) -> None:
@@ -261,16 +246,6 @@ class Bench:
                     daemon.wait_until_ready()
             for name, daemon in daemons.items():
                 self.attempt(name, self.layout, daemon, name, "CPU" in name)
-
-
-def limit_time(seconds: float) -> None:
-    """A stream that hangs is kept alive by its daemon, so no socket would time out."""
-
-    def give_up(*_: object) -> None:
-        raise RuntimeError(f"no end after {seconds} s")
-
-    signal.signal(signal.SIGALRM, give_up)
-    signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
 
 
 def main() -> None:

@@ -122,7 +122,8 @@ def describe_memory(daemon: Daemon, report: Any, on_gpu: int) -> str:
 
 def compare(name: str, works: list[Work], model: Path, args: argparse.Namespace) -> str:
     programs, idle_bytes = Programs(args.build_dir.resolve()), gpu_bytes(args.worker)
-    flags = ["--worker", args.worker, *(["--threads", str(args.threads)] if args.threads else [])]
+    flags = ["--worker", args.worker, "--draft", "off"]
+    flags += ["--threads", str(args.threads)] if args.threads else []
     with Daemon(programs, model, *flags) as daemon:
         reports = [our_report(programs, daemon, work, args.repeats) for work in works]
         memory = describe_memory(daemon, reports[-1], gpu_bytes(args.worker) - idle_bytes)

@@ -236,7 +236,8 @@ static void test_sweep_of_matmuls(void **state) {
     rig_open(&rig, (lks_limits){.max_rows = MOST, .max_cols = COLS});
     const float *x = rig_randoms(&rig, (size_t)MOST * COLS, 0, 2);
     for (size_t t = 0; t < COUNT(all_types); t++) {
-        problem task = {&rig, {make_weights(&rig, all_types[t], ROWS, COLS, RANDOM_CODES)}, .n_parts = 1};
+        problem task = {.rig = &rig};
+        task.parts[task.n_parts++] = make_weights(&rig, all_types[t], ROWS, COLS, RANDOM_CODES);
         rig.path.plain = true;
         const float *want = multiply(&task, x, MOST);
         rig.path.plain = false;

@@ -131,7 +131,7 @@ class TestRefusals:
     @pytest.mark.parametrize(
         ("write", "cause"),
         [
-            (lambda path: path, "No such file"),
+            (lambda path: path, "no such file"),
             (lambda path: path.write_bytes(b"GGUF" + bytes(9)) and path, "drafter"),
             (lambda path: write_gguf(path, replace(STRANGER, vocab=200)), "vocabulary"),
             (lambda path: write_drafter(path, replace(TARGET, hidden=64)), "64"),

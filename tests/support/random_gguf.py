@@ -42,6 +42,7 @@ SHAPES = {
     "8b-dflash": Shape(5, 4096, 12288, 32, 8, 128, 151936, tied=False, taps=(1, 9, 17, 25, 33)),
     "0.6b": Shape(28, 1024, 3072, 16, 8, 128, 151936, tied=True),
     "tiny": Shape(8, 256, 512, 4, 2, 128, 2048, tied=False),
+    "tiny-dflash": Shape(2, 256, 512, 4, 2, 128, 2048, tied=False, taps=(1, 5)),
 }
 FILE_TYPES = {"Q8_0": 7, "Q4_K_M": 15, "BF16": 32}
 DRAFT_BLOCK_SIZE, MASK_TOKEN = 16, 151669
@@ -184,7 +185,7 @@ def _metadata(size: str, file_type: str) -> dict[str, Any]:
         "vocab_size": shape.vocab,
     }
     if shape.taps:
-        metadata["tokenizer.ggml.mask_token_id"] = MASK_TOKEN
+        metadata["tokenizer.ggml.mask_token_id"] = min(MASK_TOKEN, shape.vocab - 1)
         keys["block_size"] = DRAFT_BLOCK_SIZE
         keys["target_layers"] = Typed("i", [layer + 1 for layer in shape.taps])
     return metadata | {f"{architecture}.{key}": value for key, value in keys.items()}
