@@ -23,7 +23,7 @@ typedef struct {
 /* The layers whose outputs a drafter reads. A row's features are those outputs side by side, each `hidden`
  * wide. */
 typedef struct {
-    uint32_t layers[LKS_MAX_TAPS], count;
+    uint32_t count, layers[LKS_MAX_TAPS];
 } lks_taps;
 
 typedef struct {

@@ -206,8 +206,6 @@ static bool read_config(const lks_source *source, variant kind, lks_llama_config
         read_config_json(&settings, kind, config);
     }
     config->context = lks_rope_context(&config->rope, config->context);
-    for (uint32_t i = 0; i < config->n_layers; i++) /* A window that hides nothing is none. */
-        config->windows[i] = config->windows[i] < config->context ? config->windows[i] : 0;
     return lks_settings_check(&settings, err);
 }
 
@@ -217,7 +215,11 @@ bool lks_llama_read_config(const lks_source *source, const char *architecture, l
     if (kind == N_VARIANTS)
         return lks_fail(err, LKS_EINTERNAL, "\"%s\" is not in the Llama family", architecture);
     config->architecture = variants[kind].name;
-    return read_config(source, kind, config, err);
+    if (!read_config(source, kind, config, err))
+        return false;
+    for (uint32_t i = 0; i < config->n_layers; i++) /* A window that hides nothing is none. */
+        config->windows[i] = config->windows[i] < config->context ? config->windows[i] : 0;
+    return true;
 }
 
 bool lks_llama_read_headless_config(const lks_source *source, const char *architecture,
