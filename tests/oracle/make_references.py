@@ -1,6 +1,7 @@
 """Remakes the committed reference logits with transformers in fp32. `tests/run --oracle` runs it."""
 
 import argparse
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -14,8 +15,8 @@ from numpy.typing import NDArray
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from oracle import cases
-from support import real_model, tiny_models
+from oracle import cases, dflash, draft_cases
+from support import real_model, tiny_drafters, tiny_models
 from support.gguf_writer import Tensor
 
 CONVERSATION = [
@@ -36,6 +37,13 @@ CONVERSATION = [
 ]
 # A fault must be this many times the loosest tolerance that applies to its case.
 FAULT_MARGIN = 10
+DRAFT_FAULTS = {
+    "a tap one layer early": dflash.Fault(tap_shift=-1),
+    "a tap one layer late": dflash.Fault(tap_shift=1),
+    "a causal mask": dflash.Fault(is_causal=True),
+    "a block one position late": dflash.Fault(block_shift=1),
+    "a kept row that is not read": dflash.Fault(unread_rows=1),
+}
 
 
 def load(folder: Path) -> Any:
@@ -86,6 +94,43 @@ def real_references(folder: Path) -> dict[str, NDArray[Any]]:
     return references
 
 
+def clear_greedy_text(target: Any, vocab: int) -> list[int]:
+    """A prompt and its greedy reply, without a tie so near that a worker could accept other drafts."""
+    for seed in itertools.count():
+        ids = tiny_models.token_ids(draft_cases.PROMPT_TOKENS, vocab, seed)
+        while len(ids) <= draft_cases.anchors(draft_cases.CYCLES)[-1]:
+            row = logits(target, ids)[-1]
+            if row.max() - np.sort(row)[-2] < 4 * cases.TENSOR_TOLERANCE * row.std():
+                break
+            ids.append(int(row.argmax()))
+        else:
+            break
+    return ids
+
+
+def draft_logits(drafter: dflash.Drafter, ids: list[int]) -> NDArray[np.float32]:
+    cycles = zip(draft_cases.anchors(draft_cases.CYCLES), draft_cases.CYCLES, strict=True)
+    with torch.no_grad():
+        return np.concatenate([drafter.logits(ids[: at + 1], cycle.wanted).numpy() for at, cycle in cycles])
+
+
+def draft_references(scratch: Path) -> dict[str, NDArray[Any]]:
+    references: dict[str, NDArray[Any]] = {}
+    for name, case in draft_cases.CASES.items():
+        target = load(tiny_models.write_folder(scratch / f"{name}-target", case.target))
+        folder = tiny_drafters.write_drafter(scratch / f"{name}-drafter", case.target, case.draft)
+        ids = clear_greedy_text(target, case.target.vocab)
+        reference = cases.sample(draft_logits(dflash.Drafter(folder, target), ids), draft_cases.SAMPLE)
+        references |= {f"{name}.ids": np.array(ids, np.int32), f"{name}.sample": reference}
+        for description, fault in DRAFT_FAULTS.items():
+            faulty = draft_logits(dflash.Drafter(folder, target, fault), ids)
+            error, _ = cases.errors(cases.sample(faulty, draft_cases.SAMPLE), reference)
+            print(f"{name}'s drafter: {description} gives an error of {error:.3f}")
+            if error < FAULT_MARGIN * cases.TENSOR_TOLERANCE:
+                sys.exit(f"{name}'s drafter: the tolerance would not catch {description}")
+    return references
+
+
 def save(path: Path, arrays: dict[str, Any]) -> None:
     np.savez_compressed(path, **arrays)
     print(f"wrote {path} ({path.stat().st_size} bytes)")
@@ -102,7 +147,9 @@ def main() -> None:
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         tiny = {name: tiny_reference(name, case, Path(scratch, name)) for name, case in cases.CASES.items()}
+        drafts = draft_references(Path(scratch))
     save(cases.TINY_REFERENCES, tiny)
+    save(draft_cases.REFERENCES, drafts)
     save(cases.REAL_REFERENCES, real_references(folder))
 
 

@@ -45,6 +45,7 @@ class DraftSpec:
     window: int = 0
     sliding_layers: tuple[int, ...] = ()  # those with the window
     types: tuple[str, ...] = ("F32",)  # dealt to the matrices in turn; a folder takes float types only
+    sharpness: float = 1.0  # scales the attention scores, so that single keys matter more
     seed: int = 100
 
 
@@ -87,6 +88,8 @@ def tensors(target: Spec, draft: DraftSpec, form: str = "folder") -> dict[str, T
     backbone = _backbone(target, draft)
     named = tiny_models.weights(backbone) if form == "folder" else tiny_models.gguf_tensors(backbone)
     own = {name.removeprefix("model."): t for name, t in named.items() if name not in _TARGET_TABLES}
+    if draft.sharpness != 1:
+        own |= {name: tiny_models.scaled(t, draft.sharpness) for name, t in own.items() if "q_norm" in name}
     joined = len(taps(target, draft)) * target.hidden
     fc, norm = _FEATURE_TENSORS[form]
     return {

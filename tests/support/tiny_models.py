@@ -124,6 +124,15 @@ def vector(spec: Spec, name: str, size: int) -> Tensor:
     return Tensor(kind, (size,), _float_bytes(kind, values))
 
 
+def scaled(tensor: Tensor, factor: float) -> Tensor:
+    """Takes float types only."""
+    if tensor.type == "BF16":
+        values = (np.frombuffer(tensor.data, np.uint16).astype(np.uint32) << 16).view(np.float32)
+    else:
+        values = np.frombuffer(tensor.data, np.float16 if tensor.type == "F16" else np.float32)
+    return Tensor(tensor.type, tensor.shape, _float_bytes(tensor.type, values.astype(np.float64) * factor))
+
+
 def _layout(spec: Spec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     """Each tensor's Hugging Face name, GGUF name and shape."""
     hidden, q, kv = spec.hidden, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim

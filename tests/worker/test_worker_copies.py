@@ -4,9 +4,9 @@ import random
 import time
 
 import pytest
-from worker_rig import Rig, WorkerError, wait_until
 
 from support.tiny_models import Spec, write_gguf
+from worker.worker_rig import Rig, WorkerError, wait_until
 
 # A page is no whole number of the system's, so neither are most runs of slots.
 SPEC = Spec(layers=3, kv_heads=1, head_dim=8)

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from worker_rig import Rig, WorkerError, wait_until
 
 from support.tiny_models import Spec, write_folder, write_gguf
+from worker.worker_rig import Rig, WorkerError, wait_until
 
 SPEC = Spec()
 PAGE_BYTES = 2 * 2 * 2 * 64 * 16 * 2

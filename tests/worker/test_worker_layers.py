@@ -9,9 +9,9 @@ import time
 from dataclasses import replace
 
 import pytest
-from worker_rig import PATIENCE_SECONDS, Rig, WorkerError
 
 from support.tiny_models import Spec, token_ids, write_gguf
+from worker.worker_rig import PATIENCE_SECONDS, Rig, WorkerError
 
 # Its layers differ in their windows, so a range that counted them from 0 would show.
 SPEC = Spec("qwen3", layers=3, window=20, first_window_layer=1)

@@ -20,6 +20,8 @@ from typing import Any
 import msgpack
 
 from support.daemon import Programs, assert_no_sanitizer_report
+from support.tiny_drafters import DraftSpec
+from support.tiny_models import Spec
 
 VERSION = 2
 KINDS = "FAILURE OPEN DEVICE MODEL LOAD READY STEP RESULT COPY COPIED PINNED HASHED QUIT".split()  # noqa: SIM905
@@ -65,6 +67,11 @@ def named(names: str, values: list[Any]) -> dict[str, Any]:
 
 def job_pages(position: int, n_rows: int, n_wanted: int = 0) -> int:
     return -(-(position + n_rows + (n_wanted + 1 if n_wanted else 0)) // 64)
+
+
+def page_bytes(*stacks: Spec | DraftSpec) -> int:
+    """Of a model and its drafter."""
+    return sum(stack.layers * 2 * stack.kv_heads * 64 * -(-stack.head_dim // 8) * 8 * 2 for stack in stacks)
 
 
 @dataclass
