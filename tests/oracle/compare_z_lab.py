@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from oracle import cases, draft_cases
-from oracle.make_references import load
+from oracle.make_references import load, quiet_transformers
 from support import tiny_drafters, tiny_models
 from support.daemon import Programs
 from worker.draft_cycles import cycle_jobs, draft_logits
@@ -93,6 +93,7 @@ def main() -> None:
     parser.add_argument("--build-dir", type=Path, default=Path(__file__).resolve().parents[2] / "build")
     args = parser.parse_args()
     z_lab = import_z_lab(args.checkout)
+    quiet_transformers()
     with tempfile.TemporaryDirectory() as scratch, Rig(Programs(args.build_dir), Path(scratch)) as rig:
         os.environ["XDG_RUNTIME_DIR"] = scratch  # for the worker's sockets
         agreements = [compare(z_lab, rig, Path(scratch), name) for name in draft_cases.CASES]

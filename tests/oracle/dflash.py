@@ -80,7 +80,7 @@ class Drafter:
         return self.linear(f"{name}.o_proj", mixed.flatten(1))
 
     def logits(self, ids: list[int], n_drafts: int) -> torch.Tensor:
-        """For the n_drafts positions after `ids`. The last id is the anchor, which the target has not read."""
+        """For the n_drafts positions after `ids`. The last is the anchor, which the target has not read."""
         *read, anchor = ids
         outputs = layer_outputs(self.target, read[: len(read) - self.fault.unread_rows])
         context = self.norm("hidden_norm", self.linear("fc", torch.cat([outputs[i] for i in self.taps()], 1)))

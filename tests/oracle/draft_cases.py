@@ -1,4 +1,4 @@
-"""The DFlash drafters whose logits are compared with oracle/dflash.py, and the cycles that they go through."""
+"""The DFlash drafters whose logits are compared with oracle/dflash.py, and the cycles that they run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

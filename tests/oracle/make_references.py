@@ -46,6 +46,12 @@ DRAFT_FAULTS = {
 }
 
 
+def quiet_transformers() -> None:
+    logging: Any = transformers.logging
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+
+
 def load(folder: Path) -> Any:
     auto: Any = transformers.AutoModelForCausalLM
     return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
@@ -142,9 +148,7 @@ def main() -> None:
     folder = parser.parse_args().real_model or real_model.cached()
     if not folder:
         sys.exit(f"the real model is missing: run `lockstep pull {real_model.NAME}`, or pass --real-model")
-    logging: Any = transformers.logging
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    quiet_transformers()
     with tempfile.TemporaryDirectory() as scratch:
         tiny = {name: tiny_reference(name, case, Path(scratch, name)) for name, case in cases.CASES.items()}
         drafts = draft_references(Path(scratch))
