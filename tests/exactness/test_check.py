@@ -23,6 +23,7 @@ from support.tiny_models import (
 LONG = 2100
 WIDTHS = [1, 2, 3, 4, 5, 15, 16, 17, 63, 64, 65, 127, 128, 129, 255, 256, 257]
 CROWDS = ["chunk 37 among 31 other requests", "long decoding among 31 other requests"]
+CONTROLLER = "the controller's widths"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 LLAMA3 = {
     "rope_type": "llama3",
@@ -61,6 +62,7 @@ def assert_all_paths_were_taken(report):
         "plain code": not worker["has_plain"],
         "reload through the arena": not worker["own_memory"],
         "from the arena": not worker["own_memory"],
+        CONTROLLER: report["paths"][CONTROLLER]["drafted"] == 0,  # It goes by timings.
     }
     assert report["exact"] and report["tokens"] == LONG
     assert named(report, "skipped") == {name for name, lacks in lacking.items() if lacks}
@@ -106,6 +108,7 @@ def test_the_real_model(lockstep, worker, real_model):
     report = check(lockstep, real_model, "--worker", worker, "--quant", "q8_0", *flags)
     assert report["exact"]
     assert {"chunk 17", "whole prompt", "decoding in a batch of 3"} <= named(report, "equal")
+    assert {"verifying 3 rows", "the daemon's drafter", CONTROLLER} <= named(report, "equal")
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,18 @@ HITS = {
 }
 CACHE = HITS | {"cold, with the cache on", "after preemption"}
 LAYOUTS = {"layer split", "layers=auto", "separate prefill and verify workers", "replicas"}
-PRIVATE = LAYOUTS | {"after its worker is killed", "from disk after a restart"}
+LAYOUTS |= {"the model as its own drafter"}
+PRIVATE = LAYOUTS | {
+    "after its worker is killed",
+    "the context's end inside a block",
+    "from disk after a restart",
+}
+DRAFTS = {
+    "accepting 0 to 15 drafts",
+    "verifying 33 rows",
+    "the daemon's drafter",
+    "warm, on a page that drafts filled",
+}
 QUICK = ["--json", "--tokens=300", "--parallel=4", "--threads=1"]
 
 
@@ -55,7 +66,7 @@ def test_every_stage_is_taken_from_any_layout(rig, tmp_path, workers):
     before = set(runtime.glob("lockstep/*"))
     flags = ["--kv-dir", tmp_path / "mine", "--kv-dir-size=1G", *(f"--worker={worker}" for worker in workers)]
     paths = check(rig, rig.model, *QUICK, *flags)
-    assert named(paths, "equal") >= CACHE | PRIVATE | {"from the arena"}
+    assert named(paths, "equal") >= CACHE | PRIVATE | DRAFTS | {"from the arena"}
     assert not (tmp_path / "mine").exists() and set(runtime.glob("lockstep/*")) == before
 
 

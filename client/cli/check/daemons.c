@@ -27,6 +27,26 @@ static bool replace_daemon(lks_prover *prover, const lks_options *flags, lks_err
     return lks_session_open(prover->session, flags, err);
 }
 
+/* ---- The context's end inside a block ---- */
+
+/* The replies fill the context, one through whole blocks and one through blocks that are mostly rejected. */
+bool lks_try_context_end(lks_prover *prover, lks_verdict *verdict, lks_error *err) {
+    lks_reference *replies = prover->replies;
+    uint32_t n_prompt = replies->n_rows > DRAFTED_TOKENS ? replies->n_rows - DRAFTED_TOKENS / 2 : 0;
+    lks_trial trials[] = {
+        {&replies[0],
+         {.n_prompt = n_prompt, .decodes = true, .last_row_only = true, .guess = {15, 2, {0, 2}}}},
+        {&replies[1], {.decodes = true, .last_row_only = true, .guess = {15, 1, {LKS_ALWAYS_RIGHT}}}},
+    };
+    lks_options flags;
+    if (!inherit_flags(prover, &flags, err))
+        return false;
+    lks_override_count(&flags, "ctx", replies->n_rows + 1);
+    return replace_daemon(prover, &flags, err) &&
+           lks_trials_run(&trials[0], 1, prover->session, &verdict->comparison, err) &&
+           lks_trials_run(&trials[1], 1, prover->session, &verdict->comparison, err);
+}
+
 /* ---- From disk after a restart ---- */
 
 static bool has_disk_ready(const lks_facts *facts) {
@@ -134,7 +154,7 @@ static bool check_workers(const lks_session *session, lks_verdict *verdict, lks_
     return true;
 }
 
-/* The first reply runs into the end of the context, and the drafter has to read a prompt for it. */
+/* The first reply takes the drafter itself to the end of the context, after a prompt that it has to read. */
 static bool run_drafter(lks_prover *prover, lks_reference *reference, lks_verdict *verdict, lks_error *err) {
     uint32_t n_prompt = reference->n_rows > DRAFTED_TOKENS ? reference->n_rows - DRAFTED_TOKENS / 2 : 0;
     lks_trial trials[] = {

@@ -33,7 +33,7 @@ static bool run(const attempt *a, lks_trial trial) {
     return run_all(a, &trial, 1);
 }
 
-/* For trials whose drafts or widths are the daemon's choice. */
+/* For trials whose drafts are the daemon's choice. */
 static bool run_for_any_drafts(const attempt *a, lks_trial trial) {
     uint64_t before = a->verdict->comparison.drafts.drafted;
     return run(a, trial) && (a->verdict->comparison.drafts.drafted > before ||
@@ -136,12 +136,19 @@ static bool try_crowd(const attempt *a) {
     return run_in_shared_steps(a, trials, LKS_CROWD);
 }
 
-/* Good guesses keep it drafting, and bad ones make it stop and try again. */
+/* Good guesses make it draft, and a stretch of bad ones makes it stop and start again. It never verifies
+ * guesses that are always wrong, so only the whole path must have drafts. */
 static bool try_controller(const attempt *a) {
-    lks_guess mixed = every_length, wrong = always_wrong;
-    mixed.width = wrong.width = LKS_AUTO_WIDTH;
-    return run_for_any_drafts(a, guessing(&a->prover->replies[1], mixed, PAGE)) &&
-           run_for_any_drafts(a, guessing(&a->prover->replies[0], wrong, PAGE));
+    static const lks_guess lapsing = {LKS_AUTO_WIDTH, 12, {60}};
+    lks_guess mixed = every_length;
+    mixed.width = LKS_AUTO_WIDTH;
+    lks_trial own = lks_own_drafter_trial(a->prover, false);
+    own.way.guess.width = LKS_AUTO_WIDTH;
+    return run(a, guessing(&a->prover->replies[0], lapsing, 0)) &&
+           run(a, guessing(&a->prover->replies[1], mixed, PAGE)) &&
+           (!a->prover->first.has_drafter || run(a, own)) &&
+           (a->verdict->comparison.drafts.drafted > 0 ||
+            lks_skip(a->verdict, "it found that no draft would pay"));
 }
 
 /* Rejected rows were written to the page and past its end before it filled. */

@@ -46,6 +46,7 @@ typedef enum {
     LKS_BY_PREEMPTION,
     /* The rest need private daemons. */
     LKS_BY_KILLING,
+    LKS_BY_CONTEXT_END,
     LKS_BY_RESTART,
     LKS_BY_SPLIT,
     LKS_BY_AUTO_SPLIT,

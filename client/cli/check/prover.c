@@ -181,6 +181,8 @@ static bool try_path(lks_prover *prover, const lks_path *path, lks_verdict *verd
         return lks_skip(verdict, "it needs a daemon of its own, not --connect");
     if (path->method == LKS_BY_KILLING)
         return lks_try_killing(prover, verdict, err);
+    if (path->method == LKS_BY_CONTEXT_END)
+        return lks_try_context_end(prover, verdict, err);
     if (path->method == LKS_BY_RESTART)
         return lks_try_restart(prover, verdict, err);
     if (path->method > LKS_BY_RESTART)
@@ -207,7 +209,7 @@ bool lks_prover_try(lks_prover *prover, const lks_path *path, lks_verdict *verdi
     const lks_draft_tally *missing = &verdict->comparison.missing_drafts;
     if (!try_path(prover, path, verdict, err))
         return false;
-    return (missing->drafted == 0 && missing->accepted == 0) ||
+    return *verdict->skipped.text || (missing->drafted == 0 && missing->accepted == 0) ||
            lks_skip(verdict,
                     "%" PRIu64 " fewer drafts were verified, and %" PRIu64 " fewer accepted, than planned",
                     missing->drafted, missing->accepted);

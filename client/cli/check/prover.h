@@ -49,6 +49,7 @@ lks_trial lks_own_drafter_trial(lks_prover *prover, bool sampled);
 /* kill.c */
 bool lks_try_killing(lks_prover *prover, lks_verdict *verdict, lks_error *err);
 /* daemons.c */
+bool lks_try_context_end(lks_prover *prover, lks_verdict *verdict, lks_error *err);
 bool lks_try_restart(lks_prover *prover, lks_verdict *verdict, lks_error *err);
 bool lks_try_layout(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err);
 

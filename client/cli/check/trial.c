@@ -71,7 +71,8 @@ static bool check_shape(const lks_trial *trial, const json_t *result, lks_error 
     size_t rows = json_array_size(json_object_get(result, "digests"));
     size_t tokens = json_array_size(json_object_get(result, "tokens"));
     uint32_t wanted = end_row(trial) - first_row(trial);
-    return (rows == wanted && tokens == generated_length(trial)) ||
+    /* Where a token ends the reply, another length is a difference, which compare() finds. */
+    return trial->way.stops || (rows == wanted && tokens == generated_length(trial)) ||
            lks_fail(err, LKS_EINTERNAL, "the daemon returned %zu rows and %zu tokens, not %u and %u", rows,
                     tokens, wanted, generated_length(trial));
 }
@@ -159,6 +160,10 @@ static void compare(const lks_trial *trial, const json_t *result, lks_comparison
         comparison->culprit = reference;
         comparison->position = row;
         comparison->in_sampling = same_logits;
+    }
+    if (!comparison->culprit && json_array_size(digests) > end_row(trial) - first_row(trial)) {
+        comparison->culprit = reference; /* It ran past its stop token. */
+        comparison->position = end_row(trial);
     }
 }
 
