@@ -153,13 +153,17 @@ static bool place_words(lks_options *options, const word_list *words, lks_error 
     return lks_fail(err, LKS_EINVAL, "unexpected argument '%s'%s", words->items[used], hint);
 }
 
-/* A running daemon has its own settings, but `logits` can choose its path for one request. */
+/* A running daemon has its own settings, but for one request `logits` can choose its path, and `run` how much
+ * is drafted. */
 static bool works_with_connect(const lks_options *options, const lks_flag *flag) {
     size_t field = flag->offset;
     bool is_path = field == offsetof(lks_options, chunk) || field == offsetof(lks_options, threads) ||
                    field == offsetof(lks_options, graphs);
+    bool is_width = field == offsetof(lks_options, draft_width) ||
+                    (field == offsetof(lks_options, draft) && lks_drafts_are_off(options));
     return !belongs(flag, LKS_COMMAND_DAEMON) || field == offsetof(lks_options, api_key) ||
-           (is_path && options->command == LKS_COMMAND_LOGITS);
+           (is_path && options->command == LKS_COMMAND_LOGITS) ||
+           (is_width && options->command == LKS_COMMAND_RUN);
 }
 
 static bool check_together(const lks_options *options, lks_error *err) {
@@ -169,13 +173,16 @@ static bool check_together(const lks_options *options, lks_error *err) {
         if (!belongs(flag, options->command))
             return refuse_flag(options, flag->name, err);
         if (options->connect && !works_with_connect(options, flag))
-            return lks_fail(err, LKS_EINVAL, "--%s cannot be used with --connect", flag->name);
+            return lks_fail(err, LKS_EINVAL, "--%s cannot be used with --connect%s", flag->name,
+                            flag->offset == offsetof(lks_options, draft)
+                                ? ": a daemon keeps the drafter that it started with"
+                                : "");
     }
     if (options->host && options->port < 0)
         return lks_fail(err, LKS_EINVAL, "--host needs --port");
     if (options->kv_dir_size && !options->kv_dir)
         return lks_fail(err, LKS_EINVAL, "--kv-dir-size needs --kv-dir");
-    if (options->draft_width && options->draft && strcmp(options->draft, "off") == 0)
+    if (options->draft_width && lks_drafts_are_off(options))
         return lks_fail(err, LKS_EINVAL, "--draft-width needs a drafter, and --draft is off");
     if (options->is_private && !options->socket)
         return lks_fail(err, LKS_EINVAL, "--private needs --socket");
@@ -224,6 +231,9 @@ void lks_options_print_help(lks_command command, FILE *stream) {
         fputs("\nMODEL is owner/name[:quant] on the Hugging Face hub.\n", stream);
     else if (command == LKS_COMMAND_NONE || (row->takes_model && command != LKS_COMMAND_DAEMON))
         fputs("\nMODEL is a GGUF file, a Hugging Face folder, or owner/name[:quant] on the hub.\n", stream);
+    if (command == LKS_COMMAND_RUN || command == LKS_COMMAND_SERVE || command == LKS_COMMAND_CHECK ||
+        command == LKS_COMMAND_BENCH)
+        fputs("So is the PATH of --draft. Drafts change the speed, and never the answer.\n", stream);
     if (command == LKS_COMMAND_NONE)
         fputs("`lockstep COMMAND --help` lists a command's flags.\n", stream);
 }

@@ -119,10 +119,14 @@ bool lks_options_given(const lks_options *options, const char *name);
 /* Whether a command that starts a private daemon passes this flag on to it. */
 bool lks_is_engine_flag(const char *name);
 
+static inline bool lks_drafts_are_off(const lks_options *options) {
+    return options->draft && strcmp(options->draft, "off") == 0;
+}
+
 /* The files that --draft names, or NULL. A file called ngram or off is ./ngram or ./off. */
 static inline const char *lks_drafter_path(const lks_options *options) {
     const char *draft = options->draft;
-    return draft && strcmp(draft, "ngram") != 0 && strcmp(draft, "off") != 0 ? draft : NULL;
+    return draft && strcmp(draft, "ngram") != 0 && !lks_drafts_are_off(options) ? draft : NULL;
 }
 
 void lks_options_print_help(lks_command command, FILE *stream);

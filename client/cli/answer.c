@@ -27,11 +27,20 @@ static bool set_integer(json_t *body, const char *key, int64_t value, lks_error 
     return value < 0 || lks_json_set(body, key, json_integer(value), err);
 }
 
+/* In the request, so that it also holds for a running daemon. */
+static bool set_draft_width(json_t *body, const lks_options *options, lks_error *err) {
+    if (options->draft_width > 0 || lks_drafts_are_off(options))
+        return set_integer(body, "draft_width", options->draft_width, err);
+    return !lks_options_given(options, "draft-width") ||
+           lks_json_set(body, "draft_width", json_string("auto"), err);
+}
+
 bool lks_answer_prepare(json_t *body, const lks_options *options, lks_error *err) {
     return set_real(body, "temperature", options->temperature, err) &&
            set_real(body, "top_p", options->top_p, err) && set_real(body, "min_p", options->min_p, err) &&
            set_integer(body, "top_k", options->top_k, err) && set_integer(body, "seed", options->seed, err) &&
            set_integer(body, "max_tokens", options->max_tokens ? options->max_tokens : INT32_MAX, err) &&
+           set_draft_width(body, options, err) &&
            (!lks_options_given(options, "think") ||
             lks_json_set(body, "chat_template_kwargs", json_pack("{sb}", "enable_thinking", options->think),
                          err)) &&
@@ -71,6 +80,15 @@ static bool print_event(void *context, const struct lockstep_event *event, lks_e
     return lks_flush_output(err);
 }
 
+static void report_speed(const answer *a) {
+    char drafts[80] = "nothing was drafted";
+    if (a->drafts.drafted > 0)
+        snprintf(drafts, sizeof drafts, "%" PRIu64 " of %" PRIu64 " drafts accepted", a->drafts.accepted,
+                 a->drafts.drafted);
+    lks_log(LKS_LOG_INFO, "%" PRIu64 " tokens at %.1f a second; %s", a->tokens,
+            (double)(a->tokens - 1) / (a->ended - a->began), drafts);
+}
+
 bool lks_answer_stream(lks_session *session, const char *route, json_t *body, lks_buffer *text,
                        lks_error *err) {
     answer a = {.text = text, .to_terminal = isatty(STDOUT_FILENO)};
@@ -79,9 +97,7 @@ bool lks_answer_stream(lks_session *session, const char *route, json_t *body, lk
         putchar('\n');
     fflush(stdout);
     if (ok && session->reports_speed && a.ended > a.began)
-        lks_log(LKS_LOG_INFO,
-                "%" PRIu64 " tokens at %.1f a second; %" PRIu64 " of %" PRIu64 " drafts accepted", a.tokens,
-                (double)(a.tokens - 1) / (a.ended - a.began), a.drafts.accepted, a.drafts.drafted);
+        report_speed(&a);
     if (ok && a.was_cut && a.tokens == lks_json_count(body, "max_tokens"))
         lks_log(LKS_LOG_INFO, "the answer was cut short by --max-tokens %" PRIu64, a.tokens);
     else if (ok && a.was_cut)

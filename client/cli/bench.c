@@ -55,8 +55,7 @@ static bool measure_prefill(bench *b, uint32_t tokens, lks_error *err) {
            end_line(b, err);
 }
 
-/* Sets into[key], unless the daemon did not draft as it was asked to. `decoding` has the plain step's time.
- */
+/* Sets into[key], unless the daemon did not draft as it was asked to. `decoding` is the plain figure. */
 static bool measure_drafting(bench *b, const json_t *decoding, lks_drafting drafting, json_t *into,
                              const char *key, lks_error *err) {
     uint32_t depth = (uint32_t)lks_json_count(decoding, "depth"), tokens = b->options->decode_tokens;

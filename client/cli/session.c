@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "client/cli/signals.h"
 #include "client/hub/hub.h"
@@ -17,6 +18,10 @@ static bool resolve_drafter(lks_options *options, char **path, lks_error *err) {
     }
     if (!lks_drafter_path(options))
         return true;
+    if (!strpbrk(options->draft, "/.") && access(options->draft, F_OK) != 0)
+        return lks_fail(err, LKS_EINVAL,
+                        "--draft takes ngram, off, a path or owner/name on the hub, not '%s'",
+                        options->draft);
     if (!lks_hub_resolve(options->draft, stderr, path, err))
         return lks_fail(err, err->code, "--draft: %s", err->text);
     options->draft = *path;

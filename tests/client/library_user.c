@@ -32,6 +32,7 @@ typedef struct {
     size_t n_ids, text_size, stop_after;
     char reason[16];
     bool has_usage;
+    long accepted_drafts;
     lockstep_code code;
 } heard;
 
@@ -48,6 +49,9 @@ static bool hear(void *context, const lockstep_event *event) {
     if (lockstep_event_finish_reason(event))
         snprintf(h->reason, sizeof h->reason, "%s", lockstep_event_finish_reason(event));
     h->has_usage = strstr(lockstep_event_json(event), "\"completion_tokens\"") != NULL;
+    const char *accepted = strstr(lockstep_event_json(event), "\"accepted_prediction_tokens\":");
+    if (accepted)
+        h->accepted_drafts = strtol(strchr(accepted, ':') + 1, NULL, 10);
     return !h->stop_after || h->n_ids < h->stop_after;
 }
 
@@ -113,6 +117,19 @@ static void test_greedy_tokens_are_the_best_of_the_logits(void **state) {
     assert_memory_equal(best.ids + 3, answer.ids, TOKENS * sizeof *all);
     assert_int_equal(lockstep_logits(client, request, take_best, &stopped), LOCKSTEP_CANCELLED);
     assert_int_equal(stopped.n_ids, 2);
+    lockstep_request_free(request);
+}
+
+static void test_drafts_need_no_function_of_their_own(void **state) {
+    (void)state;
+    heard plain = {0}, drafted = {0};
+    complete(&plain);
+    lockstep_request *request = greedy_request();
+    assert_ok(lockstep_request_set_ids(request, "draft_tokens", plain.ids, TOKENS));
+    assert_ok(lockstep_request_set_integer(request, "draft_width", 3));
+    assert_ok(lockstep_complete(client, request, hear, &drafted));
+    assert_memory_equal(drafted.ids, plain.ids, TOKENS * sizeof *plain.ids);
+    assert_true(drafted.accepted_drafts >= TOKENS / 2);
     lockstep_request_free(request);
 }
 
@@ -271,6 +288,7 @@ int main(int argc, char **argv) {
     daemon_path = argv[2];
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_greedy_tokens_are_the_best_of_the_logits),
+        cmocka_unit_test(test_drafts_need_no_function_of_their_own),
         cmocka_unit_test(test_threads_share_a_client),
         cmocka_unit_test(test_chat),
         cmocka_unit_test(test_cancellation),

@@ -53,7 +53,7 @@ def test_the_table_and_no_figure_for_rows_that_were_not_one_step(lockstep, chat_
         "bench", chat_model, "--repeats=1", "--decode-tokens=8", "--prompt-tokens=20", "--chunk=4"
     )
     assert "prefill, 20 tokens" in done.stdout and "decode, 1 stream at depth 0" in done.stdout
-    assert "16 rows" not in done.stdout and "did not run as one step" in done.stderr
+    assert "16 rows" not in done.stdout and "no room for the drafts" in done.stderr
 
 
 @pytest.mark.parametrize(

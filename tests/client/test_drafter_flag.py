@@ -10,8 +10,8 @@ from hub.hub_user import User, contents
 from support.tiny_drafters import write_drafter
 from support.tiny_models import Spec
 
-SHORT = ("Hi", "--max-tokens=9", "--temperature=0", "--worker=cpu")
-REPORT = r"lockstep: 9 tokens at [\d.]+ a second; (\d+) of (\d+) drafts accepted"
+SHORT = ("Hi", "--max-tokens=7", "--temperature=0", "--worker=cpu")
+REPORT = r"lockstep: 7 tokens at [\d.]+ a second; (?:(\d+) of (\d+) drafts accepted|nothing was drafted)"
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def test_a_relative_path_changes_no_answer_and_is_reported(lockstep, chat_model)
     flags = ["--draft", chat_model.name, "--draft-width=3"]
     drafted = lockstep("run", chat_model, *SHORT, *flags, cwd=chat_model.parent)
     assert drafted.stdout == plain.stdout and "drafts" not in plain.stderr
-    assert re.search(REPORT, drafted.stderr).groups() == ("6", "6")
+    assert re.search(REPORT, drafted.stderr).groups() == ("4", "4")
 
 
 def test_a_drafter_is_pulled_once_and_listed(programs, serve, chat_model, drafter, tmp_path):
@@ -46,6 +46,49 @@ def test_a_drafter_is_pulled_once_and_listed(programs, serve, chat_model, drafte
 def test_a_missing_drafter_is_one_line(lockstep, chat_model, command):
     done = lockstep(command, chat_model, "--draft=./none.gguf", input="Hi", status=1)
     assert done.stderr == "lockstep: error: --draft: ./none.gguf: no such file or folder\n"
+
+
+def test_a_word_that_is_no_drafter_gets_the_choices(lockstep, chat_model):
+    done = lockstep("run", chat_model, "Hi", "--draft=none", status=1)
+    assert "--draft takes ngram, off, a path or owner/name on the hub, not 'none'" in done.stderr
+
+
+@pytest.mark.parametrize("word", ["ngram", "off"])
+def test_the_keywords_are_neither_paths_nor_hub_names(programs, lockstep, chat_model, tmp_path, word):
+    (tmp_path / word).write_text("not a drafter")
+    with mock_hub.running() as hub:
+        env = User(programs.lockstep, hub, tmp_path).env()
+        done = lockstep("run", chat_model, *SHORT, "--draft", word, cwd=tmp_path, env=env)
+        assert re.search(REPORT, done.stderr) and not hub.requests
+    done = lockstep("run", chat_model, *SHORT, f"--draft=./{word}", cwd=tmp_path, status=1)
+    assert f"/{word}" in done.stderr
+
+
+def test_a_running_daemon_keeps_its_drafter(lockstep, serve, chat_model, drafter):
+    daemon = serve(chat_model, "--worker=cpu", "--draft", chat_model, "--draft-width=3")
+    ask = ["run", "--connect", daemon.socket, *SHORT[:-1]]
+    assert "keeps the drafter" in lockstep(*ask, "--draft", drafter, status=2).stderr
+    own = lockstep("run", chat_model, *SHORT, "--draft", drafter, "--draft-width=2")
+    assert int(re.search(REPORT, own.stderr)[2]) > 0 and daemon.status()["generated_tokens"] == 0
+    for flag, count in ("--draft=off", None), ("--draft-width=1", "3"), ("--draft-width=7", "5"):
+        done = lockstep(*ask, flag)
+        assert done.stdout == own.stdout and re.search(REPORT, done.stderr).groups() == (count, count)
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "line"),
+    [
+        ("check", ["--tokens=20", "--parallel=2"], "equal +the drafter on its own worker"),
+        ("bench", ["--repeats=1", "--prompt-tokens=0", "--decode-tokens=8"], "draft and verify 16 rows"),
+    ],
+    ids=["check", "bench"],
+)
+def test_other_commands_pull_it_too(programs, chat_model, drafter, tmp_path, command, flags, line):
+    with mock_hub.running() as hub:
+        hub.publish("lab/tiny-dflash", contents(drafter))
+        user = User(programs.lockstep, hub, tmp_path)
+        done = user.run(command, str(chat_model), "--worker=cpu", "--draft=lab/tiny-dflash", *flags)
+        assert re.search(line, done.stdout) and len(hub.downloads("model.safetensors")) == 1
 
 
 def test_commands_that_generate_nothing_ignore_it(lockstep, chat_model, tmp_path):

@@ -195,6 +195,8 @@ static void test_wrong_usage_names_the_cause(void **state) {
         {{"serve", "m", "--host", "::1"}, "--host needs --port"},
         {{"logits", "m", "--ids", "i"}, "--out"},
         {{"run", "--connect", "s", "--ctx", "64"}, "--ctx cannot be used with --connect"},
+        {{"run", "--connect", "s", "--draft", "ngram"}, "keeps the drafter that it started with"},
+        {{"bench", "--connect", "s", "--draft", "off"}, "--draft cannot be used with --connect"},
         {{"check", "m", "--connect", "s"}, "in place of the model"},
         {{"status", "--socket", "a", "--connect", "b"}, "--socket"},
     };
