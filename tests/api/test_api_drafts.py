@@ -80,6 +80,8 @@ def test_chat_adds_up_its_choices_and_status_its_requests(daemon, model):
     grown = {"drafted": 4, "accepted": 2, "cycles": 2}
     totals = {name: before[name] + count for name, count in grown.items()}
     assert daemon.status()["draft"] == {"kind": "off", "name": None, "most": 0, "width": "auto", **totals}
+    *_, last = daemon.stream(CHAT, body | {"stream_options": {"include_usage": True}})
+    assert pop_counts(last) == (2, 2) and last["usage"] == reply["usage"]
 
 
 def test_logits_draft_only_when_asked(serve, model):

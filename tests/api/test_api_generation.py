@@ -9,6 +9,9 @@ from support.daemon import Daemon
 COMPLETIONS, CHAT, LOGITS = "/v1/completions", "/v1/chat/completions", "/lockstep/logits"
 SPEC = tiny_models.Spec(context=64)
 NOTHING_CACHED = {"prompt_tokens_details": {"cached_tokens": 0}}
+NOTHING_DRAFTED = {
+    "completion_tokens_details": {"accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0}
+}
 PROMPT = [5, 6, 7]
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -45,7 +48,7 @@ def test_models(daemon):
 
 def test_a_model_without_a_tokenizer_speaks_ids(daemon):
     request = {"prompt": PROMPT, "temperature": 0, "model": "any", "unknown": {"field": 2**70}, "stop": None}
-    reply = daemon.call(COMPLETIONS, request)
+    reply = daemon.call(COMPLETIONS, request | {"draft_width": 0})
     (choice,) = reply["choices"]
     assert (reply["object"], reply["model"]) == ("text_completion", 'a "name"')
     assert (choice["text"], choice["finish_reason"], choice["logprobs"]) == ("", "length", None)
@@ -54,6 +57,7 @@ def test_a_model_without_a_tokenizer_speaks_ids(daemon):
         "completion_tokens": 16,
         "total_tokens": 19,
         **NOTHING_CACHED,
+        **NOTHING_DRAFTED,
     }
     streamed = [chunk["choices"][0]["token_ids"] for chunk in daemon.stream(COMPLETIONS, request)]
     assert streamed == [[token] for token in choice["token_ids"]]
@@ -99,7 +103,7 @@ def test_echo_scores_the_prompt(daemon):
 
 def test_lists_of_prompts_and_choices(daemon):
     prompts, fields = [PROMPT, [9]], {"n": 3, "seed": -7, "max_tokens": 8}
-    reply = daemon.call(COMPLETIONS, {"prompt": prompts, **fields})
+    reply = daemon.call(COMPLETIONS, {"prompt": prompts, "draft_width": 0, **fields})
     choices = [choice["token_ids"] for choice in reply["choices"]]
     assert [choice["index"] for choice in reply["choices"]] == list(range(6))
     assert reply["usage"] == {
@@ -107,6 +111,7 @@ def test_lists_of_prompts_and_choices(daemon):
         "completion_tokens": 48,
         "total_tokens": 52,
         **NOTHING_CACHED,
+        **NOTHING_DRAFTED,
     }
     assert len({tuple(tokens) for tokens in choices}) == 6
     assert choices[3] == generate(daemon, prompt=[9], seed=-7, max_tokens=8)
@@ -174,13 +179,9 @@ def test_digests_follow_the_rows(daemon):
     assert (whole["first_row"], len(set(whole["digests"]))) == (0, 24)
     assert whole["tokens"] == generate(daemon, prompt=ids, max_tokens=5, seed=5)
     assert by_token == whole
-    assert tail == {
-        "tokens": whole["tokens"],
-        "first_row": 19,
-        "cached_tokens": 0,
-        "digests": whole["digests"][19:],
-    }
-    assert prompt == {"tokens": [], "first_row": 0, "cached_tokens": 0, "digests": whole["digests"][:20]}
+    counts = {"cached_tokens": 0, "accepted": 0, "rejected": 0, "cycles": 0}
+    assert tail == {"tokens": whole["tokens"], "first_row": 19, "digests": whole["digests"][19:], **counts}
+    assert prompt == {"tokens": [], "first_row": 0, "digests": whole["digests"][:20], **counts}
     assert nothing["tokens"] == nothing["digests"] == []
     assert np.array_equal(logits(daemon, **sampled), logits(daemon, ids + whole["tokens"][:-1]))
     assert logits(daemon, ids, prompt_rows=False).shape == (0, SPEC.vocab)
