@@ -77,6 +77,20 @@ def check_through(lockstep, daemon, *, before=None, after=None, status=0):
         return check(lockstep, "--connect", socket, "--tokens=140", status=status)
 
 
+def test_thresholds_wider_than_a_block_take_several_requests(lockstep, honest):
+    def status():
+        reply = honest.status()
+        reply["workers"][0]["thresholds"] = [8, 48, 64, 128]
+        return reply
+
+    with mock_daemon(lambda route, body: json_reply(honest.call(route, body)), status=status) as socket:
+        paths = check(lockstep, "--connect", socket, "--tokens=60")
+    for rows in 8, 9, 48, 49, 64, 65, 128, 129:
+        path = paths[f"verifying {rows} rows"]
+        requests = -(-rows // 32)
+        assert (path["result"], path["steps"], path["drafted"]) == ("equal", 3, 2 * (rows - requests))
+
+
 def test_a_wrong_row_in_a_block_shows_on_the_paths_with_drafts_and_no_others(lockstep, honest):
     def spoil(_, result):
         if result["cycles"] > 0:

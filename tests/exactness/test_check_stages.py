@@ -9,6 +9,7 @@ import pytest
 from engine.engine_rig import open_rig
 from support.daemon import run_program
 from support.mock_daemon import json_reply, mock_daemon
+from support.tiny_drafters import write_drafter
 from support.tiny_models import Spec, write_gguf
 
 HITS = {
@@ -68,6 +69,13 @@ def test_every_stage_is_taken_from_any_layout(rig, tmp_path, workers):
     paths = check(rig, rig.model, *QUICK, *flags)
     assert named(paths, "equal") >= CACHE | PRIVATE | DRAFTS | {"from the arena"}
     assert not (tmp_path / "mine").exists() and set(runtime.glob("lockstep/*")) == before
+
+
+def test_a_drafter_goes_through_every_stage(rig, tmp_path):
+    drafter = write_drafter(tmp_path / "drafter", Spec(vocab=2048))
+    paths = check(rig, rig.model, *QUICK, "--worker=cuda:0", "--draft", drafter)
+    stages = (CACHE | PRIVATE | DRAFTS) - {"the model as its own drafter"}
+    assert named(paths, "equal") >= stages | {"from the arena", "the drafter on its own worker"}
 
 
 def test_unlike_arithmetics_are_checked_only_in_their_own_layout(rig):
