@@ -68,8 +68,8 @@ static void print_draft(const json_t *draft) {
         printf(", width %" PRIu64, lks_json_count(draft, "width"));
     else if (strcmp(kind.text, "off") != 0)
         printf(", width auto up to %" PRIu64, lks_json_count(draft, "most"));
-    printf("; %" PRIu64 " of %" PRIu64 " accepted in %" PRIu64 " cycles", accepted,
-           lks_json_count(draft, "drafted"), cycles);
+    printf("; %" PRIu64 " of %" PRIu64 " accepted in %" PRIu64 " cycle%s", accepted,
+           lks_json_count(draft, "drafted"), cycles, cycles == 1 ? "" : "s");
     if (cycles > 0)
         printf(", %.2f tokens a cycle", 1 + (double)accepted / (double)cycles);
     putchar('\n');
