@@ -1,17 +1,19 @@
 #include "daemon/kv/eviction.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define PROVEN LKS_WORTHS
 #define SHORT_ONES_SHARE 16   /* they keep one part in this many */
 #define CONVERSATION_PAGES 16 /* a sequence this long that comes back is no side request */
-#define GHOSTS_PER_SLOT 4
+#define GHOSTS_PER_SLOT 4     /* which form a bucket */
+#define FIRST_RETURN_GAIN 2
 
 bool lks_eviction_open(lks_eviction *eviction, lks_slot *slots, uint32_t n_slots) {
-    *eviction = (lks_eviction){.slots = slots, .n_ghosts = (size_t)n_slots * GHOSTS_PER_SLOT};
+    *eviction = (lks_eviction){.slots = slots, .n_buckets = n_slots};
     for (size_t i = 0; i < LKS_COUNT(eviction->lists); i++)
         eviction->lists[i] = (lks_slot_list){LKS_NO_SLOT, LKS_NO_SLOT, 0};
-    eviction->ghosts = calloc(eviction->n_ghosts, sizeof *eviction->ghosts);
+    eviction->ghosts = calloc(eviction->n_buckets * GHOSTS_PER_SLOT, sizeof *eviction->ghosts);
     return eviction->ghosts != NULL;
 }
 
@@ -57,8 +59,22 @@ static uint32_t oldest_unpinned(const lks_eviction *eviction, uint32_t n_lists, 
     return oldest;
 }
 
-static uint64_t *ghost_of(const lks_eviction *eviction, lks_digest key) {
-    return &eviction->ghosts[key.high % eviction->n_ghosts];
+/* The key's ghost in its bucket, or else the oldest there, which is the last. */
+static uint64_t *ghost_of(const lks_eviction *eviction, lks_digest key, uint64_t **bucket) {
+    uint64_t *ghost = *bucket = eviction->ghosts + key.high % eviction->n_buckets * GHOSTS_PER_SLOT;
+    while (ghost < *bucket + GHOSTS_PER_SLOT - 1 && *ghost / LKS_WORTHS != key.low / LKS_WORTHS)
+        ghost++;
+    return ghost;
+}
+
+/* A page that returns after its eviction shows that the share was too small for it. Without a gain in worth,
+ * long conversations that have ended would keep their room for ever. With a large one, side requests would
+ * flush a live conversation just by coming twice. */
+static void leave_ghost(lks_eviction *eviction, const lks_slot *slot) {
+    uint64_t *bucket, *ghost = ghost_of(eviction, slot->key, &bucket);
+    uint32_t worth = slot->worth + (slot->has_returned ? 1 : FIRST_RETURN_GAIN);
+    memmove(bucket + 1, bucket, (size_t)(ghost - bucket) * sizeof *bucket);
+    *bucket = slot->key.low / LKS_WORTHS * LKS_WORTHS + (worth < LKS_WORTHS ? worth : LKS_WORTHS - 1);
 }
 
 uint32_t lks_eviction_choose(lks_eviction *eviction, uint32_t pool_slots) {
@@ -69,8 +85,7 @@ uint32_t lks_eviction_choose(lks_eviction *eviction, uint32_t pool_slots) {
             break;
         victim = lesser;
     }
-    lks_digest key = eviction->slots[victim].key;
-    *ghost_of(eviction, key) = key.low;
+    leave_ghost(eviction, &eviction->slots[victim]);
     return victim;
 }
 
@@ -87,10 +102,12 @@ void lks_eviction_rate(lks_slot *slot, uint32_t depth, uint32_t n_found, uint32_
     slot->is_proven |= depth < n_found && n_pages >= CONVERSATION_PAGES;
 }
 
-/* A page that returns after its eviction shows that the share was too small for it. Without that, long
- * conversations that have ended would keep their room for ever. */
 void lks_eviction_welcome(const lks_eviction *eviction, lks_slot *slot, const lks_slot *predecessor) {
-    slot->is_proven |= *ghost_of(eviction, slot->key) == slot->key.low;
+    uint64_t *bucket, ghost = *ghost_of(eviction, slot->key, &bucket);
+    if (ghost / LKS_WORTHS == slot->key.low / LKS_WORTHS) {
+        raise_worth(slot, (uint8_t)(ghost % LKS_WORTHS));
+        slot->has_returned = true;
+    }
     if (predecessor) {
         raise_worth(slot, predecessor->worth);
         slot->is_proven |= predecessor->is_proven;

@@ -16,8 +16,8 @@ typedef struct {
     lks_slot *slots;
     lks_slot_list lists[LKS_WORTHS + 1]; /* by worth, and then the proven */
     uint64_t clock;
-    uint64_t *ghosts; /* a part of the keys that were evicted lately */
-    size_t n_ghosts;
+    uint64_t *ghosts; /* of pages evicted lately: a part of the key, and below it the worth on a return */
+    size_t n_buckets;
 } lks_eviction;
 
 /* slots is borrowed. False if memory ran out. */

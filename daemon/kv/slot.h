@@ -13,6 +13,7 @@ typedef struct {
     lks_segments filling; /* those that a copy or a read is bringing */
     uint32_t depth;       /* the page's index in its sequence */
     bool is_private;      /* it may not go to disk */
+    bool has_met_disk;    /* in a mirror: since its last use, the disk has had the page or been offered it */
 
     /* The pool keeps these. */
     bool has_key;
@@ -22,8 +23,9 @@ typedef struct {
     uint32_t next_in_bucket;
 
     /* Eviction keeps these. */
-    uint8_t worth;  /* log2 of the pages that would be lost with it */
-    bool is_proven; /* it has shown that it is needed again, so it never gives way early */
+    uint8_t worth;     /* log2 of the pages that would be lost with it, and more after each return */
+    bool has_returned; /* soon after its eviction */
+    bool is_proven;    /* it has shown that it is needed again, so it never gives way early */
     uint32_t older, newer;
     uint64_t last_use;
 } lks_slot;

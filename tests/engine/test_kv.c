@@ -123,6 +123,23 @@ static void test_side_requests_cannot_flush_a_conversation(void **state) {
     }
 }
 
+/* Each comes back only after the others have pushed it out. */
+static void test_nor_can_side_requests_that_come_round_again(void **state) {
+    (void)state;
+    static const struct {
+        uint32_t n_pages, n_requests, rounds;
+    } bursts[] = {{1, 100, 6}, {2, 40, 5}, {4, 30, 4}};
+    for (size_t b = 0; b < LKS_COUNT(bursts); b++) {
+        lks_kv_pool *pool = open_pool(POOL, POOL);
+        request conversation = {0, 140, 0};
+        serve(pool, conversation);
+        for (uint32_t i = 0; i < bursts[b].rounds * bursts[b].n_requests; i++)
+            serve(pool, (request){1 + i % bursts[b].n_requests, bursts[b].n_pages, 0});
+        assert_int_equal(serve(pool, conversation), conversation.n_pages);
+        lks_kv_pool_close(pool);
+    }
+}
+
 static void test_a_conversation_that_has_ended_gives_way_to_live_ones(void **state) {
     (void)state;
     lks_kv_pool *pool = open_pool(POOL, POOL);
@@ -156,6 +173,7 @@ int main(void) {
         cmocka_unit_test(test_a_pinned_slot_is_not_reused),
         cmocka_unit_test(test_like_requests_lose_their_oldest_tail_first),
         cmocka_unit_test(test_side_requests_cannot_flush_a_conversation),
+        cmocka_unit_test(test_nor_can_side_requests_that_come_round_again),
         cmocka_unit_test(test_a_conversation_that_has_ended_gives_way_to_live_ones),
         cmocka_unit_test(test_the_cache_alone_does_not_grow_past_its_share),
     };
