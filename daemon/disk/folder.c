@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
+#include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -89,18 +90,31 @@ int lks_disk_folder_make_shard(const lks_disk_folder *folder, unsigned shard) {
     return error ? error : make_folder(path);
 }
 
+static const char *find_home(void) {
+    const char *home = getenv("HOME");
+    if (home && *home)
+        return home;
+    const struct passwd *user = getpwuid(getuid());
+    return user ? user->pw_dir : NULL;
+}
+
+/* A shell does not expand the tilde of --kv-dir=~/kv, and nor does a service file. */
 static bool set_paths(lks_disk_folder *folder, const char *given, lks_error *err) {
     char current[LKS_PATH_BYTES] = "";
     if (!*given)
         return lks_fail(err, LKS_EINVAL, "--kv-dir needs the path of a folder");
-    if (*given != '/' && !getcwd(current, sizeof current))
+    bool is_in_home = given[0] == '~' && (given[1] == '/' || given[1] == '\0');
+    const char *home = is_in_home ? find_home() : "", *rest = given + is_in_home;
+    if (!home)
+        return lks_fail(err, LKS_EINVAL, "--kv-dir %s: there is no home folder; set HOME", given);
+    if (*(*home ? home : rest) != '/' && !getcwd(current, sizeof current))
         return lks_fail(err, LKS_EIO, "--kv-dir %s: cannot find the working folder: %s", given,
                         strerror(errno));
-    int n_kept = (int)strnlen(given, LKS_PATH_BYTES);
-    while (n_kept > 0 && given[n_kept - 1] == '/')
+    int n_kept = (int)strnlen(rest, LKS_PATH_BYTES);
+    while (n_kept > 0 && rest[n_kept - 1] == '/')
         n_kept--;
-    int length = snprintf(folder->root, sizeof folder->root, "%s%s%.*s/" LKS_DISK_ROOT, current,
-                          *current ? "/" : "", n_kept, given);
+    int length = snprintf(folder->root, sizeof folder->root, "%s%s%s%.*s/" LKS_DISK_ROOT, current,
+                          *current ? "/" : "", home, n_kept, rest);
     if (length < 0 || (size_t)length >= sizeof folder->root)
         return lks_fail(err, LKS_EINVAL, "--kv-dir %s: the path is too long", given);
     snprintf(folder->hashes, sizeof folder->hashes, "%s/hashes", folder->root);

@@ -40,6 +40,23 @@ static void test_a_new_folder_is_private(void **state) {
     umask(before);
 }
 
+/* No shell expands the one in --kv-dir=~/kv. */
+static void test_a_leading_tilde_is_the_home_folder(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {
+        {"~/kv", "home/kv/" LKS_DISK_ROOT}, {"~", "home/" LKS_DISK_ROOT}, {"~kv", "~kv/" LKS_DISK_ROOT}};
+    char current[LKS_PATH_BYTES], home[LKS_PATH_BYTES + 8];
+    assert_non_null(getcwd(current, sizeof current));
+    snprintf(home, sizeof home, "%s/home", current);
+    assert_int_equal(setenv("HOME", home, true), 0);
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        rig r;
+        rig_open_at(&r, cases[i][0], 10);
+        rig_close(&r);
+        EXPECT(rig_exists(cases[i][1]) && !rig_exists("~"), "%s is in the wrong place", cases[i][0]);
+    }
+}
+
 static void test_a_folder_that_cannot_be_used_is_refused(void **state) {
     (void)state;
     static char too_long[5000];
@@ -241,6 +258,7 @@ static void test_it_stops_inside_an_event_or_before_the_first(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         DISK_TEST(test_a_new_folder_is_private),
+        DISK_TEST(test_a_leading_tilde_is_the_home_folder),
         DISK_TEST(test_a_folder_that_cannot_be_used_is_refused),
         DISK_TEST(test_other_files_are_left_alone),
         DISK_TEST(test_a_leftover_is_swept_and_a_write_under_way_is_not),
