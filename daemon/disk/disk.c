@@ -115,15 +115,30 @@ static void add_use(lks_disk *disk, lks_disk_node *node, lks_disk_use use) {
         lks_entry_index_add_touch(&disk->index, node);
 }
 
-void lks_disk_note_use(lks_disk *disk, lks_digest model, const lks_digest *keys, size_t n) {
+size_t lks_disk_count_known(const lks_disk *disk, lks_digest model, const lks_digest *keys, size_t n) {
+    size_t n_known = 0;
+    while (n_known < n && lks_entry_index_find(&disk->index, model, keys[n_known]))
+        n_known++;
+    return n_known;
+}
+
+static lks_disk_use lengthen(lks_disk_use use, size_t n_pages) {
+    while (use.length_class + 1 < LKS_DISK_LENGTH_CLASSES && n_pages >> (use.length_class + 1))
+        use.length_class++;
+    return use;
+}
+
+/* New pages count by their own number, so a long system prompt does not make a side request long. */
+void lks_disk_note_use(lks_disk *disk, lks_digest model, const lks_digest *keys, size_t n, size_t n_known) {
     if (!is_serving(disk) || n == 0)
         return;
-    lks_disk_use use = {.time = disk->latest_use = lks_disk_now(disk)};
-    while (use.length_class + 1 < LKS_DISK_LENGTH_CLASSES && n >> (use.length_class + 1))
-        use.length_class++;
+    disk->latest_use = lks_disk_now(disk);
+    lks_disk_use use = lengthen((lks_disk_use){.time = disk->latest_use}, n - n_known);
     put_tail(disk, LKS_DISK_RECENT_TAILS - 1, (lks_disk_tail){model, (uint32_t)n, use});
     /* Backwards, so that each page is protected at least as well as those that need it. */
     for (size_t i = n; i-- > 0;) {
+        if (i < n_known)
+            use = lengthen(use, n);
         lks_disk_node *node = lks_entry_index_find(&disk->index, model, keys[i]);
         if (node) {
             use = lks_disk_merge_uses(use, node->entry.use);

@@ -44,9 +44,12 @@ bool lks_disk_read(lks_disk *disk, lks_digest model, lks_digest key, void *bytes
  * no room for it, or writes are paused after a failure. */
 bool lks_disk_write(lks_disk *disk, lks_digest model, lks_digest key, uint32_t depth, const void *bytes,
                     size_t size, uint32_t ticket);
+/* How many of the first pages are there, or were named by an earlier request. */
+size_t lks_disk_count_known(const lks_disk *disk, lks_digest model, const lks_digest *keys, size_t n);
 /* A request has used these pages, first to last. Some may not be written yet, or ever. Call it when the
- * request starts, so that its own writes do not evict the pages that it found, and again when it ends. */
-void lks_disk_note_use(lks_disk *disk, lks_digest model, const lks_digest *keys, size_t n);
+ * request starts, so that its own writes do not evict the pages that it found, and again when it ends.
+ * n_known is the count above from before the first call. */
+void lks_disk_note_use(lks_disk *disk, lks_digest model, const lks_digest *keys, size_t n, size_t n_known);
 
 /* No event follows. The work under way ends, and then the handles close. Accepts NULL. */
 void lks_disk_stop(lks_disk *disk);

@@ -50,6 +50,14 @@ static void begin_flush(lks_engine *engine) {
     restart_stall_timer(engine);
 }
 
+/* If no page could be queued, the arena is held by steps or reads, whose end wakes the engine. */
+static void go_on_flushing(lks_engine *engine) {
+    if (!engine->sched || !lks_sched_flush_mirrors(engine->sched))
+        shut_down(engine);
+    else if (count_unflushed(engine) > 0)
+        lks_engine_wake(engine);
+}
+
 void lks_engine_note_flushed(lks_engine *engine) {
     if (uv_is_active((uv_handle_t *)&engine->stall))
         restart_stall_timer(engine);
@@ -75,7 +83,7 @@ static void on_turn(uv_idle_t *turn) {
         lks_spill_run(engine);
     }
     if (engine->is_flushing && count_unflushed(engine) == 0)
-        shut_down(engine);
+        go_on_flushing(engine);
 }
 
 void lks_engine_wake(lks_engine *engine) {

@@ -110,6 +110,6 @@ bool lks_spill_open(lks_engine *engine, uv_loop_t *loop, lks_error *err);
 bool lks_spill_attach(lks_engine *engine, lks_disk_index *index, lks_error *err);
 void lks_spill_identify(void *engine, lks_digest identity);
 void lks_spill_run(lks_engine *engine);
-void lks_spill_note_use(lks_engine *engine, const lks_seq *seq);
+void lks_spill_note_use(lks_engine *engine, lks_seq *seq);
 
 #endif

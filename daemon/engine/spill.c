@@ -59,7 +59,12 @@ void lks_spill_run(lks_engine *engine) {
             lks_sched_end_write(engine->sched, page.arena_slot);
 }
 
-void lks_spill_note_use(lks_engine *engine, const lks_seq *seq) {
-    if (is_usable(engine) && !seq->settings.is_private && seq->n_known >= LKS_PAGE_ROWS)
-        lks_disk_note_use(engine->disk, engine->identity, seq->keys, seq->n_known / LKS_PAGE_ROWS);
+void lks_spill_note_use(lks_engine *engine, lks_seq *seq) {
+    uint32_t n_pages = seq->n_known / LKS_PAGE_ROWS;
+    if (!is_usable(engine) || seq->settings.is_private)
+        return;
+    if (!seq->is_noted)
+        seq->n_noted = (uint32_t)lks_disk_count_known(engine->disk, engine->identity, seq->keys, n_pages);
+    seq->is_noted = true;
+    lks_disk_note_use(engine->disk, engine->identity, seq->keys, n_pages, seq->n_noted);
 }

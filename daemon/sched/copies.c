@@ -153,25 +153,42 @@ void lks_copies_add_read(lks_sched *sched, uint32_t arena_slot) {
     push(&sched->reads, (lks_transfer){.arena_slot = arena_slot});
 }
 
+static void settle_read(lks_sched *sched, uint32_t arena_slot, bool succeeded) {
+    lks_slot *entry = lks_kv_pool_at(sched->pools[LKS_ARENA], arena_slot);
+    entry->valid = succeeded ? entry->filling : 0;
+    entry->filling = 0;
+    lks_kv_pool_unpin(sched->pools[LKS_ARENA], arena_slot);
+}
+
+/* The pages after a damaged one are of no use, but they are still read: an entry is written again only once
+ * a read has found it damaged too. */
 bool lks_sched_begin_read(lks_sched *sched, lks_disk_page *page) {
     while (sched->reads.count > 0 && sched->n_reading < LKS_READS_IN_FLIGHT) {
         uint32_t slot = pop(&sched->reads).arena_slot;
         const lks_slot *entry = lks_kv_pool_at(sched->pools[LKS_ARENA], slot);
         *page = (lks_disk_page){slot, entry->depth, entry->key};
-        sched->n_reading++;
-        if (entry->users > 0)
+        bool is_doubtful = sched->n_doubtful > 0;
+        sched->n_doubtful -= is_doubtful;
+        if (entry->users > 0 || is_doubtful) {
+            sched->n_reading++;
             return true;
-        lks_sched_end_read(sched, slot, false);
+        }
+        settle_read(sched, slot, false);
     }
     return false;
 }
 
 void lks_sched_end_read(lks_sched *sched, uint32_t arena_slot, bool succeeded) {
-    lks_slot *entry = lks_kv_pool_at(sched->pools[LKS_ARENA], arena_slot);
-    entry->valid = succeeded ? entry->filling : 0;
-    entry->filling = 0;
-    lks_kv_pool_unpin(sched->pools[LKS_ARENA], arena_slot);
+    const lks_kv_pool *arena = sched->pools[LKS_ARENA];
+    lks_digest key = lks_kv_pool_at(arena, arena_slot)->key;
+    settle_read(sched, arena_slot, succeeded);
     sched->n_reading--;
+    if (succeeded)
+        return;
+    sched->n_doubtful = sched->reads.count;
+    uint32_t twin = lks_kv_pool_find(arena, key); /* computed while the disk still seemed to have the page */
+    if (twin != LKS_NO_SLOT)
+        lks_copies_offer(sched, twin);
 }
 
 static bool belongs_on_disk(const lks_sched *sched, const lks_slot *entry) {
@@ -187,6 +204,14 @@ void lks_copies_offer(lks_sched *sched, uint32_t arena_slot) {
     push(&sched->writes, (lks_transfer){.arena_slot = arena_slot});
 }
 
+static void mark_in_mirrors(lks_sched *sched, lks_digest key) {
+    for (uint32_t w = 0; w < sched->layout->n_workers; w++) {
+        uint32_t slot = sched->pools[w] ? lks_kv_pool_find(sched->pools[w], key) : LKS_NO_SLOT;
+        if (slot != LKS_NO_SLOT)
+            lks_kv_pool_at(sched->pools[w], slot)->has_met_disk = true;
+    }
+}
+
 /* By its turn the slot may hold another page, or none. It stays marked until the write ends. */
 bool lks_sched_begin_write(lks_sched *sched, lks_disk_page *page) {
     while (sched->writes.count > 0 && sched->n_writing < LKS_WRITES_IN_FLIGHT) {
@@ -195,6 +220,7 @@ bool lks_sched_begin_write(lks_sched *sched, lks_disk_page *page) {
         if (belongs_on_disk(sched, entry)) {
             *page = (lks_disk_page){slot, entry->depth, entry->key};
             lks_kv_pool_pin(sched->pools[LKS_ARENA], slot);
+            mark_in_mirrors(sched, entry->key);
             sched->n_writing++;
             return true;
         }

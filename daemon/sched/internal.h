@@ -77,6 +77,7 @@ struct lks_sched {
     lks_transfer_queue reads, writes;
     bool *is_write_queued; /* by arena slot */
     uint32_t n_reading, n_writing;
+    uint32_t n_doubtful; /* the first of `reads`, which were waiting when one failed */
 
     lks_sched_totals totals;
 };
@@ -108,6 +109,7 @@ typedef struct {
     uint32_t needs[LKS_POOLS]; /* available slots that using them takes */
 } lks_survey;
 
+bool lks_pages_can_find(const lks_sched *sched, const lks_seq *seq, uint32_t lane, uint32_t page);
 void lks_pages_survey(const lks_sched *sched, const lks_seq *seq, uint32_t lane, lks_survey *survey);
 /* Holds the first n_found pages of a survey that has just been made, in the lane that seq now has. */
 void lks_pages_claim(lks_sched *sched, lks_seq *seq, uint32_t n_found);
@@ -152,5 +154,7 @@ void lks_drafts_settle(lks_sched_job *job);
 /* blame.c */
 void lks_blame(lks_sched *sched, uint32_t worker);
 bool lks_is_suspect(const lks_seq *seq);
+/* Workers keep dying while they load its pages, so it computes them instead. */
+bool lks_shuns_loads(const lks_seq *seq);
 
 #endif

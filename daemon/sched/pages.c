@@ -45,6 +45,17 @@ static bool locate(const lks_sched *sched, const lks_lane_state *lane, lks_diges
     return !at->needs_read || lks_is_on_disk(sched, key);
 }
 
+static bool can_use(const lks_sched *sched, const lks_seq *seq, const lks_lane_state *lane, uint32_t page,
+                    whereabouts *at) {
+    return page < seq->next_output / LKS_PAGE_ROWS && locate(sched, lane, seq->keys[page], at) &&
+           !(at->needs_load && lks_shuns_loads(seq));
+}
+
+bool lks_pages_can_find(const lks_sched *sched, const lks_seq *seq, uint32_t lane, uint32_t page) {
+    whereabouts at;
+    return can_use(sched, seq, &sched->lanes[lane], page, &at);
+}
+
 static bool takes_a_slot(const lks_kv_pool *pool, uint32_t slot) {
     return slot == LKS_NO_SLOT || lks_kv_pool_at(pool, slot)->users + lks_kv_pool_at(pool, slot)->pins == 0;
 }
@@ -57,9 +68,7 @@ void lks_pages_survey(const lks_sched *sched, const lks_seq *seq, uint32_t index
                               ? 0
                               : lks_kv_pool_counts(sched->pools[LKS_ARENA]).available;
     *survey = (lks_survey){0};
-    for (whereabouts at; survey->n_found < seq->next_output / LKS_PAGE_ROWS; survey->n_found++) {
-        if (!locate(sched, lane, seq->keys[survey->n_found], &at))
-            break;
+    for (whereabouts at; can_use(sched, seq, lane, survey->n_found, &at); survey->n_found++) {
         bool takes_arena = at.uses_arena && takes_a_slot(sched->pools[LKS_ARENA], at.slots[0]);
         if (takes_arena && survey->needs[LKS_ARENA] == arena_room)
             break;
@@ -199,6 +208,8 @@ static void release_home(lks_sched *sched, lks_seq *seq, uint32_t home) {
             continue;
         if (page < seq->n_published)
             leave_in_cache(pool, table[page], seq, page);
+        if (page < seq->n_published && home > 0)
+            lks_kv_pool_at(pool, table[page])->has_met_disk = lks_is_on_disk(sched, seq->keys[page]);
         lks_kv_pool_drop(pool, table[page]);
     }
 }

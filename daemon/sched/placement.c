@@ -52,7 +52,7 @@ static bool holds(const lks_sched *sched, const lks_seq *seq, lks_pool_set pools
  */
 static lks_seq *choose_victim(const lks_sched *sched, size_t needy, lks_pool_set lacking) {
     lks_seq *paused = NULL, *youngest = NULL;
-    bool grows = sched->seqs[needy]->lane != LKS_NO_LANE;
+    bool grows = sched->seqs[needy]->lane != LKS_NO_LANE && !is_at_stop(sched->seqs[needy]);
     for (size_t i = 0; i < sched->n_seqs; i++) {
         lks_seq *seq = sched->seqs[i];
         if (!holds(sched, seq, lacking))
@@ -170,19 +170,25 @@ static bool is_open(const lks_sched *sched, uint32_t index, const older_ones *ol
            load.seats < sched->layout->parallel;
 }
 
-/* The role that it needs next. With no full page left to compute, it has no use for a prefill lane. */
-static unsigned role_of(const lks_sched *sched, const lks_seq *seq) {
-    if (seq->is_handed_over)
+/* The role that it needs next. With no full page left to compute, it has no use for a prefill lane. Every
+ * waiter asks on every pass, so its last full page stands for all of them until the lane has a place. */
+static unsigned role_of(const lks_sched *sched, const lks_seq *seq, const older_ones *older,
+                        const lane_load *loads) {
+    uint32_t n_full = (seq->n_known - 1) / LKS_PAGE_ROWS;
+    if (seq->is_handed_over || (generates(seq) && n_full == 0))
         return LKS_ROLE_VERIFY;
     for (uint32_t l = 0; generates(seq) && l < sched->layout->n_lanes; l++) {
+        const lks_lane *shape = sched->lanes[l].shape;
         lks_survey survey;
-        if (sched->lanes[l].shape->roles != LKS_ROLE_VERIFY)
+        if (shape->roles != LKS_ROLE_VERIFY || !lks_pages_can_find(sched, seq, l, n_full - 1))
             continue;
+        if (lks_covers(sched->up, shape->workers) && !is_open(sched, l, older, loads[l]))
+            return LKS_ROLE_VERIFY;
         lks_pages_survey(sched, seq, l, &survey);
-        if (survey.n_found == (seq->n_known - 1) / LKS_PAGE_ROWS)
+        if (survey.n_found == n_full)
             return LKS_ROLE_VERIFY;
     }
-    return generates(seq) && seq->n_known <= LKS_PAGE_ROWS ? LKS_ROLE_VERIFY : LKS_ROLE_PREFILL;
+    return LKS_ROLE_PREFILL;
 }
 
 /* The cheapest lane that has room, or else the cheapest. */
@@ -193,7 +199,7 @@ static bool find_offer(const lks_sched *sched, const lks_seq *seq, const older_o
     for (uint32_t l = 0; l < sched->layout->n_lanes; l++) {
         if (!is_open(sched, l, older, loads[l]))
             continue;
-        role = role ? role : role_of(sched, seq);
+        role = role ? role : role_of(sched, seq, older, loads);
         if (!(sched->lanes[l].shape->roles & role))
             continue;
         offer made = make_offer(sched, seq, l, older, loads[l]);
@@ -236,13 +242,26 @@ typedef struct {
     bool are_loads_known;
 } pass;
 
+static const lane_load *loads_of(const lks_sched *sched, pass *state) {
+    for (uint32_t l = 0; !state->are_loads_known && l < sched->layout->n_lanes; l++)
+        state->loads[l] = measure(sched, l);
+    state->are_loads_known = true;
+    return state->loads;
+}
+
+/* False if the sequence has to wait, and then younger ones wait behind it. */
+static bool clear_lane(lks_sched *sched, size_t index, const offer *wanted, pass *state) {
+    state->are_loads_known = false;
+    if (make_room(sched, index, wanted->lacking))
+        return true;
+    state->older.closed |= sched->lanes[wanted->lane].computes_in;
+    return false;
+}
+
 static void admit(lks_sched *sched, size_t index, pass *state) {
     lks_seq *seq = sched->seqs[index];
     for (offer best = {0};;) {
-        for (uint32_t l = 0; !state->are_loads_known && l < sched->layout->n_lanes; l++)
-            state->loads[l] = measure(sched, l);
-        state->are_loads_known = true;
-        if (!find_offer(sched, seq, &state->older, state->loads, &best) ||
+        if (!find_offer(sched, seq, &state->older, loads_of(sched, state), &best) ||
             should_follow(sched, seq, best.survey.n_found))
             return;
         if (!best.lacking) {
@@ -250,11 +269,8 @@ static void admit(lks_sched *sched, size_t index, pass *state) {
             state->are_loads_known = false;
             return;
         }
-        state->are_loads_known = false;
-        if (!make_room(sched, index, best.lacking)) {
-            state->older.closed |= sched->lanes[best.lane].computes_in;
+        if (!clear_lane(sched, index, &best, state))
             return;
-        }
     }
 }
 
@@ -266,14 +282,45 @@ static void forget_new_pages(lks_sched *sched, const lks_seq *seq, uint32_t lane
             lks_kv_pool_forget(sched->pools[sched->lanes[lane].homes[h].pool], seq->keys[page]);
 }
 
-/* While an older one waits for a verify lane it stays, which keeps its pages safe and the prefill lane from
- * running ahead. */
-static void move_on(lks_sched *sched, lks_seq *seq, const older_ones *older) {
-    uint32_t lane = seq->lane, n_found = seq->n_found, n_backed = seq->n_backed;
-    bool hands_over = !(sched->lanes[lane].shape->roles & LKS_ROLE_VERIFY) && generates(seq) &&
+/* Whether a verify lane can take a finished prefill now. Where it holds pages in a pool that is short, it
+ * has to let go of them to find out. */
+static bool finds_verifier(lks_sched *sched, size_t index, pass *state) {
+    lks_seq handed = *sched->seqs[index];
+    handed.is_handed_over = true;
+    for (offer best = {0}; find_offer(sched, &handed, &state->older, loads_of(sched, state), &best);) {
+        if (!best.lacking || computes_in(sched, &handed, best.lacking) || (best.lacking >> LKS_ARENA & 1))
+            return true;
+        if (!clear_lane(sched, index, &best, state))
+            break;
+    }
+    return false;
+}
+
+/* Its pages can only go by way of the arena, where others hold copies that they can do without. */
+static void back_all_pages(lks_sched *sched, lks_seq *seq) {
+    for (size_t i = sched->n_seqs; seq->n_backed < seq->n_published && i-- > 0;) {
+        lks_seq *other = sched->seqs[i];
+        if (other == seq || other->lane == LKS_NO_LANE || computes_in(sched, other, 1u << LKS_ARENA) ||
+            other->n_arrived < other->n_found)
+            continue;
+        lks_pages_release_copies(sched, other);
+        lks_pages_publish(sched, seq);
+    }
+}
+
+/* A finished prefill stays until a verify lane can take it, which keeps its pages safe and the prefill lane
+ * from running ahead. */
+static void move_on(lks_sched *sched, size_t index, pass *state) {
+    lks_seq *seq = sched->seqs[index];
+    bool hands_over = !(sched->lanes[seq->lane].shape->roles & LKS_ROLE_VERIFY) && generates(seq) &&
                       seq->stop == whole_pages(seq->n_known - 1);
-    if (hands_over && older->is_hand_over_blocked)
+    if (hands_over && (state->older.is_hand_over_blocked || !finds_verifier(sched, index, state))) {
+        state->older.is_hand_over_blocked = true;
         return;
+    }
+    if (hands_over)
+        back_all_pages(sched, seq);
+    uint32_t lane = seq->lane, n_found = seq->n_found, n_backed = seq->n_backed;
     lks_unseat(sched, seq);
     seq->is_handed_over |= hands_over;
     if (seq->settings.reload)
@@ -281,7 +328,8 @@ static void move_on(lks_sched *sched, lks_seq *seq, const older_ones *older) {
 }
 
 /* Returns true if it has left its lane. */
-static bool tend(lks_sched *sched, lks_seq *seq, const older_ones *older) {
+static bool tend(lks_sched *sched, size_t index, pass *state) {
+    lks_seq *seq = sched->seqs[index];
     if (!lks_pages_fetch(sched, seq)) {
         lks_unseat(sched, seq);
         seq->is_handed_over = false;
@@ -292,7 +340,7 @@ static bool tend(lks_sched *sched, lks_seq *seq, const older_ones *older) {
         seq->preempted_at = seq->furthest;
         lks_sched_preempt(sched, seq);
     } else if (is_at_stop(seq)) {
-        move_on(sched, seq, older);
+        move_on(sched, index, state);
     }
     return seq->lane == LKS_NO_LANE;
 }
@@ -301,7 +349,7 @@ static void advance_one(lks_sched *sched, size_t index, pass *state) {
     lks_seq *seq = sched->seqs[index];
     if (seq->lane == LKS_NO_LANE)
         admit(sched, index, state);
-    while (seq->lane != LKS_NO_LANE && tend(sched, seq, &state->older)) {
+    while (seq->lane != LKS_NO_LANE && tend(sched, index, state)) {
         state->are_loads_known = false;
         admit(sched, index, state);
     }

@@ -119,6 +119,9 @@ bool lks_sched_begin_read(lks_sched *sched, lks_disk_page *page);
 void lks_sched_end_read(lks_sched *sched, uint32_t arena_slot, bool succeeded);
 bool lks_sched_begin_write(lks_sched *sched, lks_disk_page *page);
 void lks_sched_end_write(lks_sched *sched, uint32_t arena_slot);
+/* For a stop, once no sequence has an owner and no page is being copied or saved. Queues pages that only
+ * mirrors hold, if the arena has room. Call it again after those, until it returns false. */
+bool lks_sched_flush_mirrors(lks_sched *sched);
 
 /* ---- Faults ---- */
 

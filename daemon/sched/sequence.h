@@ -30,6 +30,8 @@ typedef struct {
     uint32_t draft_context; /* the positions that those may reach */
     bool
         is_never_queued; /* each job waits for the tokens of the one before, after which it may have drafts */
+    bool is_noted;       /* the disk tier has been told of it, */
+    uint32_t n_noted;    /* and already knew so many of its first pages */
 
     /* The rest is the scheduler's. */
     void *owner; /* NULL once it is removed: it stays until its steps end, so that their pages are cached */
@@ -51,7 +53,10 @@ typedef struct {
 
     uint32_t furthest, preempted_at;              /* rows */
     uint32_t n_cached, n_from_arena, n_from_disk; /* pages that its first job did not compute */
-    uint32_t death_row, n_deaths, n_deaths_alone; /* workers lost under it since `furthest` last rose */
+    /* Workers lost since `furthest` became death_row: under its jobs, and under its loads. */
+    uint32_t death_row, n_deaths, n_deaths_loading;
+    /* Of n_deaths, the latest that found it alone, each time with these rows under way. */
+    uint32_t n_deaths_alone, deadly_from, deadly_to;
 } lks_seq;
 
 #endif

@@ -4,6 +4,8 @@
 #include "daemon/sched/internal.h"
 #include "daemon/sched/plan.h"
 
+#define SLOW_JOB_ROWS 64
+
 static size_t most_slots(const lks_sched *sched) {
     return (size_t)sched->layout->parallel * lks_pages_for(sched->layout->context);
 }
@@ -138,6 +140,18 @@ static bool should_gather(const lks_sched *sched, const lks_lane_state *lane, ui
     return false;
 }
 
+/* A step that was sent cannot be taken back, and a CPU is long at a prompt's chunk. With nothing queued
+ * behind that, a cancel takes effect when it ends, at the cost of one round trip. */
+static bool is_in_slow_step(const lks_sched *sched, const lks_lane_state *lane) {
+    if (lane->shape->n_stages > 1 || lane->computes_in != 1u << LKS_ARENA)
+        return false;
+    const lks_sched_step *step = lks_sched_step_at(sched, lane->shape->stages[0], 0);
+    for (uint32_t j = 0; step && j < step->n_jobs; j++)
+        if (step->jobs[j].n_rows >= SLOW_JOB_ROWS)
+            return true;
+    return false;
+}
+
 static void add_job(lks_sched *sched, lks_step_state *step, lks_seq *seq, uint32_t n_rows) {
     lks_sched_step *shown = &step->shown;
     shown->path = seq->settings.path;
@@ -179,7 +193,7 @@ static const lks_sched_step *begin_in_lane(lks_sched *sched, uint32_t index) {
     while (step < end && step->arrival)
         step++;
     bool is_solo = false;
-    uint32_t n_rows = step < end ? plan(sched, index, &is_solo) : 0;
+    uint32_t n_rows = step < end && !is_in_slow_step(sched, lane) ? plan(sched, index, &is_solo) : 0;
     if (n_rows == 0 || should_gather(sched, lane, n_rows))
         return NULL;
     step->shown.id = lane->last_step = ++sched->totals.steps;

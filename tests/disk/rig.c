@@ -161,12 +161,13 @@ bool rig_has(const rig *self, uint32_t sequence, uint32_t depth) {
     return lks_disk_has(self->disk, self->model, rig_key(sequence, depth));
 }
 
+/* No two sequences share a page, so each counts by its whole length. */
 void rig_note(rig *self, uint32_t sequence, uint32_t n_pages) {
     lks_digest keys[256] = {{0}};
     EXPECT(n_pages <= LKS_COUNT(keys), "too long a sequence");
     for (uint32_t depth = 0; depth < n_pages; depth++)
         keys[depth] = rig_key(sequence, depth);
-    lks_disk_note_use(self->disk, self->model, keys, n_pages);
+    lks_disk_note_use(self->disk, self->model, keys, n_pages, 0);
 }
 
 void rig_request(rig *self, uint32_t sequence, uint32_t prompt_pages, uint32_t reply_pages) {

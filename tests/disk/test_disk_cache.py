@@ -140,6 +140,26 @@ def test_a_clean_stop_flushes_every_page(rig, start, folder, way, is_held):
     assert ask(again, 1, ids=turn["ids"] + reply["tokens"]) == 1
 
 
+@pytest.mark.parametrize("layout", ["cuda:0", "cuda:0,layers=0 cuda:1,layers=1"])
+def test_a_clean_stop_flushes_pages_that_only_a_gpu_holds(start, folder, layout):
+    daemon = start("--kv-size", 4 * PAGE_BYTES, layout=layout)
+    assert [ask(daemon, 12, variant) for variant in range(2)] == [0, 0]
+    daemon.stop()
+    assert len(entries(folder)) == 24
+    daemon = start()
+    assert [ask(daemon, 12, variant) for variant in range(2)] == [12, 12]
+
+
+def test_a_clean_stop_does_not_bring_back_what_the_disk_evicted(start, folder):
+    daemon = start("--kv-dir-size", 8 * ENTRY_BYTES, layout="cuda:0")
+    for variant in range(4):
+        ask(daemon, 4, variant)
+        settle(daemon)
+    daemon.stop()
+    daemon = start()
+    assert [ask(daemon, 4, variant) for variant in range(4)] == [0, 0, 4, 4]
+
+
 @pytest.mark.parametrize("is_held", [False, True])
 def test_the_end_of_run_flushes(rig, folder, is_held):
     model = write_gguf(rig.model, replace(SPEC, tokenizer=True))
@@ -219,6 +239,20 @@ def test_a_damaged_entry_is_dropped_counted_and_replaced(start, folder, layout):
         assert pages[depth].read_bytes() == sound, name
 
 
+@pytest.mark.parametrize("layout", ["cpu", "cuda:0"])
+def test_one_request_heals_all_its_damaged_entries(rig, start, folder, layout):
+    write_gguf(rig.model, replace(SPEC, context=41 * PAGE))
+    fill(start(layout=layout), 40)
+    sound = [path.read_bytes() for path in entries(folder)]
+    for path in entries(folder):
+        flip_a_bit(path, None)
+    daemon = start(layout=layout)
+    assert ask(daemon, 40) == 0
+    assert disk(daemon)["damaged"] == 40
+    daemon.stop()
+    assert [path.read_bytes() for path in entries(folder)] == sound
+
+
 @pytest.mark.parametrize(
     ("changes", "flags"),
     [
@@ -280,6 +314,20 @@ def test_the_limit_holds_and_short_requests_spare_a_long_one(start, folder):
     assert ask(daemon, 12) == 5
     daemon.stop()
     assert [path.name.rpartition("-")[2] for path in entries(folder)] == list("01234")
+
+
+def test_a_shared_prompt_does_not_make_side_requests_long(start):
+    daemon = start("--kv-dir-size", 24 * ENTRY_BYTES)
+    ask(daemon, 12)
+    shared = sequence(8 * PAGE, 1, 1)["ids"]
+    for variant in range(2, 16):
+        run_alone(
+            daemon, sequence(1, 1, ids=shared + sequence(PAGE + 1, 1, variant)["ids"], cache_salt="salt")
+        )
+        settle(daemon)
+    daemon.stop()
+    daemon = start()
+    assert (ask(daemon, 12), ask(daemon, 8, ids=[*shared, 1])) == (12, 8)
 
 
 def test_a_limit_below_one_page_is_said_once(start, folder):

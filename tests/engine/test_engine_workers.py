@@ -214,6 +214,16 @@ def test_a_job_that_hangs_in_a_live_worker_has_a_deadline(rig, control, job):
     wait_until_idle(daemon)
 
 
+def test_pages_whose_load_always_hangs_are_computed(rig):
+    daemon = rig.serve("--job-timeout", 1)
+    request = sequence(200, 5, cache_salt="")
+    expected = run_together(daemon, request)
+    wait_until_idle(daemon)
+    rig.set("hold-loads")
+    assert run_together(daemon, {**request, "path": {"from": "arena"}}) == expected
+    assert of_each_worker(daemon, "restarts") == [2]
+
+
 def test_a_suspended_daemon_blames_nobody(rig):
     """As when the machine sleeps: the worker is silent, and its step overdue, by the clock alone."""
     daemon = rig.serve("--job-timeout", 2)

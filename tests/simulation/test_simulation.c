@@ -105,7 +105,8 @@ static void expect_no_starvation(world *w) {
     }
 }
 
-static bool is_idle(const world *w) {
+static bool is_idle(world *w) {
+    dispatch(w);
     size_t n_seqs;
     lks_sched_seqs(w->sched, &n_seqs);
     lks_sched_totals totals = lks_sched_get_totals(w->sched);
@@ -118,11 +119,18 @@ static void expect_all_pages_back(world *w) {
     for (client *c = w->clients; c < w->clients + CLIENTS; c++)
         if (c->seq)
             c->seq->is_paused = false;
-    for (uint32_t event = 0; !is_idle(w); event++) {
+    uint32_t event = 0;
+    for (; !is_idle(w); event++) {
         EXPECT(event < PATIENCE, "the line does not drain");
         let_devices_act(w);
     }
-    dispatch(w);
+    while (lks_sched_flush_mirrors(w->sched)) {
+        audit(w);
+        do {
+            EXPECT(++event < PATIENCE, "the flush does not end");
+            let_devices_act(w);
+        } while (!is_idle(w));
+    }
     audit(w);
     for (uint32_t i = 0; i <= w->layout.n_workers; i++) {
         const lks_kv_pool *pool = i ? lks_sched_mirror(w->sched, i - 1) : lks_sched_arena(w->sched);
