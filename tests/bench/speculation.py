@@ -53,8 +53,12 @@ class Target:
     def __init__(self, args: argparse.Namespace, file_type: str) -> None:
         self.args, self.file_type = args, file_type
         self.size, dflash, small = args.sizes
-        # DFlash drafters are published in BF16, whatever the target's type.
-        self.drafters = {"dflash": (dflash, "BF16"), "split": (dflash, "BF16"), "small": (small, "Q8_0")}
+        self.drafters = {
+            "dflash": (dflash, "BF16"),  # as published
+            "dflash-q8_0": (dflash, "Q8_0"),
+            "split": (dflash, "BF16"),
+            "small": (small, "Q8_0"),
+        }
         self.vocabulary = random_gguf.SHAPES[self.size].vocab
         self.daemons: dict[str, Daemon] = {}
 
@@ -199,6 +203,16 @@ class Bench(Parts):
         if is_bf16:
             works.append(("split", "off", "DFlash cycle, a draft-only worker", target.cycle, ("split",)))
         else:
+            works.append(
+                (
+                    "wrong",
+                    "dflash-q8_0",
+                    f"wrong Q8_0 dflash at {short}",
+                    target.wrong,
+                    ("dflash-q8_0", short),
+                )
+            )
+            works.append(("cycle", "dflash-q8_0", "Q8_0 DFlash cycle", target.cycle, ("dflash-q8_0",)))
             works += [
                 ("ngram", "ngram", f"idle ngram, streams: {n}", target.ngram, (n,)) for n in (1, STREAMS)
             ]

@@ -31,11 +31,16 @@ MATRIX_RATE, GAIN_RATE, WEIGHT_DECAY = 0.015, 0.005, 0.05
 REPORTS = 8
 
 
+def fast_type(device: torch.device) -> torch.dtype:
+    """Most CPUs only emulate bfloat16."""
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
 def orthogonalized(stack: torch.Tensor) -> torch.Tensor:
     """Brings every matrix's singular values near 1, by Muon's Newton-Schulz iteration."""
     if stack.shape[1] > stack.shape[2]:
         return orthogonalized(stack.mT).mT
-    x = (stack / (stack.norm(dim=(1, 2), keepdim=True) + 1e-12)).bfloat16()
+    x = (stack / (stack.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(fast_type(stack.device))
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
@@ -90,7 +95,7 @@ class Run:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.began = args, time.monotonic()
         device = torch.device(args.device)
-        self.target = Target(args.model, device, torch.bfloat16)
+        self.target = Target(args.model, device, fast_type(device))
         self.network = Network(self.target, args.layers)
         self.network.save(args.out)  # A folder or a size that will not do shows at once.
         self.batches: list[Replies] = []
@@ -178,6 +183,8 @@ def main() -> None:
     args = parser.parse_args()
     if not args.model:
         sys.exit(f"the target is missing: run `lockstep pull {real_model.NAME}`, or pass --model")
+    if args.out.exists() and any(args.out.iterdir()):
+        sys.exit(f"{args.out} is not empty")
     torch.manual_seed(0)
     random.seed(0)
     # Not cuDNN's, which builds a plan for every new length.

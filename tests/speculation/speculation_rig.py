@@ -7,11 +7,13 @@ from typing import Any
 
 from engine.engine_rig import SPEC, run_together
 from support.daemon import Daemon
-from support.tiny_drafters import write_drafter
+from support.tiny_drafters import DraftSpec, write_drafter
 from support.tiny_models import token_ids, write_gguf
 
 TARGET = replace(SPEC, layers=4)
 STRANGER = replace(SPEC, family="qwen3", layers=1, hidden=64, heads=2, kv_heads=1, head_dim=32, seed=7)
+# Published drafters have their target's KV heads, and so read within its pass.
+DFLASH = DraftSpec(kv_heads=TARGET.kv_heads, head_dim=TARGET.head_dim)
 DRAFTERS = ("ngram", "dflash", "itself", "stranger")
 
 SAMPLINGS: dict[str, dict[str, Any]] = {
@@ -46,7 +48,7 @@ class Files:
 def write_files(folder: Path) -> Files:
     target = write_gguf(folder / "target.gguf", TARGET)
     drafters = {
-        "dflash": write_drafter(folder / "dflash", TARGET),
+        "dflash": write_drafter(folder / "dflash", TARGET, DFLASH),
         "itself": target,
         "stranger": write_gguf(folder / "stranger.gguf", STRANGER),
     }

@@ -9,6 +9,7 @@ import pytest
 
 from engine.engine_rig import of_each_worker, run_together, sequence, wait_for, worker_flags, worker_pid
 from speculation.speculation_rig import (
+    DFLASH,
     SAMPLINGS,
     STRANGER,
     TARGET,
@@ -19,7 +20,7 @@ from speculation.speculation_rig import (
     with_fields,
 )
 from support.daemon import Daemon
-from support.tiny_drafters import DraftSpec, write_drafter
+from support.tiny_drafters import write_drafter
 from support.tiny_models import write_gguf
 
 LAYOUTS = {
@@ -159,7 +160,7 @@ def test_the_disk_keeps_each_drafters_state_apart(start, cold, tmp_path):
     for drafter in ("dflash", "itself"):
         assert probe("together", drafter) == (cold[drafter], 0)
         assert probe("drafts-on-gpu", drafter) == (cold[drafter], 128)
-    assert probe("together", str(write_drafter(tmp_path / "other", TARGET, DraftSpec(seed=5))))[1] == 0
+    assert probe("together", str(write_drafter(tmp_path / "other", TARGET, replace(DFLASH, seed=5))))[1] == 0
 
 
 @each_drafter
