@@ -185,6 +185,7 @@ static void end_read(lks_disk_work *work) {
                 "dropped the damaged cache entry %s", path);
         disk->has_warned_of_damage = true;
         disk->counts.damaged++;
+        disk->is_listing_stale = true;
     }
     disk->must_list |= node && task->verdict == LKS_DISK_MISSING;
     end_transfer(task, false);

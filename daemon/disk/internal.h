@@ -34,6 +34,7 @@ struct lks_disk {
     uint64_t bytes_to_give_back; /* to a full disk */
 
     bool is_listing, must_list, is_touching, is_trimming;
+    bool is_listing_stale; /* a read has dropped a file that the listing under way may have seen */
     unsigned next_shard;
     uint64_t listing_took, list_at, written_since_listing;
 };

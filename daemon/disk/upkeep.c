@@ -199,6 +199,8 @@ static void take_listed(lks_disk *disk, lks_disk_entry entry) {
     lks_disk_node *node = lks_entry_index_find(&disk->index, entry.model, entry.key);
     if (node && (node->state == LKS_DISK_WRITING || node->state == LKS_DISK_DELETING))
         return;
+    if (node && node->state == LKS_DISK_EXPECTED && disk->is_listing_stale)
+        return;
     if (node && node->state == LKS_DISK_STORED && node->entry.depth != entry.depth) {
         drop_twin(disk, &entry);
         return;
@@ -257,6 +259,7 @@ static void list(lks_disk *disk) {
         disk->written_since_listing = disk->listing_took = 0;
     }
     disk->is_listing = true;
+    disk->is_listing_stale = false;
     lks_disk_threads_submit(disk->threads, &task->work, false);
 }
 

@@ -204,14 +204,6 @@ void lks_copies_offer(lks_sched *sched, uint32_t arena_slot) {
     push(&sched->writes, (lks_transfer){.arena_slot = arena_slot});
 }
 
-static void mark_in_mirrors(lks_sched *sched, lks_digest key) {
-    for (uint32_t w = 0; w < sched->layout->n_workers; w++) {
-        uint32_t slot = sched->pools[w] ? lks_kv_pool_find(sched->pools[w], key) : LKS_NO_SLOT;
-        if (slot != LKS_NO_SLOT)
-            lks_kv_pool_at(sched->pools[w], slot)->has_met_disk = true;
-    }
-}
-
 /* By its turn the slot may hold another page, or none. It stays marked until the write ends. */
 bool lks_sched_begin_write(lks_sched *sched, lks_disk_page *page) {
     while (sched->writes.count > 0 && sched->n_writing < LKS_WRITES_IN_FLIGHT) {
@@ -220,7 +212,6 @@ bool lks_sched_begin_write(lks_sched *sched, lks_disk_page *page) {
         if (belongs_on_disk(sched, entry)) {
             *page = (lks_disk_page){slot, entry->depth, entry->key};
             lks_kv_pool_pin(sched->pools[LKS_ARENA], slot);
-            mark_in_mirrors(sched, entry->key);
             sched->n_writing++;
             return true;
         }
@@ -229,7 +220,16 @@ bool lks_sched_begin_write(lks_sched *sched, lks_disk_page *page) {
     return false;
 }
 
+static void mark_in_mirrors(lks_sched *sched, lks_digest key) {
+    for (uint32_t w = 0; w < sched->layout->n_workers; w++) {
+        uint32_t slot = sched->pools[w] ? lks_kv_pool_find(sched->pools[w], key) : LKS_NO_SLOT;
+        if (slot != LKS_NO_SLOT)
+            lks_kv_pool_at(sched->pools[w], slot)->has_met_disk = true;
+    }
+}
+
 void lks_sched_end_write(lks_sched *sched, uint32_t arena_slot) {
+    mark_in_mirrors(sched, lks_kv_pool_at(sched->pools[LKS_ARENA], arena_slot)->key);
     sched->is_write_queued[arena_slot] = false;
     lks_kv_pool_unpin(sched->pools[LKS_ARENA], arena_slot);
     sched->n_writing--;
