@@ -28,6 +28,7 @@
 #define LKS_COPIES_SOCKET "copies"
 
 #define LKS_NO_FEEDBACK UINT32_MAX
+#define LKS_FEEDBACK_FILLED (UINT32_MAX - 1)
 
 typedef enum {
     LKS_MESSAGE_FAILURE, /* lks_error */
@@ -137,7 +138,7 @@ typedef struct {
 typedef struct {
     uint32_t position, n_rows;
     /* LKS_NO_FEEDBACK, or the job of the previous step whose last output is this job's one token. The
-     * worker also counts that token among the uses. */
+     * worker also counts that token among the uses. With LKS_FEEDBACK_FILLED, the token came in the list. */
     uint32_t feedback;
     uint32_t n_outputs;  /* taken from the last rows; each but the last scores the next row's token */
     uint32_t next_token; /* what the last row scores, or LKS_TOKEN_NONE to sample */

@@ -103,7 +103,7 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
         if (!job_fits(session, step, job, at))
             return false;
         uint32_t *tokens = LKS_ITEMS(step->tokens, uint32_t) + at.row;
-        if (job->feedback != LKS_NO_FEEDBACK)
+        if (job->feedback != LKS_NO_FEEDBACK && job->feedback != LKS_FEEDBACK_FILLED)
             tokens[0] = job->feedback < n_sampled && job->n_rows == 1 ? sampled[job->feedback] : LKS_NO_TOKEN;
         if (!all_below(tokens, job->n_rows, session->vocab) ||
             (session->has_last && !add_outputs(batch, session, step, job, at)))

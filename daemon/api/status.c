@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 #include "daemon/api/api.h"
@@ -157,7 +158,7 @@ static void put_draft(lks_buffer *out, const lks_api *api, const lks_engine_stat
     put_text(out, "name", facts->drafter_name);
     put_count(out, "most", facts->most_drafts);
     if (api->options->draft_width > 0)
-        put_count(out, "width", api->options->draft_width);
+        put_count(out, "width", MIN(api->options->draft_width, facts->most_drafts));
     else
         put_text(out, "width", "auto");
     put_count(out, "drafted", status->drafted_tokens);

@@ -1,6 +1,7 @@
 #include "daemon/draft/controller.h"
 
 #include <stddef.h>
+#include <sys/param.h>
 
 #define OWN_MEMORY 0.94f /* what is left of a record at each new guess */
 #define SHARED_MEMORY 0.99f
@@ -50,10 +51,10 @@ double lks_odds_chance(const lks_odds *odds, uint32_t streak) {
     return (odds->own.right[at] + SHARED_WEIGHT * shared) / (odds->own.all[at] + SHARED_WEIGHT);
 }
 
-void lks_odds_fade(lks_odds *odds) {
+void lks_record_fade(lks_record_of_guesses *record) {
     for (size_t at = 0; at < LKS_STREAK_CLASSES; at++) {
-        odds->own.right[at] /= 2;
-        odds->own.all[at] /= 2;
+        record->right[at] /= 2;
+        record->all[at] /= 2;
     }
 }
 
@@ -92,12 +93,18 @@ static double cycle_cost(const prices *at, uint32_t n_drafting, uint32_t width) 
     return ((verifying > plain ? verifying : plain) + drafting + at->pause) / plain;
 }
 
+uint32_t lks_spare_rows(const lks_pace *pace) {
+    uint32_t n_streams = pace->n_streams ? pace->n_streams : 1;
+    return pace->chunk > n_streams ? pace->chunk - n_streams : 0;
+}
+
 /* It supposes that every hopeful stream does as this one does, since they share a pass's fixed cost. */
 uint32_t lks_choose_width(const lks_pace *pace, lks_draft_price price, const lks_odds *odds, uint32_t streak,
                           uint32_t most) {
     prices at;
     find_prices(pace, price, &at);
     uint32_t n_drafting = pace->n_hopeful && lks_is_hopeful(odds, streak) ? pace->n_hopeful : 1, chosen = 0;
+    most = MIN(most, lks_spare_rows(pace) / n_drafting);
     double best = LEAST_GAIN, chance = 1, expected = 0;
     for (uint32_t width = 1; width <= most && chance > NEGLIGIBLE_CHANCE; width++) {
         chance *= lks_odds_chance(odds, streak + width - 1);

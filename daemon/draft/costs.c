@@ -4,7 +4,7 @@
 
 #define KEYS_AT_DEPTH_1 1024
 #define FIRST_SAMPLES 3 /* a new shape is slow while it is recorded, so the least of these counts */
-#define LIFETIME 4096   /* in passes: a width that once looked slow is tried again after it */
+#define LIFETIME 4096   /* in steps: a width that once looked slow is tried again after it */
 
 static uint32_t depth_of(uint64_t keys) {
     uint32_t depth = 0;
@@ -41,6 +41,10 @@ void lks_costs_note(lks_costs *costs, uint64_t keys, uint32_t rows, double secon
     }
     cell->rows = rows;
     cell->measured_at = ++costs->clock;
+}
+
+void lks_costs_age(lks_costs *costs) {
+    costs->clock++;
 }
 
 void lks_costs_curve(const lks_costs *costs, uint64_t keys, lks_cost_curve *curve) {

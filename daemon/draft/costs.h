@@ -22,6 +22,8 @@ typedef struct {
 } lks_costs;
 
 void lks_costs_note(lks_costs *costs, uint64_t keys, uint32_t rows, double seconds);
+/* For a step that ran no such pass. */
+void lks_costs_age(lks_costs *costs);
 
 /* What is known at one depth, in order of rows. */
 typedef struct {

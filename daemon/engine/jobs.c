@@ -36,8 +36,6 @@ lks_job lks_request_make_job(lks_request *request, const lks_sched_job *planned,
     job.drafter_reads = planned->drafter_reads;
     job.n_lagging = planned->n_lagging;
     job.n_wanted = planned->n_wanted;
-    if (job.n_wanted > 0)
-        request->drafts.idle = 0;
     lks_buffer_append(&step->tokens, job.feedback == LKS_NO_FEEDBACK ? tokens + job.position : &placeholder,
                       (job.n_rows - job.n_drafts) * sizeof *tokens);
     lks_buffer_append(&step->tokens, request->drafts.tokens, job.n_drafts * sizeof *tokens);

@@ -50,9 +50,10 @@ static void tell_drafter(lks_engine *engine, const lks_sched_step *step, const l
     lks_job *jobs = lks_jobs_of(engine, step);
     uint32_t *tokens = queued ? LKS_ITEMS(engine->sent[queued->index].message.tokens, uint32_t) : NULL;
     for (uint32_t j = 0; queued && j < queued->n_jobs; tokens += queued->jobs[j++].n_rows) {
-        if (queued->jobs[j].feedback != LKS_NO_FEEDBACK)
-            *tokens = jobs[queued->jobs[j].feedback].anchor;
-        lks_jobs_of(engine, queued)[j].feedback = LKS_NO_FEEDBACK;
+        if (queued->jobs[j].feedback == LKS_NO_FEEDBACK)
+            continue;
+        *tokens = jobs[queued->jobs[j].feedback].anchor;
+        lks_jobs_of(engine, queued)[j].feedback = LKS_FEEDBACK_FILLED;
     }
     for (uint32_t j = 0; j < step->n_jobs; j++) {
         const lks_seq *seq = step->jobs[j].seq;

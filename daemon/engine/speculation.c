@@ -1,7 +1,8 @@
 /* Guesses that the daemon makes cost nothing, so their odds are learnt from every token, verified or not. A
- * worker's cost a pass, so a request that has given up on them probes now and then. */
+ * worker's cost a pass, so the requests that have given up on them take turns to probe. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "daemon/engine/internal.h"
 
@@ -11,7 +12,6 @@
 #define NGRAM_HOPE 0.25f
 #define DRAFTER_HOPE 0.65f
 #define PROBE_WIDTH 2
-#define DUE UINT32_MAX
 
 static const lks_drafter_facts *drafter_of(const lks_engine *engine) {
     return &lks_supervisor_model(engine->supervisor)->drafter;
@@ -44,6 +44,7 @@ bool lks_speculation_start(lks_engine *engine) {
         const lks_lane *lane = &layout->lanes[l];
         const lks_layout_worker *first = &layout->workers[lane->stages[0]];
         const lks_layout_worker *last = &layout->workers[lane->stages[lane->n_stages - 1]];
+        paces[l].chunk = lane->chunk;
         paces[l].steps.fixed_rows = first->device_slots ? GPU_FIXED_ROWS : CPU_FIXED_ROWS;
         paces[l].drafts.fixed_rows = last->device_slots ? GPU_FIXED_ROWS : CPU_FIXED_ROWS;
         paces[l].pause = ROUND_TRIP_SECONDS * ((first->n_layers == engine->model.n_layers) + !last->n_layers);
@@ -95,29 +96,29 @@ static uint32_t guess(const lks_request *request, uint32_t ahead) {
     return LKS_ITEMS(drafts->script, uint32_t)[n_generated(request) + ahead];
 }
 
-static uint32_t choose_width(lks_request *request, const lks_pace *pace) {
-    lks_drafts *drafts = &request->drafts;
+static lks_draft_price worker_price(const lks_engine *engine) {
+    return drafter_of(engine)->is_sequential ? LKS_DRAFTS_ONE_BY_ONE : LKS_DRAFTS_IN_ONE_PASS;
+}
+
+static uint32_t probe_width(const lks_engine *engine) {
+    return drafter_of(engine)->is_sequential || engine->model.most_drafts < PROBE_WIDTH ? 1 : PROBE_WIDTH;
+}
+
+static uint32_t choose_width(const lks_request *request, const lks_pace *pace) {
+    const lks_drafts *drafts = &request->drafts;
     uint32_t streak, most = count_guesses(request, &streak);
     if (drafts->width || most == 0)
-        return drafts->width < most ? drafts->width : most;
-    if (drafts->source != LKS_FROM_WORKER)
-        return lks_choose_width(pace, LKS_DRAFTS_FREE, &drafts->odds, streak, most);
+        return MIN(drafts->width, most);
     lks_draft_price price =
-        drafter_of(request->engine)->is_sequential ? LKS_DRAFTS_ONE_BY_ONE : LKS_DRAFTS_IN_ONE_PASS;
-    uint32_t width = lks_choose_width(pace, price, &drafts->odds, 0, most);
-    uint32_t probe = price == LKS_DRAFTS_ONE_BY_ONE || most < PROBE_WIDTH ? 1 : PROBE_WIDTH;
-    if (width > 0 || drafts->idle < lks_probe_interval(pace, price, probe))
-        return width;
-    if (drafts->idle != DUE)
-        lks_odds_fade(&drafts->odds);
-    return probe;
+        drafts->source == LKS_FROM_WORKER ? worker_price(request->engine) : LKS_DRAFTS_FREE;
+    return lks_choose_width(pace, price, &drafts->odds, streak, most);
 }
 
 static void prepare(lks_request *request, const lks_pace *pace) {
     lks_seq *seq = request->seq;
     uint32_t width = choose_width(request, pace);
     if (request->drafts.source == LKS_FROM_WORKER) {
-        seq->n_wanted = width;
+        seq->n_wanted = MIN(width, lks_spare_rows(pace));
         return;
     }
     for (seq->n_drafts = 0; seq->n_drafts < width; seq->n_drafts++)
@@ -172,6 +173,15 @@ static void learn(lks_request *request, uint32_t token) {
     drafts->streak = was_right ? streak + 1 : 0;
 }
 
+/* A right draft casts doubt on the record that made everyone give up, and earns another try at once. */
+static void end_probe(lks_request *request) {
+    lks_drafts *drafts = &request->drafts;
+    request->engine->drafting.paces[request->seq->lane].idle_tokens = 0;
+    if (drafts->is_block_open)
+        lks_record_fade(drafts->odds.shared);
+    drafts->is_probing = drafts->is_block_open && !lks_is_hopeful(&drafts->odds, 0);
+}
+
 bool lks_drafts_judge(lks_request *request, const lks_job *job, uint32_t index, uint32_t token) {
     lks_drafts *drafts = &request->drafts;
     lks_draft_books *books = &request->engine->drafting;
@@ -191,16 +201,15 @@ bool lks_drafts_judge(lks_request *request, const lks_job *job, uint32_t index, 
     drafts->counts.accepted += drafts->is_block_open;
     drafts->counts.rejected -= drafts->is_block_open;
     books->accepted += drafts->is_block_open;
-    if (drafts->source == LKS_FROM_WORKER) {
+    if (drafts->source == LKS_FROM_WORKER)
         lks_odds_note(&drafts->odds, index, drafts->is_block_open);
-        drafts->idle = drafts->is_block_open && !lks_is_hopeful(&drafts->odds, 0) ? DUE : 0;
-    }
+    if (drafts->is_probing && index == 0)
+        end_probe(request);
     return true;
 }
 
 void lks_drafts_note_token(lks_request *request) {
     lks_drafts *drafts = &request->drafts;
-    drafts->idle += drafts->idle != DUE;
     if (drafts->source == LKS_FROM_NGRAM)
         lks_ngram_look_up(&drafts->ngram, LKS_ITEMS(request->tokens, uint32_t), request->seq->n_known);
 }
@@ -210,6 +219,41 @@ void lks_drafts_note_token(lks_request *request) {
 static lks_request *drafting_owner(const lks_sched_job *job) {
     lks_request *request = job->seq && job->samples ? job->seq->owner : NULL;
     return request && request->drafts.source != LKS_FROM_NOWHERE ? request : NULL;
+}
+
+/* The job's request, if it could have had drafts from the worker and the controller chose none. */
+static lks_request *idle_owner(const lks_sched_job *job) {
+    lks_request *request = drafting_owner(job);
+    bool is_idle = request && request->drafts.source == LKS_FROM_WORKER && request->drafts.width == 0 &&
+                   job->seq->n_wanted == 0 && job->seq->n_known + PROBE_WIDTH < job->seq->draft_context;
+    return is_idle ? request : NULL;
+}
+
+/* The lane counts idle tokens, because most replies end before a probe of their own would be due. */
+static void plan_probes(lks_engine *engine, const lks_sched_step *step, lks_pace *pace) {
+    const lks_sched_job *end = step->jobs + step->n_jobs;
+    uint32_t n_idle = 0, width = probe_width(engine);
+    bool is_probing = false;
+    for (const lks_sched_job *job = step->jobs; job < end; job++) {
+        n_idle += idle_owner(job) != NULL;
+        is_probing |= idle_owner(job) && idle_owner(job)->drafts.is_probing;
+    }
+    if (n_idle == 0 || lks_spare_rows(pace) == 0)
+        return;
+    pace->idle_tokens += n_idle;
+    bool is_due = !is_probing && pace->idle_tokens >= lks_probe_interval(pace, worker_price(engine), width);
+    uint32_t turn = is_due ? pace->n_probes++ % n_idle : n_idle, place = 0;
+    for (const lks_sched_job *job = step->jobs; job < end; job++) {
+        lks_request *request = idle_owner(job);
+        if (!request)
+            continue;
+        if (place++ == turn) {
+            request->drafts.is_probing = true;
+            lks_record_fade(&request->drafts.odds.own);
+        }
+        if (request->drafts.is_probing && job->n_wanted == 0)
+            job->seq->n_wanted = width;
+    }
 }
 
 void lks_speculation_after_sampling(lks_engine *engine, const lks_sched_step *step, double seconds) {
@@ -237,6 +281,7 @@ void lks_speculation_after_sampling(lks_engine *engine, const lks_sched_step *st
     for (const lks_sched_job *job = step->jobs; job < end; job++)
         if (drafting_owner(job))
             prepare(drafting_owner(job), pace);
+    plan_probes(engine, step, pace);
 }
 
 bool lks_speculation_after_drafting(lks_engine *engine, const lks_sched_step *step,
@@ -253,15 +298,17 @@ bool lks_speculation_after_drafting(lks_engine *engine, const lks_sched_step *st
     for (uint32_t i = 0; i < n_drafts; i++)
         if (tokens[i] >= engine->model.vocab)
             return false;
-    if (widest == 0)
+    lks_pace *pace = &engine->drafting.paces[step->lane];
+    if (widest == 0) {
+        lks_costs_age(&pace->drafts);
         return true;
+    }
     for (const lks_sched_job *job = step->jobs; job < step->jobs + step->n_jobs; tokens += job++->n_wanted) {
         if (!drafting_owner(job) || job->n_wanted == 0)
             continue;
         memcpy(drafting_owner(job)->drafts.tokens, tokens, job->n_wanted * sizeof *tokens);
         job->seq->n_drafts = job->n_wanted;
     }
-    lks_pace *pace = &engine->drafting.paces[step->lane];
     double seconds =
         (double)(result->draft_nanoseconds + (step->samples_here ? 0 : result->other_nanoseconds)) /
         NANOSECONDS;

@@ -33,7 +33,7 @@ typedef struct {
     lks_ngram ngram;
     lks_buffer script; /* uint32_t: the request's own guess at its reply */
     uint32_t streak;   /* of the script */
-    uint32_t idle;     /* tokens since the worker last drafted, or UINT32_MAX if that went well */
+    bool is_probing;   /* it asks the worker for drafts against the odds, until one is judged */
 } lks_drafts;
 
 bool lks_speculation_start(lks_engine *engine);

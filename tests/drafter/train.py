@@ -1,7 +1,8 @@
 """Trains a small DFlash drafter within a fixed time, and saves it in z-lab's format.
 
 The target first answers made-up prompts, and the drafter then learns those answers. The defaults are for a
-minute on a data-centre GPU. It needs torch, safetensors, tokenizers and jinja2. acceptance.py measures the result.
+minute on a data-centre GPU. It needs torch, safetensors, tokenizers and jinja2.
+acceptance.py measures the result.
 """
 
 import argparse
@@ -48,7 +49,7 @@ def orthogonalized(stack: torch.Tensor) -> torch.Tensor:
 
 
 class Optimizer:
-    """Muon for matrices, as it needs few steps, and the momentum's sign for gains. Neither step can be large."""
+    """Muon for matrices, as it needs few steps, and the momentum's sign for gains. No step can be large."""
 
     def __init__(self, network: Network) -> None:
         self.momenta = [(weight, torch.zeros_like(weight)) for weight in network.weights.values()]

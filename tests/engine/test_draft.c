@@ -59,6 +59,7 @@ static double mean_width(const scene *s, uint64_t seed) {
     lks_record_of_guesses shared = {0};
     lks_odds odds = {.shared = &shared, .hope = 0.65f};
     pace = (lks_pace){.steps.fixed_rows = 48, .drafts.fixed_rows = 48, .pause = 0.03, .keys = KEYS};
+    pace.chunk = 512;
     pace.n_streams = pace.n_hopeful = s->n_streams;
     uint32_t sum = 0, n_steps = 600;
     for (uint32_t step = 0; step < n_steps; step++) {
@@ -95,6 +96,16 @@ static void test_widths(void **state) {
     }
 }
 
+static void test_drafts_fit_the_spare_rows(void **state) {
+    (void)state;
+    static lks_pace pace = {.steps.fixed_rows = 480, .n_streams = 4, .n_hopeful = 4};
+    lks_record_of_guesses shared = {0};
+    lks_odds odds = {.shared = &shared, .hope = 0.99f};
+    for (pace.chunk = 1; pace.chunk < 40; pace.chunk++)
+        assert_int_equal(lks_choose_width(&pace, LKS_DRAFTS_FREE, &odds, 0, 15),
+                         pace.chunk < 4 ? 0 : pace.chunk / 4 - 1);
+}
+
 static void test_probes_cost_a_hundredth(void **state) {
     (void)state;
     static lks_pace pace = {.steps.fixed_rows = 48, .drafts.fixed_rows = 48, .n_streams = 1};
@@ -108,6 +119,7 @@ static void test_probes_cost_a_hundredth(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(test_lookups), cmocka_unit_test(test_widths),
+                                       cmocka_unit_test(test_drafts_fit_the_spare_rows),
                                        cmocka_unit_test(test_probes_cost_a_hundredth)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

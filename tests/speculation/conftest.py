@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from engine.engine_rig import Rig, open_rig
-from speculation.speculation_rig import TARGET, Files, write_files
+from speculation.speculation_rig import TARGET, Files, pool_flags, write_files
 from support.daemon import Daemon, Programs
 
 
@@ -28,11 +28,6 @@ def daemon_with(programs: Programs, files: Files, worker: str) -> Iterator[Calla
             return daemons.enter_context(Daemon(programs, files.target, *flags))
 
         yield start
-
-
-def pool_flags(worker: str) -> list[str]:
-    """Several daemons share the card."""
-    return [] if worker == "cpu" else ["--kv-size=64M", "--kv-device-size=64M"]
 
 
 @pytest.fixture(scope="module")

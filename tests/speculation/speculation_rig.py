@@ -55,6 +55,11 @@ def write_files(folder: Path) -> Files:
     return Files(target, drafters)
 
 
+def pool_flags(worker: str) -> list[str]:
+    """Several daemons share the card."""
+    return [] if worker == "cpu" else ["--kv-size=64M", "--kv-device-size=64M"]
+
+
 def repetitive(length: int, max_tokens: int, variant: int = 0, **fields: Any) -> Request:
     return {"ids": token_ids(length, 3, variant), "max_tokens": max_tokens, **fields, **FEW_TOKENS}
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from engine.engine_rig import sequence
+from engine.engine_rig import run_together, sequence
 from speculation.speculation_rig import (
     SAMPLINGS,
     STRANGER,
@@ -12,6 +12,7 @@ from speculation.speculation_rig import (
     bits,
     complete,
     counts,
+    pool_flags,
     repetitive,
     run,
     wrong,
@@ -113,12 +114,23 @@ class TestController:
     def expected(self, daemon_with):
         return run(daemon_with("off"), self.REQUEST)
 
-    @pytest.mark.parametrize("drafter", ["dflash", "ngram"])
+    @pytest.mark.parametrize("drafter", ["dflash", "ngram", "script"])
     def test_it_gives_up_on_a_wrong_drafter(self, daemon_with, expected, drafter):
-        script = {"draft_tokens": wrong(expected["tokens"])} if drafter == "ngram" else {}
-        result = run(daemon_with(drafter), self.REQUEST, draft_width="auto", **script)
+        script = {"draft_tokens": wrong(expected["tokens"])} if drafter == "script" else {}
+        result = run(daemon_with("off" if script else drafter), self.REQUEST, draft_width="auto", **script)
         assert bits([result]) == bits([expected])
         assert result["cycles"] < 150, counts(result)
+
+    @pytest.mark.parametrize("streams", [1, 8])
+    def test_short_replies_revive_a_drafter_that_one_long_reply_discredited(
+        self, serve, files, worker, streams
+    ):
+        daemon = serve(files.target, f"--worker={worker}", files.flag("dflash"), *pool_flags(worker))
+        for _ in range(2):
+            run(daemon, self.REQUEST, draft_width="auto")
+        always_right = sequence(10, 15, logit_bias={"5": 100}, draft_width="auto")
+        rounds = (run_together(daemon, *[always_right] * streams) for _ in range(600))
+        assert any(one["accepted"] for results in rounds for one in results)
 
     def test_it_comes_back_when_drafts_turn_right(self, daemon_with, expected):
         guess = wrong(expected["tokens"][:200]) + expected["tokens"][200:]
@@ -132,7 +144,7 @@ class TestRefusals:
         ("write", "cause"),
         [
             (lambda path: path, "no such file"),
-            (lambda path: path.write_bytes(b"GGUF" + bytes(9)) and path, "drafter"),
+            (lambda path: path.write_bytes(b"GGUF" + bytes(9)) and path, "GGUF version"),
             (lambda path: write_gguf(path, replace(STRANGER, vocab=200)), "vocabulary"),
             (lambda path: write_drafter(path, replace(TARGET, hidden=64)), "64"),
             (lambda path: write_drafter(path, TARGET, DraftSpec(target_layer_ids=(1, 9))), "9"),

@@ -103,6 +103,16 @@ def test_every_layout_gives_the_same_bits_and_drafts(start, crowd_bits, cold, la
     assert all((one["restarts"], one["steps"] > 0) == (0, True) for one in daemon.settle()["workers"])
 
 
+def test_a_draft_only_worker_counts_every_token_in_its_penalties(serve, files):
+    """`auto` queues plain steps between those that draft, and the drafter is the target, so never wrong."""
+    daemon = serve(files.target, "--worker=cpu", "--worker=cpu,roles=draft", files.flag("itself"))
+    results = [
+        run(daemon, repetitive(10, 1000, i, frequency_penalty=2, draft_width="auto")) for i in range(4)
+    ]
+    assert [one["rejected"] for one in results] == [0] * 4
+    assert any(one["accepted"] for one in results)
+
+
 @pytest.mark.parametrize("layout", ["split", "roles", "replicas"])
 def test_ngram_needs_no_draft_role(rig, crowd_bits, layout):
     daemon = rig.serve(*worker_flags(LAYOUTS[layout].replace("draft+", "")), "--chunk=48")
