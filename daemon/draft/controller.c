@@ -12,6 +12,7 @@
 #define NEGLIGIBLE_CHANCE 0.02
 #define LEAST_GAIN 1.02 /* drafting must beat the noise in the costs */
 #define PROBE_SHARE 0.01
+#define MOST_PROBE_THRIFT 4 /* each miss in a row makes probes rarer, up to this factor */
 #define LEAST_PROBE_INTERVAL 16
 #define MOST_PROBE_INTERVAL 4096
 
@@ -41,13 +42,14 @@ void lks_odds_note(lks_odds *odds, uint32_t streak, bool was_right) {
     add_guess(odds->shared, class_of(streak), was_right, SHARED_MEMORY);
 }
 
+/* A class without a record is taken to do somewhat better than the one before it. */
 double lks_odds_chance(const lks_odds *odds, uint32_t streak) {
     size_t at = class_of(streak);
-    double doubt = 1 - odds->hope;
-    for (size_t i = 0; i < at; i++)
-        doubt *= DOUBT_PER_CLASS;
-    double shared =
-        (odds->shared->right[at] + HOPE_WEIGHT * (1 - doubt)) / (odds->shared->all[at] + HOPE_WEIGHT);
+    double shared = 0;
+    for (size_t i = 0; i <= at; i++) {
+        double hope = i == 0 ? odds->hope : 1 - (1 - shared) * DOUBT_PER_CLASS;
+        shared = (odds->shared->right[i] + HOPE_WEIGHT * hope) / (odds->shared->all[i] + HOPE_WEIGHT);
+    }
     return (odds->own.right[at] + SHARED_WEIGHT * shared) / (odds->own.all[at] + SHARED_WEIGHT);
 }
 
@@ -68,7 +70,7 @@ typedef struct {
     lks_cost_curve steps, drafts;
     lks_draft_price price;
     uint32_t n_streams;
-    double pause;
+    double pause, unmeasured_pass;
 } prices;
 
 static void find_prices(const lks_pace *pace, lks_draft_price price, prices *found) {
@@ -79,6 +81,7 @@ static void find_prices(const lks_pace *pace, lks_draft_price price, prices *fou
     found->drafts.n_points = 0;
     if (price != LKS_DRAFTS_FREE)
         lks_costs_curve(&pace->drafts, pace->keys, &found->drafts);
+    found->unmeasured_pass = price != LKS_DRAFTS_FREE && found->drafts.n_points == 0 ? pace->pass_guess : 0;
 }
 
 /* In plain steps, for n_drafting of the streams. Until a step has been measured, only the guess is left. */
@@ -87,8 +90,9 @@ static double cycle_cost(const prices *at, uint32_t n_drafting, uint32_t width) 
     double plain = lks_cost_at(&at->steps, at->n_streams);
     if (plain <= 0)
         return (at->steps.fixed_rows + rows) / (at->steps.fixed_rows + at->n_streams);
-    double drafting = at->price == LKS_DRAFTS_ONE_BY_ONE ? width * lks_cost_at(&at->drafts, n_drafting)
-                                                         : lks_cost_at(&at->drafts, n_drafting * (width + 1));
+    uint32_t n_passes = at->price == LKS_DRAFTS_ONE_BY_ONE ? width : 1;
+    uint32_t pass_rows = at->price == LKS_DRAFTS_ONE_BY_ONE ? n_drafting : n_drafting * (width + 1);
+    double drafting = n_passes * (lks_cost_at(&at->drafts, pass_rows) + at->unmeasured_pass * plain);
     double verifying = lks_cost_at(&at->steps, rows);
     return ((verifying > plain ? verifying : plain) + drafting + at->pause) / plain;
 }
@@ -123,6 +127,7 @@ uint32_t lks_probe_interval(const lks_pace *pace, lks_draft_price price, uint32_
     find_prices(pace, price, &at);
     at.pause *= 2; /* one step proposes, and the next verifies */
     double interval = (cycle_cost(&at, 1, width) - 1) * at.n_streams / PROBE_SHARE;
+    interval *= MAX(1, MIN(pace->n_misses, MOST_PROBE_THRIFT));
     return interval < LEAST_PROBE_INTERVAL  ? LEAST_PROBE_INTERVAL
            : interval > MOST_PROBE_INTERVAL ? MOST_PROBE_INTERVAL
                                             : (uint32_t)interval;

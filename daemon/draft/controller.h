@@ -31,11 +31,12 @@ typedef enum { LKS_DRAFTS_FREE, LKS_DRAFTS_IN_ONE_PASS, LKS_DRAFTS_ONE_BY_ONE } 
 typedef struct {
     lks_costs steps, drafts; /* of the target's passes, and of one of the drafter's */
     double pause;            /* seconds between steps when the next cannot be queued ahead */
+    double pass_guess;       /* the drafter's pass in plain steps, until it is measured */
     uint32_t chunk, n_streams;
     uint32_t n_hopeful; /* of those, with a fair chance of a right draft */
     uint64_t keys;
-    uint32_t idle_tokens; /* made without a worker's drafts, since the last probe */
-    uint32_t n_probes;
+    uint32_t idle_tokens;        /* made without a worker's drafts, since the last probe */
+    uint32_t n_probes, n_misses; /* in all, and since one was right */
 } lks_pace;
 
 bool lks_is_hopeful(const lks_odds *odds, uint32_t streak);
@@ -44,7 +45,7 @@ uint32_t lks_spare_rows(const lks_pace *pace);
 /* The number of drafts, from 0 to `most`, that gives the lane the most tokens a second. */
 uint32_t lks_choose_width(const lks_pace *pace, lks_draft_price price, const lks_odds *odds, uint32_t streak,
                           uint32_t most);
-/* The lane's idle tokens after which one request tries `width` again, so that trying costs about 1%. */
+/* The lane's idle tokens after which one request tries `width` again, so that it costs at most 1%. */
 uint32_t lks_probe_interval(const lks_pace *pace, lks_draft_price price, uint32_t width);
 
 #endif

@@ -12,6 +12,7 @@
 #define NGRAM_HOPE 0.25f
 #define DRAFTER_HOPE 0.65f
 #define PROBE_WIDTH 2
+#define MOST_PASS_GUESS 0.4 /* a large drafter may be on a faster device, so it gets its try */
 
 static const lks_drafter_facts *drafter_of(const lks_engine *engine) {
     return &lks_supervisor_model(engine->supervisor)->drafter;
@@ -39,11 +40,14 @@ void lks_speculation_describe(lks_engine *engine) {
 
 bool lks_speculation_start(lks_engine *engine) {
     const lks_layout *layout = engine->layout;
+    double weight_share =
+        (double)drafter_of(engine)->weight_bytes / (double)MAX(engine->model.weight_bytes, 1);
     lks_pace *paces = engine->drafting.paces = calloc(layout->n_lanes, sizeof *paces);
     for (uint32_t l = 0; paces && l < layout->n_lanes; l++) {
         const lks_lane *lane = &layout->lanes[l];
         const lks_layout_worker *first = &layout->workers[lane->stages[0]];
         const lks_layout_worker *last = &layout->workers[lane->stages[lane->n_stages - 1]];
+        paces[l].pass_guess = MIN(weight_share, MOST_PASS_GUESS);
         paces[l].chunk = lane->chunk;
         paces[l].steps.fixed_rows = first->device_slots ? GPU_FIXED_ROWS : CPU_FIXED_ROWS;
         paces[l].drafts.fixed_rows = last->device_slots ? GPU_FIXED_ROWS : CPU_FIXED_ROWS;
@@ -176,7 +180,9 @@ static void learn(lks_request *request, uint32_t token) {
 /* A right draft casts doubt on the record that made everyone give up, and earns another try at once. */
 static void end_probe(lks_request *request) {
     lks_drafts *drafts = &request->drafts;
-    request->engine->drafting.paces[request->seq->lane].idle_tokens = 0;
+    lks_pace *pace = &request->engine->drafting.paces[request->seq->lane];
+    pace->idle_tokens = 0;
+    pace->n_misses = drafts->is_block_open ? 0 : pace->n_misses + 1;
     if (drafts->is_block_open)
         lks_record_fade(drafts->odds.shared);
     drafts->is_probing = drafts->is_block_open && !lks_is_hopeful(&drafts->odds, 0);

@@ -153,7 +153,7 @@ void describe(lks_device *device, lks_device_info *info) {
     size_t free_bytes = 0, total_bytes = 0;
     cudaMemGetInfo(&free_bytes, &total_bytes);
     info->free_bytes = free_bytes;
-    for (uint32_t rows : {8u, 16u, narrow_max_rows, split_max_rows, graph_max_rows, wide_tile_rows})
+    for (uint32_t rows : {8u, 16u, narrow_max_rows, graph_max_rows, wide_tile_rows})
         info->thresholds[info->n_thresholds++] = rows;
 }
 

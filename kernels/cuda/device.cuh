@@ -10,7 +10,8 @@ namespace lks {
 
 constexpr uint32_t narrow_max_rows = 32; /* more rows take the wide matmul */
 constexpr uint32_t graph_max_rows = 64;  /* larger steps gain nothing from a graph */
-constexpr uint32_t split_max_rows = 48;  /* longer spans fill the GPU without spreading their keys */
+/* Spans up to here spread their keys over blocks, and so a drafter that catches up on a page does. */
+constexpr uint32_t split_max_rows = graph_max_rows;
 constexpr uint32_t wide_tile_rows = 128;
 constexpr uint32_t graphs_per_pass = 64; /* so that a drafter's shapes do not push out the target's */
 constexpr uint32_t graph_slots = 4 * graphs_per_pass;

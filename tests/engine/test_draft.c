@@ -115,6 +115,9 @@ static void test_probes_cost_a_hundredth(void **state) {
         lks_costs_note(&pace.drafts, 0, 3, 0.5);
     }
     assert_in_range(lks_probe_interval(&pace, LKS_DRAFTS_IN_ONE_PASS, 2), 74, 75);
+    for (pace.n_misses = 1; pace.n_misses < 9; pace.n_misses++)
+        assert_int_equal((lks_probe_interval(&pace, LKS_DRAFTS_IN_ONE_PASS, 2) + 1) / 75,
+                         pace.n_misses < 4 ? pace.n_misses : 4);
 }
 
 int main(void) {
