@@ -143,7 +143,8 @@ class Run:
         network, optimizer, sequences = self.network, Optimizer(self.network), self.args.sequences
         network.level_features(self.batches[0].select(slice(256)))
         sizes = [int(batch.anchor_counts().sum()) for batch in self.batches]
-        start, scores, reports = self.share_used(), [], 1
+        start, reports = self.share_used(), 1
+        scores: list[torch.Tensor] = []
         for step, width in enumerate(itertools.cycle(WIDTHS), 1):
             progress = (self.share_used() - start) / max(TRAINING_SHARE - start, 1e-9)
             if scores and progress * REPORTS >= reports:
