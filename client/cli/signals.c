@@ -1,11 +1,31 @@
 #include "client/cli/signals.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 static lks_cancel raised = {-1};
 static volatile sig_atomic_t interrupted, ending_signal;
 
+/* A reader that has stalled would block the tidying up for ever, so a signal cuts its pipe off. */
+static int piped_output = -1, nowhere = -1;
+
+static void prepare_to_cut_output(void) {
+    struct stat output;
+    if (piped_output >= 0 || fstat(STDOUT_FILENO, &output) != 0 ||
+        !(S_ISFIFO(output.st_mode) || S_ISSOCK(output.st_mode)))
+        return;
+    piped_output = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    nowhere = piped_output < 0 ? -1 : open("/dev/null", O_WRONLY | O_CLOEXEC);
+}
+
 static void note_signal(int number) {
+    int saved_errno = errno;
+    if (nowhere >= 0)
+        dup2(nowhere, STDOUT_FILENO);
+    errno = saved_errno;
     if (number == SIGINT)
         interrupted = 1;
     else
@@ -17,6 +37,7 @@ bool lks_signals_catch(lks_cancel *cancel, lks_error *err) {
     static const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
     if (raised.fd < 0 && !lks_cancel_open(&raised, err))
         return false;
+    prepare_to_cut_output();
     for (size_t i = 0; i < LKS_COUNT(numbers); i++) {
         struct sigaction before, action = {.sa_handler = note_signal};
         if (sigaction(numbers[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN) /* as under nohup */
@@ -28,6 +49,8 @@ bool lks_signals_catch(lks_cancel *cancel, lks_error *err) {
 }
 
 bool lks_signals_forgive_interrupt(void) {
+    if (nowhere >= 0 && ending_signal == 0)
+        dup2(piped_output, STDOUT_FILENO);
     lks_cancel_lower(raised);
     interrupted = 0;
     return ending_signal == 0;

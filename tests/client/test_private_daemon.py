@@ -7,6 +7,7 @@ import select
 import shutil
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -48,6 +49,22 @@ def test_a_signal_to_the_command(programs, lockstep, endless_model, runtime, end
         process.send_signal(ending)
         assert process.wait(TIMEOUT_SECONDS) == -ending
         assert process.stderr.read() == b""
+    assert list(runtime.iterdir()) == []
+
+
+def test_a_signal_just_before_the_pipe_fills(programs, endless_model, runtime):
+    """No write is under way to be interrupted, and the next would block. The delays sweep that moment."""
+    for milliseconds in range(30):
+        with subprocess.Popen(
+            [programs.lockstep, "run", endless_model, "hi"], stdout=subprocess.PIPE
+        ) as process:
+            try:
+                assert process.stdout.read(1) == b"x"
+                time.sleep(milliseconds / 1000)
+                process.terminate()
+                assert process.wait(60) == -signal.SIGTERM
+            finally:
+                process.kill()
     assert list(runtime.iterdir()) == []
 
 
