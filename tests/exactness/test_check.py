@@ -80,6 +80,7 @@ def assert_all_paths_were_taken(report):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_float_models(lockstep, worker, tmp_path, family):
     spec = Spec(family, context=4096, types=(FLOATS[family],), **TRAITS[family])
     assert_all_paths_were_taken(check(lockstep, write_folder(tmp_path, spec), "--worker", worker))

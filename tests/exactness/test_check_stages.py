@@ -62,6 +62,7 @@ def named(paths, result):
     ],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_every_stage_is_taken_from_any_layout(rig, tmp_path, workers):
     runtime = Path(os.environ["XDG_RUNTIME_DIR"])
     before = set(runtime.glob("lockstep/*"))

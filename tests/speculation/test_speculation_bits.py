@@ -78,6 +78,7 @@ def test_every_kind_of_width(daemon_with, plain, drafter, sampling):
 
 @each_drafter
 @pytest.mark.parametrize("width", [7, "auto"])
+@pytest.mark.slow
 def test_32_streams(daemon_with, plain, drafter, width):
     daemon = daemon_with(drafter)
     requests = [
