@@ -52,19 +52,15 @@ def test_a_signal_to_the_command(programs, lockstep, endless_model, runtime, end
     assert list(runtime.iterdir()) == []
 
 
-def test_a_signal_just_before_the_pipe_fills(programs, endless_model, runtime):
-    """No write is under way to be interrupted, and the next would block. The delays sweep that moment."""
-    for milliseconds in range(30):
-        with subprocess.Popen(
-            [programs.lockstep, "run", endless_model, "hi"], stdout=subprocess.PIPE
-        ) as process:
-            try:
-                assert process.stdout.read(1) == b"x"
-                time.sleep(milliseconds / 1000)
-                process.terminate()
-                assert process.wait(60) == -signal.SIGTERM
-            finally:
-                process.kill()
+@pytest.mark.parametrize("pages_read", range(1, 7))
+def test_a_signal_between_writes_to_a_stalled_reader(programs, lockstep, endless_model, runtime, pages_read):
+    """A little room lets the blocked write end, so the signal interrupts none, and a later one blocks."""
+    with answering(programs, lockstep, endless_model, runtime) as (process, _):
+        for _ in range(pages_read):
+            time.sleep(0.1)
+            os.read(process.stdout.fileno(), 4096)
+        os.kill(process.pid, signal.SIGTERM)
+        assert process.wait(30) == -signal.SIGTERM
     assert list(runtime.iterdir()) == []
 
 
