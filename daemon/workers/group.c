@@ -1,4 +1,6 @@
 /* The first start, for which the workers wait for each other, and the identity that comes of it. */
+#include <glob.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "daemon/layout/arithmetic.h"
@@ -36,12 +38,29 @@ static void fail(lks_supervisor *group, const lks_error *error) {
     group->events.failed(group->events.context, error);
 }
 
+/* Without one, a build that includes the CUDA worker has nothing to warn of. */
+static bool has_nvidia_card(void) {
+    glob_t vendors = {0};
+    bool is_found = false;
+    glob("/sys/bus/pci/devices/*/vendor", GLOB_NOSORT, NULL, &vendors);
+    for (size_t i = 0; !is_found && i < vendors.gl_pathc; i++) {
+        char vendor[8];
+        FILE *file = fopen(vendors.gl_pathv[i], "re");
+        if (!file)
+            continue;
+        is_found = fgets(vendor, sizeof vendor, file) && strcmp(vendor, "0x10de\n") == 0;
+        fclose(file);
+    }
+    globfree(&vendors);
+    return is_found;
+}
+
 void lks_group_lose_first(lks_supervisor *group, lks_worker *worker, lks_phase reached,
                           const lks_error *cause, lks_ending ending) {
     lks_error error = *cause;
     if (group->may_fall_back && reached == LKS_PHASE_OPENING_DEVICE) {
-        lks_log(LKS_LOG_WARN, "running on the CPU, because %s cannot be used: %s", worker->view.device,
-                cause->text);
+        lks_log(has_nvidia_card() ? LKS_LOG_WARN : LKS_LOG_INFO,
+                "running on the CPU, because %s cannot be used: %s", worker->view.device, cause->text);
         group->may_fall_back = false;
         group->flags.items[0] = cpu_worker;
         lks_worker_begin(worker);
