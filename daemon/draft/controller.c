@@ -73,9 +73,14 @@ typedef struct {
     double pause, unmeasured_pass;
 } prices;
 
+/* Before its first step, a lane counts as having one. */
+static uint32_t streams_of(const lks_pace *pace) {
+    return MAX(pace->n_streams, 1);
+}
+
 static void find_prices(const lks_pace *pace, lks_draft_price price, prices *found) {
     found->price = price;
-    found->n_streams = pace->n_streams ? pace->n_streams : 1;
+    found->n_streams = streams_of(pace);
     found->pause = pace->pause;
     lks_costs_curve(&pace->steps, pace->keys, &found->steps);
     found->drafts.n_points = 0;
@@ -98,7 +103,7 @@ static double cycle_cost(const prices *at, uint32_t n_drafting, uint32_t width) 
 }
 
 uint32_t lks_spare_rows(const lks_pace *pace) {
-    uint32_t n_streams = pace->n_streams ? pace->n_streams : 1;
+    uint32_t n_streams = streams_of(pace);
     return pace->chunk > n_streams ? pace->chunk - n_streams : 0;
 }
 
