@@ -49,10 +49,11 @@ bool lks_signals_catch(lks_cancel *cancel, lks_error *err) {
 }
 
 bool lks_signals_forgive_interrupt(void) {
-    if (nowhere >= 0 && ending_signal == 0)
-        dup2(piped_output, STDOUT_FILENO);
     lks_cancel_lower(raised);
     interrupted = 0;
+    /* Last, or a second Ctrl-C could be forgotten with the output still cut off. */
+    if (nowhere >= 0 && ending_signal == 0)
+        dup2(piped_output, STDOUT_FILENO);
     return ending_signal == 0;
 }
 
