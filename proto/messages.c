@@ -101,7 +101,7 @@ RECORD(sampling, PLAIN(temperature, F32), U32(top_k), PLAIN(top_p, F32), PLAIN(m
 RECORD(job, U32(position), U32(n_rows), U32(feedback), U32(n_outputs), U32(next_token), U32(n_uses),
        NESTED(sampling, sampling), PLAIN(logprobs, BOOL), ENUM(n_top, LKS_TOP_LOGPROBS),
        ENUM(logits, LKS_LOGITS_FULL), ENUM(n_drafts, LKS_MAX_DRAFTS), PLAIN(drafter_reads, BOOL),
-       U32(n_lagging), ENUM(n_wanted, LKS_MAX_DRAFTS), U32(n_kept), U32(anchor),
+       U32(n_lagging), PLAIN(defers_reading, BOOL), ENUM(n_wanted, LKS_MAX_DRAFTS), U32(n_kept), U32(anchor),
        PLAIN(shows_draft_logits, BOOL));
 #undef OWNER
 

@@ -79,9 +79,8 @@ typedef struct {
     char name[256];
     uint32_t most_drafts; /* that it can propose at once, up to LKS_MAX_DRAFTS */
     uint32_t context;     /* it reads and drafts no row at or past this position */
-    bool
-        reads_features; /* from the target's layers, so it must read every row in the step that computes it */
-    bool is_sequential; /* it takes a pass for each draft */
+    bool reads_features; /* from the target's layers, so it must get every row in the step that computes it */
+    bool is_sequential;  /* it takes a pass for each draft */
     uint64_t page_bytes, weight_bytes;
     /* It needs the target's embedding and head, and loads those that its worker does not hold anyway. */
     bool borrows_tables;
@@ -156,7 +155,8 @@ typedef struct {
     /* Drafting, after the target. The drafter reads the n_lagging rows before `position`, and the kept rows.
      * Then it proposes n_wanted tokens to follow the anchor, which is the last kept row's sample. */
     bool drafter_reads;      /* if not, the rest is zero */
-    uint32_t n_lagging;      /* 0 if it reads features */
+    uint32_t n_lagging;      /* if it reads features: of this page, and deferred since it last read any */
+    bool defers_reading;     /* it only keeps the one row's features, for a later job to name as lagging */
     uint32_t n_wanted;       /* position + n_rows + n_wanted + 1 is within its context */
     uint32_t n_kept, anchor; /* only for a worker without layers; others find them out */
     bool shows_draft_logits; /* for comparing a drafter with its reference */

@@ -22,13 +22,16 @@ static bool drafts_fit(const lks_job *job) {
 static bool drafting_fits(const lks_session *session, const lks_job *job) {
     const lks_drafter_facts *facts = &session->drafter_facts;
     if (!job->drafter_reads)
-        return job->n_lagging == 0 && job->n_wanted == 0;
+        return job->n_lagging == 0 && job->n_wanted == 0 && !job->defers_reading;
+    if (job->defers_reading)
+        return facts->reads_features && job->n_rows == 1 && job->n_lagging == 0 && job->n_wanted == 0;
     bool is_told = session->sizes.has_drafter && !session->has_last;
     if (is_told &&
         ((job->n_drafts && (job->n_kept > job->n_rows || job->n_kept < job->n_rows - job->n_drafts)) ||
          (job->n_wanted && job->anchor >= session->vocab)))
         return false;
-    return facts->kind != LKS_DRAFTER_NONE && job->n_lagging <= (facts->reads_features ? 0 : job->position) &&
+    uint32_t most_lagging = facts->reads_features ? job->position % LKS_PAGE_ROWS : job->position;
+    return facts->kind != LKS_DRAFTER_NONE && job->n_lagging <= most_lagging &&
            job->n_wanted <= facts->most_drafts &&
            (job->n_wanted == 0 || ((is_told || job->n_outputs > 0) &&
                                    (uint64_t)job->position + job->n_rows + job->n_wanted < facts->context));

@@ -35,6 +35,7 @@ lks_job lks_request_make_job(lks_request *request, const lks_sched_job *planned,
     job.n_drafts = planned->n_drafts;
     job.drafter_reads = planned->drafter_reads;
     job.n_lagging = planned->n_lagging;
+    job.defers_reading = planned->defers_reading;
     job.n_wanted = planned->n_wanted;
     lks_buffer_append(&step->tokens, job.feedback == LKS_NO_FEEDBACK ? tokens + job.position : &placeholder,
                       (job.n_rows - job.n_drafts) * sizeof *tokens);

@@ -24,9 +24,27 @@ void lks_drafts_grow(lks_sched *sched, lks_seq *seq) {
     lks_pages_grow(sched, seq, n_pages);
 }
 
+static const lks_seq **deferring_in_lane(lks_sched *sched, const lks_seq *seq) {
+    return &sched->deferring[sched->lanes[seq->lane].shape->stages[0]];
+}
+
+void lks_drafts_stop_deferring(lks_sched *sched, const lks_seq *seq) {
+    if (*deferring_in_lane(sched, seq) == seq)
+        *deferring_in_lane(sched, seq) = NULL;
+}
+
+/* Reading features costs a pass over some of the drafter's weights, which only a lone row has to pay in full.
+ * A worker keeps one sequence's. In a pipeline, another lane's step could overtake the one that reads them.
+ */
+static bool can_defer(lks_sched *sched, const lks_seq *seq, const lks_sched_job *job) {
+    const lks_seq *holder = *deferring_in_lane(sched, seq);
+    return sched->layout->drafter_reads_features && sched->lanes[seq->lane].shape->n_stages == 1 &&
+           job->n_rows == 1 && (!holder || holder == seq);
+}
+
 /* A page enters the cache with the drafter's part, so a drafter that may lag catches up whenever one can
  * fill. */
-void lks_drafts_plan(const lks_sched *sched, lks_seq *seq, lks_sched_job *job) {
+void lks_drafts_plan(lks_sched *sched, lks_seq *seq, lks_sched_job *job, bool is_alone) {
     const lks_layout *layout = sched->layout;
     uint32_t end = job->position + job->n_rows;
     job->samples = end >= seq->n_known;
@@ -37,9 +55,13 @@ void lks_drafts_plan(const lks_sched *sched, lks_seq *seq, lks_sched_job *job) {
         uint32_t usable = room_between(end - job->n_drafts + 1, seq->settings.end);
         job->n_wanted = lks_smaller(lks_smaller(seq->n_wanted, usable), room_between(end + 1, reach));
     }
-    job->drafter_reads = layout->has_drafter && (layout->drafter_reads_features || job->n_wanted > 0 ||
-                                                 end / LKS_PAGE_ROWS > seq->n_read / LKS_PAGE_ROWS);
-    if (job->drafter_reads) {
+    bool is_due = job->n_wanted > 0 || end / LKS_PAGE_ROWS > seq->n_read / LKS_PAGE_ROWS;
+    job->drafter_reads = layout->has_drafter && (layout->drafter_reads_features || is_due);
+    job->defers_reading = job->drafter_reads && !is_due && is_alone && can_defer(sched, seq, job);
+    if (job->defers_reading) {
+        *deferring_in_lane(sched, seq) = seq;
+    } else if (job->drafter_reads) {
+        lks_drafts_stop_deferring(sched, seq);
         job->n_lagging = job->position - seq->n_read;
         seq->n_read = end;
     }

@@ -71,6 +71,7 @@ struct lks_sched {
     lks_step_state *steps;
     uint32_t n_steps;
     uint64_t n_arrivals;
+    const lks_seq *deferring[LKS_MAX_WORKERS]; /* whose features a worker keeps for its drafter, or NULL */
 
     lks_copier copiers[LKS_MAX_WORKERS];
     lks_disk_index disk;
@@ -146,8 +147,10 @@ void lks_steps_abandon(lks_sched *sched, uint32_t worker);
 uint32_t lks_drafts_ready(const lks_seq *seq, uint32_t n_rows);
 /* Takes the pages that drafts need, if they are to spare. */
 void lks_drafts_grow(lks_sched *sched, lks_seq *seq);
-/* Completes a job that has its position and rows. */
-void lks_drafts_plan(const lks_sched *sched, lks_seq *seq, lks_sched_job *job);
+/* Completes a job that has its position and rows. is_alone: it is all of its step. */
+void lks_drafts_plan(lks_sched *sched, lks_seq *seq, lks_sched_job *job, bool is_alone);
+/* The features that a worker keeps for the sequence, which still has its lane, are no longer wanted. */
+void lks_drafts_stop_deferring(lks_sched *sched, const lks_seq *seq);
 /* The job has been sampled: the rows of rejected drafts are taken back. */
 void lks_drafts_settle(lks_sched_job *job);
 

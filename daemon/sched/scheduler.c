@@ -156,6 +156,7 @@ void lks_unseat(lks_sched *sched, lks_seq *seq) {
         return;
     lks_steps_discard_jobs(sched, seq);
     lks_pages_release(sched, seq);
+    lks_drafts_stop_deferring(sched, seq);
     seq->lane = LKS_NO_LANE;
     seq->is_unsettled = false;
 }

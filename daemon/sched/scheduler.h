@@ -59,9 +59,9 @@ void lks_sched_advance(lks_sched *sched);
 typedef struct {
     lks_seq *seq; /* NULL once it was preempted. Without it or its owner, the job's outputs are discarded. */
     uint32_t position, n_rows;
-    uint32_t feedback; /* as in lks_job, like the next four */
+    uint32_t feedback; /* as in lks_job, like the next five */
     uint32_t n_drafts, n_lagging, n_wanted;
-    bool drafter_reads;
+    bool drafter_reads, defers_reading;
     uint32_t n_kept; /* once it is past the stage that samples */
     bool samples;    /* its rows reach the sequence's last token */
     bool is_first;   /* that the sequence has ever had */

@@ -152,7 +152,7 @@ static bool is_in_slow_step(const lks_sched *sched, const lks_lane_state *lane) 
     return false;
 }
 
-static void add_job(lks_sched *sched, lks_step_state *step, lks_seq *seq, uint32_t n_rows) {
+static void add_job(lks_sched *sched, lks_step_state *step, lks_seq *seq, uint32_t n_rows, bool is_alone) {
     lks_sched_step *shown = &step->shown;
     shown->path = seq->settings.path;
     shown->jobs[shown->n_jobs] = (lks_sched_job){
@@ -163,7 +163,7 @@ static void add_job(lks_sched *sched, lks_step_state *step, lks_seq *seq, uint32
         .is_first = !seq->last_step,
     };
     lks_sched_job *job = &shown->jobs[shown->n_jobs];
-    lks_drafts_plan(sched, seq, job);
+    lks_drafts_plan(sched, seq, job, is_alone);
     uint32_t n_pages = lks_job_pages(job->position, n_rows, job->n_wanted);
     if (!seq->last_step) {
         seq->n_cached = seq->n_found;
@@ -202,7 +202,7 @@ static const lks_sched_step *begin_in_lane(lks_sched *sched, uint32_t index) {
     step->is_solo = is_solo;
     for (size_t i = 0; i < sched->n_seqs; i++)
         if (sched->rows[i] > 0)
-            add_job(sched, step, sched->seqs[i], sched->rows[i]);
+            add_job(sched, step, sched->seqs[i], sched->rows[i], sched->rows[i] == n_rows);
     if (step->shown.n_jobs > sched->totals.largest_batch)
         sched->totals.largest_batch = step->shown.n_jobs;
     enter_stage(sched, step, 0);

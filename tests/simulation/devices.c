@@ -27,7 +27,7 @@ static void record_job(const world *w, sent_job *sent, const lks_sched_job *job,
            "a row without a token");
     EXPECT(!job->n_wanted || (job->drafter_reads && end + job->n_wanted + 1 <= seq->draft_context),
            "drafts past the drafter's context");
-    EXPECT(!w->layout.drafter_reads_features || (job->drafter_reads && !job->n_lagging), "features are lost");
+    EXPECT(!w->layout.drafter_reads_features || job->drafter_reads, "features are lost");
     *sent = (sent_job){.job = *job,
                        .request = c->request,
                        .is_poisoned = job->position <= c->poison && c->poison < end,
@@ -69,6 +69,16 @@ static void send_step(world *w, const lks_sched_step *step) {
     send_to_stage(w, step);
 }
 
+static void keep_features(worker *self, const sent_job *sent) {
+    const lks_sched_job *job = &sent->job;
+    for (uint32_t row = job->position - job->n_lagging; row < job->position; row++)
+        EXPECT(self->deferred[row % LKS_PAGE_ROWS].request == sent->request &&
+                   self->deferred[row % LKS_PAGE_ROWS].end == row + 1,
+               "request %u has lost the features of row %u", sent->request, row);
+    if (job->defers_reading)
+        self->deferred[job->position % LKS_PAGE_ROWS] = (deferred_row){sent->request, job->position + 1};
+}
+
 static void run_job(world *w, uint32_t index, const sent_job *sent, const uint32_t *slots) {
     const lks_layout_worker *shape = &w->layout.workers[index];
     const lks_sched_job *job = &sent->job;
@@ -79,7 +89,10 @@ static void run_job(world *w, uint32_t index, const sent_job *sent, const uint32
                    source->job.position + source->job.n_rows == job->position,
                "feedback from the wrong job");
     }
-    uint32_t end = shape->first_layer + shape->n_layers + (shape->has_drafter && job->drafter_reads);
+    bool drafter_reads = shape->has_drafter && job->drafter_reads && !job->defers_reading;
+    uint32_t end = shape->first_layer + shape->n_layers + drafter_reads;
+    if (shape->has_drafter && w->layout.drafter_reads_features)
+        keep_features(&w->workers[index], sent);
     for (uint32_t p = 0; p < pages_of(job); p++) {
         for (uint32_t layer = shape->first_layer; layer < end; layer++) {
             uint64_t *rows = &slot_of(w, index, slots[p])->layers[layer];

@@ -53,7 +53,12 @@ typedef struct {
 } sent_step;
 
 typedef struct {
+    uint32_t request, end;
+} deferred_row;
+
+typedef struct {
     bool is_down;
+    deferred_row deferred[LKS_PAGE_ROWS];
     page slots[MOST_SLOTS];
     uint32_t steps[MOST_STEPS], n_steps, n_run; /* indices, oldest first; of those, the ones that have run */
     uint32_t tables[MOST_STEPS][CLIENTS * MOST_PAGES]; /* by index */

@@ -14,6 +14,7 @@ VERIFY = Job(0, [1, 2, 3, 4], [0], n_drafts=2)
 DRAFT = Job(0, [1, 2, 3, 4], [0], drafter_reads=True, n_wanted=3)
 BOTH = replace(DRAFT, n_drafts=2, n_kept=2)
 CATCH_UP = replace(DRAFT, position=2, lagging=[5, 6])
+DEFER = Job(0, [1], [0], drafter_reads=True, defers_reading=True)
 LAST_BLOCK = replace(DRAFT, position=92, slots=[0, 1])
 
 # The worker, a job that it takes, and the change that makes it refuse.
@@ -33,7 +34,11 @@ EDGES = {
     "block-past-the-drafters-context": ("dflash", LAST_BLOCK, {"position": 93}),
     "block-without-a-page": ("dflash", replace(DRAFT, position=56), {"position": 57}),
     "block-in-no-slot": ("dflash", replace(DRAFT, position=57, slots=[0, 1]), {"slots": [0, 2]}),
-    "features-cannot-lag": ("dflash", replace(DRAFT, position=2), {"lagging": [5, 6]}),
+    "features-of-an-earlier-page": ("dflash", replace(CATCH_UP, position=66, slots=[0, 1]), {"position": 65}),
+    "deferring-two-rows": ("dflash", DEFER, {"tokens": [1, 2]}),
+    "deferring-and-drafting": ("dflash", DEFER, {"n_wanted": 1}),
+    "deferring-without-reading": ("dflash", DEFER, {"drafter_reads": False}),
+    "deferring-without-features": ("model", replace(DEFER, defers_reading=False), {"defers_reading": True}),
     "too-many-wanted": ("model", replace(DRAFT, n_wanted=31), {"n_wanted": 32}),
     "guesses-past-the-drafters-context": ("model", LAST_BLOCK, {"position": 93}),
     "lag-before-the-start": ("model", CATCH_UP, {"lagging": [5, 6, 7]}),

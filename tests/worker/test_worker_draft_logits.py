@@ -1,5 +1,7 @@
 """A DFlash drafter's logits against PyTorch, and against the same drafter run another way."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -70,6 +72,19 @@ def test_neighbours_and_replays_change_no_bit(start, reference):
     for neighbours in ([], [], [reading], [unread], [reading, unread], drafting):
         for slots in ([0, 2], [1, 3]):
             assert draft_logits(stages, cycle_jobs(ids, CYCLES, slots), neighbours).tobytes() == alone
+
+
+@pytest.mark.parametrize("n_deferred", [1, 40])
+def test_reading_later_changes_no_bit(start, reference, n_deferred):
+    ids, stages, first = reference[0], start(), 3
+    last = first + n_deferred
+    drafting = Job(last, ids[last : last + 1], [0], drafter_reads=True, n_wanted=15)
+    at_once = draft_logits(stages, [Job(0, ids[:last], [0], drafter_reads=True), drafting])
+    jobs = [Job(0, ids[:first], [1], drafter_reads=True)]
+    jobs += [Job(at, [ids[at]], [1], drafter_reads=True, defers_reading=True) for at in range(first, last)]
+    later = draft_logits(stages, [*jobs, replace(drafting, slots=[1], lagging=ids[first:last])])
+    assert later.size > 0
+    assert later.tobytes() == at_once.tobytes()
 
 
 def test_the_drafters_place_changes_no_bit(start, name, reference):

@@ -88,6 +88,7 @@ class Job:
     next_token: int = NONE
     n_drafts: int = 0
     drafter_reads: bool = False
+    defers_reading: bool = False
     lagging: Sequence[int] = ()
     n_wanted: int = 0
     n_kept: int = 0
@@ -96,7 +97,8 @@ class Job:
     def fields(self) -> list[Any]:
         n_outputs = self.n_drafts + 1 if self.n_outputs is None else self.n_outputs
         rows = [self.position, len(self.tokens), self.feedback, n_outputs, self.next_token, len(self.uses)]
-        drafting = [self.drafter_reads, len(self.lagging), self.n_wanted, self.n_kept, self.anchor]
+        reading = [self.drafter_reads, len(self.lagging), self.defers_reading]
+        drafting = [*reading, self.n_wanted, self.n_kept, self.anchor]
         return [*rows, self.sampling, False, 0, FULL_LOGITS, self.n_drafts, *drafting, self.n_wanted > 0]
 
 

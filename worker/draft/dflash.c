@@ -21,7 +21,9 @@ typedef struct {
     uint32_t vocab, feature_width;
     lks_drafter_place place;
     float *logits;
-    uint32_t first_row; /* of the features, for the pass that reads; 0 between passes */
+    float *deferred;       /* [LKS_PAGE_ROWS] rows of features, each at its place in a page */
+    const float *features; /* that the next pass takes; the step's first row between passes */
+    float *kept;           /* where the pass that defers puts them */
 } dflash;
 
 static bool request_weights(dflash *self, lks_error *err) {
@@ -78,10 +80,15 @@ static size_t logit_count(const dflash *self, const lks_model_capacity *capacity
     return (size_t)capacity->max_outputs * self->vocab;
 }
 
+static size_t deferred_count(const dflash *self) {
+    return (size_t)LKS_PAGE_ROWS * self->feature_width;
+}
+
 static uint64_t dflash_activation_bytes(const void *state, const lks_model_capacity *capacity) {
     const dflash *self = state;
     return lks_llama_family.activation_bytes(&self->stack, capacity->max_rows) +
-           (residual_count(self, capacity) + logit_count(self, capacity)) * sizeof(float);
+           (residual_count(self, capacity) + logit_count(self, capacity) + deferred_count(self)) *
+               sizeof(float);
 }
 
 static bool allocate_activations(dflash *self, lks_error *err) {
@@ -92,6 +99,7 @@ static bool allocate_activations(dflash *self, lks_error *err) {
     float *residual = backend->floats(device, residual_count(self, capacity), NULL, &fault);
     return (residual &&
             lks_llama_family.prepare(&self->stack, backend, device, capacity->max_rows, residual, &fault) &&
+            (self->deferred = backend->floats(device, deferred_count(self), NULL, &fault)) &&
             (self->logits = backend->floats(device, logit_count(self, capacity), NULL, &fault))) ||
            lks_upload_fault(self->source, "the drafter", &fault, err);
 }
@@ -107,6 +115,7 @@ static bool dflash_load(void *state, const lks_drafter_place *place, lks_digest 
     lks_model_load_options options = {.threads = place->threads};
     lks_model_tables tables = lks_model_lend_tables(self->target);
     self->place = *place;
+    self->features = place->features;
     self->stack.tensors.embedding = tables.embedding;
     self->stack.tensors.head = tables.head;
     if (!allocate_activations(self, err) ||
@@ -125,10 +134,16 @@ static void read_pass(void *state, const lks_step *step) {
     (void)step;
     const dflash *self = state;
     const lks_llama *stack = &self->stack;
-    const float *features = self->place.features + (size_t)self->first_row * self->feature_width;
-    self->backend->take_rows(stack->device, features, self->feature_width);
+    self->backend->take_rows(stack->device, self->features, self->feature_width);
     self->backend->matmul(stack->device, stack->residual, &self->fc);
     lks_llama_store_context(stack, self->feature_norm, self->place.page_offset);
+}
+
+static void defer_pass(void *state, const lks_step *step) {
+    (void)step;
+    const dflash *self = state;
+    uint32_t width = self->feature_width;
+    self->backend->copy_rows(self->stack.device, self->kept, width, self->features, width, width);
 }
 
 static void block_pass(void *state, const lks_step *step) {
@@ -143,33 +158,69 @@ static void block_pass(void *state, const lks_step *step) {
     self->backend->sample(stack->device, self->logits);
 }
 
-/* A recorded pass has the features' address in it, so only one from the first row may be recorded. */
-static bool read_queued(dflash *self, lks_draft_queue *queue, const lks_draft_step *step, uint32_t end_row,
-                        lks_fault *fault) {
-    self->first_row = end_row - queue->n_rows;
-    queue->how = (lks_draft_pass){.pass = read_pass, .model = self, .path = step->path};
-    queue->how.path.no_graphs |= self->first_row > 0;
+static const float *step_row(const dflash *self, uint32_t row) {
+    return self->place.features + (size_t)row * self->feature_width;
+}
+
+static float *deferred_row(const dflash *self, uint32_t position) {
+    return self->deferred + (size_t)(position % LKS_PAGE_ROWS) * self->feature_width;
+}
+
+/* A recorded pass has its addresses in it, so only one that reads from the step's first row may be recorded.
+ */
+static bool run_queued(dflash *self, lks_draft_queue *queue, const lks_draft_step *step, lks_pass pass,
+                       const float *features, lks_fault *fault) {
+    self->features = features;
+    queue->how = (lks_draft_pass){.pass = pass, .model = self, .path = step->path};
+    queue->how.path.no_graphs |= pass != read_pass || features != self->place.features;
     queue->how.may_finish_late = lks_most_wanted(step) == 0; /* else it would be timed as proposing */
     bool ok = lks_draft_queue_run(queue, fault);
-    self->first_row = 0;
+    self->features = self->place.features;
     return ok;
 }
 
-/* One pass for each unbroken stretch of rows. Rejected rows are read too, since they are overwritten. */
-static bool dflash_read(void *state, lks_draft_queue *queue, const lks_draft_step *step, lks_fault *fault) {
-    dflash *self = state;
-    for (const lks_draft_job *job = step->jobs; job < step->jobs + step->n_jobs; job++) {
-        const lks_job *asked = job->asked;
-        uint32_t count = 0;
-        for (; asked->drafter_reads && count < asked->n_rows &&
-               asked->position + count < self->stack.config.context;
-             count++)
-            lks_draft_queue_add(queue, job, asked->position + count, job->tokens[count]);
-        bool ends_stretch = count < asked->n_rows || job + 1 == step->jobs + step->n_jobs;
-        if (ends_stretch && !read_queued(self, queue, step, job->first_row + count, fault))
+static bool defer(dflash *self, lks_draft_queue *queue, const lks_draft_step *step, const lks_draft_job *job,
+                  lks_fault *fault) {
+    self->kept = deferred_row(self, job->asked->position);
+    lks_draft_queue_add(queue, job, job->asked->position, job->tokens[0]);
+    return run_queued(self, queue, step, defer_pass, step_row(self, job->first_row), fault);
+}
+
+static bool catch_up(dflash *self, lks_draft_queue *queue, const lks_draft_step *step,
+                     const lks_draft_job *job, lks_fault *fault) {
+    uint32_t first = job->asked->position - job->asked->n_lagging;
+    uint32_t end = MIN(job->asked->position, self->stack.config.context);
+    for (uint32_t position = first; position < end;) {
+        const float *features = deferred_row(self, position);
+        for (; position < end && queue->n_rows < queue->capacity.max_rows; position++)
+            lks_draft_queue_add(queue, job, position, job->lagging[position - first]);
+        if (!run_queued(self, queue, step, read_pass, features, fault))
             return false;
     }
     return true;
+}
+
+/* One pass for each unbroken stretch of rows. Rejected rows are read too, since they are overwritten. */
+static bool read_own_rows(dflash *self, lks_draft_queue *queue, const lks_draft_step *step,
+                          lks_fault *fault) {
+    for (const lks_draft_job *job = step->jobs; job < step->jobs + step->n_jobs; job++) {
+        const lks_job *asked = job->asked;
+        uint32_t count = 0, n_rows = asked->drafter_reads && !asked->defers_reading ? asked->n_rows : 0;
+        for (; count < n_rows && asked->position + count < self->stack.config.context; count++)
+            lks_draft_queue_add(queue, job, asked->position + count, job->tokens[count]);
+        bool ends_stretch = count < asked->n_rows || job + 1 == step->jobs + step->n_jobs;
+        const float *features = step_row(self, job->first_row + count - queue->n_rows);
+        if (ends_stretch && !run_queued(self, queue, step, read_pass, features, fault))
+            return false;
+    }
+    return true;
+}
+
+static bool dflash_read(void *state, lks_draft_queue *queue, const lks_draft_step *step, lks_fault *fault) {
+    for (const lks_draft_job *job = step->jobs; job < step->jobs + step->n_jobs; job++)
+        if (!(job->asked->defers_reading ? defer : catch_up)(state, queue, step, job, fault))
+            return false;
+    return read_own_rows(state, queue, step, fault);
 }
 
 static bool dflash_propose(void *state, lks_draft_queue *queue, const lks_draft_step *step,

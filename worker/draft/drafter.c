@@ -78,7 +78,8 @@ bool lks_drafter_load(lks_drafter *drafter, const lks_drafter_place *place, lks_
 bool lks_drafter_can_join(const lks_drafter *drafter, const lks_draft_step *step) {
     for (uint32_t i = 0; i < step->n_jobs; i++) {
         const lks_job *asked = step->jobs[i].asked;
-        if (!asked->drafter_reads || asked->position + asked->n_rows > drafter->info.facts.context)
+        if (!asked->drafter_reads || asked->defers_reading || asked->n_lagging > 0 ||
+            asked->position + asked->n_rows > drafter->info.facts.context)
             return false;
     }
     return drafter->kind->read_all && drafter->has_targets_heads;
