@@ -4,16 +4,18 @@
 #ifndef LKS_KERNELS_BACKEND_H
 #define LKS_KERNELS_BACKEND_H
 
+#include "kernels/experts.h"
+#include "kernels/latent.h"
 #include "kernels/quant/types.h"
 #include "kernels/sampling.h"
+#include "kernels/streams.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-#define LKS_KV_PAGE_ROWS 64
 #define LKS_MATRIX_ROW_STEP 64
-#define LKS_MAX_MATMUL_PARTS 3
+#define LKS_MAX_MATMUL_PARTS 16
 #define LKS_MAX_HEAD_DIM 256
 #define LKS_MAX_THRESHOLDS 16
 
@@ -61,8 +63,12 @@ typedef struct {
     uint32_t max_rows, max_outputs;
     uint32_t max_cols; /* of any matrix */
     uint32_t vocab;
-    uint32_t n_heads, n_kv_heads, head_dim; /* head_dim is even */
+    uint32_t n_heads, n_kv_heads, head_dim; /* head_dim is even. All are 0 if `attention` is never used. */
     lks_shape draft;                        /* of a second model, or zero */
+    /* These serve both models. */
+    uint32_t stream_dim; /* of a mixer, or 0 */
+    lks_expert_limits experts;
+    lks_latent_limits latent;
 } lks_limits;
 
 LKS_SHARED lks_shape lks_shape_of(const lks_limits *limits, bool is_draft) {
@@ -85,6 +91,7 @@ typedef struct {
     uint32_t n_rows;
     uint32_t position;     /* of the first row */
     const uint32_t *pages; /* the slot of every page from position 0 to the last row */
+    lks_span_state state;  /* only for a model with rings */
 } lks_span;
 
 /* One forward pass, all in host memory. Nothing in `path` may change a bit. */
@@ -113,11 +120,18 @@ typedef struct {
 /* A page in the device's own memory, and its place in the host's. */
 typedef struct {
     uint32_t slot;
-    bool is_pinned; /* all of `host` lies in the range of one call of `pin` */
+    bool is_checkpoint; /* and not a page */
+    bool is_pinned;     /* all of `host` lies in the range of one call of `pin` */
     void *host;
 } lks_page_move;
 
-typedef enum { LKS_ALL_ROWS, LKS_OUTPUT_ROWS } lks_row_set;
+typedef struct {
+    size_t seat_bytes;
+    uint32_t n_seats;
+    void *arena; /* these three are to checkpoints what the arguments of attach_pages are to pages */
+    size_t checkpoint_bytes;
+    uint32_t n_checkpoints;
+} lks_state_room;
 
 /* y = [W0 x, W1 x, ...] + bias, side by side in each row, where x is the device's operand. */
 typedef struct {
@@ -125,6 +139,8 @@ typedef struct {
     uint32_t n_parts;
     const float *bias; /* as wide as y, or NULL */
     bool accumulate;   /* y += instead of y = */
+    bool
+        is_grouped; /* part i takes only columns [i * cols, (i + 1) * cols) of x; cols is a multiple of 128 */
 } lks_matmul;
 
 typedef struct {
@@ -150,6 +166,7 @@ typedef struct {
 
     /* Sizes, so that a model too large can be refused before any of it is read. */
     size_t (*matrix_bytes)(lks_type type, uint32_t rows, uint32_t cols);
+    size_t (*bank_bytes)(lks_type type, uint32_t n_experts, uint32_t rows, uint32_t cols);
     size_t (*scratch_bytes)(const lks_limits *limits);
 
     bool (*reserve)(lks_device *device, const lks_limits *limits, lks_fault *fault); /* once */
@@ -160,11 +177,18 @@ typedef struct {
      * so is n_rows unless they are the last. */
     bool (*write_rows)(lks_device *device, lks_matrix *matrix, uint32_t first_row, uint32_t n_rows,
                        const void *rows, lks_fault *fault);
+    lks_bank *(*bank)(lks_device *device, lks_type type, uint32_t n_experts, uint32_t rows, uint32_t cols,
+                      lks_fault *fault);
+    /* Takes any rows, likewise. They are numbered through all the experts. */
+    bool (*write_bank_rows)(lks_device *device, lks_bank *bank, size_t first_row, size_t n_rows,
+                            const void *rows, lks_fault *fault);
 
     /* Called once. With own_memory the device allocates n_slots pages and ignores `arena`; without, slot s
      * is at arena + s * page_bytes. */
     bool (*attach_pages)(lks_device *device, void *arena, size_t page_bytes, uint32_t n_slots,
                          lks_fault *fault);
+    /* Called once, after attach_pages, for a model with rings. Seats are always the device's own. */
+    bool (*attach_state)(lks_device *device, const lks_state_room *room, lks_fault *fault);
     /* Only with own_memory. Returns when every page is copied. One other thread may call it while steps run,
      * if neither writes a slot that the other uses. */
     bool (*copy_pages)(lks_device *device, const lks_page_move *moves, uint32_t n_moves, bool to_host,
@@ -191,6 +215,9 @@ typedef struct {
                      lks_row_set rows);
     /* operand = silu(gate) * up, from rows of [2][dim]. */
     void (*swiglu)(lks_device *device, const float *gate_up, uint32_t dim);
+    /* As rms_norm of all rows, and as swiglu with lks_clamped_swiglu, from within wider rows. */
+    void (*rms_norm_columns)(lks_device *device, lks_columns x, const float *weight, uint32_t dim, float eps);
+    void (*swiglu_columns)(lks_device *device, lks_columns gate_up, uint32_t dim, float limit);
     /* Stores the rows' K and V in their pages; operand = causal attention, [n_heads][head_dim]. */
     void (*attention)(lks_device *device, const lks_attention *attention);
     /* Only stores K and V, as `attention` would. qkv has no queries: rows of [2 * n_kv_heads][head_dim]. */
@@ -203,6 +230,29 @@ typedef struct {
     void (*matmul)(lks_device *device, float *y, const lks_matmul *matmul);
     /* Samples every output from logits [n_outputs][vocab], which it leaves as they are. */
     void (*sample)(lks_device *device, const float *logits);
+
+    /* Chooses every row's experts, and runs them on the operand, which stays as it is. */
+    void (*experts)(lks_device *device, float *y, const lks_router *router, const lks_experts *experts);
+
+    /* Finds each row's gates. operand = rms_norm(the sum of pre[j] * stream j) * norm. */
+    void (*collapse_streams)(lks_device *device, const float *streams, const lks_mixer *mixer);
+    /* stream k = post[k] * y + the sum of carry[j][k] * stream j, with the gates of the last collapse. */
+    void (*expand_streams)(lks_device *device, float *streams, const float *y, uint32_t dim);
+    void (*average_streams)(lks_device *device, float *y, uint32_t y_stride, const float *streams,
+                            uint32_t dim);
+
+    /* Runs up to LKS_MAX_RINGS compressors. */
+    void (*compress)(lks_device *device, const lks_latent_form *form, const lks_compressor *compressors,
+                     uint32_t count);
+    void (*choose_rows)(lks_device *device, const lks_latent_form *form, const lks_indexer *indexer);
+    /* operand = attention, [n_heads][dim]. */
+    void (*attend_latent)(lks_device *device, const lks_latent_form *form,
+                          const lks_latent_attention *attention);
+    /* y = the ring's row at each row's position - 1, or zeros at position 0. Its rows are f32. */
+    void (*previous_rows)(lks_device *device, float *y, const lks_ring *ring);
+    /* After all that reads these rings, up to LKS_MAX_RINGS: writes the checkpoints that spans save, and
+     * brings their seats up to date, with what they restore too. */
+    void (*keep_rows)(lks_device *device, const lks_ring *rings, uint32_t count);
 } lks_backend;
 
 /* The back end that this program was linked with: each worker has exactly one. */

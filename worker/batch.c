@@ -111,7 +111,9 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
         if (!all_below(tokens, job->n_rows, session->vocab) ||
             (session->has_last && !add_outputs(batch, session, step, job, at)))
             return false;
-        lks_span span = {job->n_rows, job->position, LKS_ITEMS(step->slots, uint32_t) + at.slot};
+        lks_span span = {.n_rows = job->n_rows,
+                         .position = job->position,
+                         .pages = LKS_ITEMS(step->slots, uint32_t) + at.slot};
         lks_buffer_append(&batch->spans, &span, sizeof span);
         lks_draft_job draft_job = {
             .asked = job,

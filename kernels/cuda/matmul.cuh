@@ -31,12 +31,13 @@ struct matmul_job {
 
     /* Turns a padded row number into a part and a row of it. */
     __device__ __forceinline__ matmul_part locate(uint32_t &row) const {
-        static_assert(LKS_MAX_MATMUL_PARTS == 3, "one case for each part");
         if (row < parts[0].padded_end)
             return parts[0];
-        bool second = row < parts[1].padded_end;
-        row -= second ? parts[0].padded_end : parts[1].padded_end;
-        return second ? parts[1] : parts[2];
+        uint32_t i = 1;
+        while (row >= parts[i].padded_end)
+            i++;
+        row -= parts[i - 1].padded_end;
+        return parts[i];
     }
 };
 

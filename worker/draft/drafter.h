@@ -12,15 +12,17 @@ typedef struct {
     lks_taps taps; /* none unless it reads features */
     lks_shape shape;
     uint32_t max_cols;
-    const lks_source *files; /* NULL once it is loaded */
+    size_t seat_bytes, checkpoint_bytes; /* of its rings, which follow the target's last layer's */
+    const lks_source *files;             /* NULL once it is loaded */
 } lks_drafter_info;
 
 /* Where a drafter runs. */
 typedef struct {
     lks_device *device; /* reserved for it, and with the tables that it borrows loaded */
     lks_model_capacity capacity;
-    uint32_t threads;      /* for quantizing; 0 is all */
-    size_t page_offset;    /* of its K and V in a slot */
+    uint32_t threads;   /* for quantizing; 0 is all */
+    size_t page_offset; /* of its K and V in a slot */
+    size_t seat_offset, checkpoint_offset;
     const float *features; /* device memory: those of the step's rows */
 } lks_drafter_place;
 
@@ -29,7 +31,8 @@ typedef struct {
     const lks_job *asked;
     const uint32_t *tokens, *lagging, *pages;
     const lks_token_use *uses;
-    uint32_t first_row; /* within the step */
+    lks_span_state state; /* of the target's span */
+    uint32_t first_row;   /* within the step */
     uint32_t n_kept, anchor;
     uint32_t *drafts;    /* lks_drafter_propose points these into the result */
     float *draft_logits; /* or NULL */

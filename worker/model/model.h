@@ -10,8 +10,9 @@
 typedef struct lks_model lks_model;
 
 typedef struct {
-    const char *path;  /* a GGUF file or shard, a folder with one GGUF, or a Hugging Face folder */
-    const char *quant; /* "q8_0" or "q4_0" quantizes matrices as they load; NULL or "" leaves them */
+    const char *path;       /* a GGUF file or shard, a folder with one GGUF, or a Hugging Face folder */
+    const char *quant;      /* "q8_0" or "q4_0" quantizes matrices as they load; NULL or "" leaves them */
+    bool skips_kv_rounding; /* in a family that rounds its cache beyond f16 */
 } lks_model_options;
 
 typedef struct {
@@ -21,9 +22,10 @@ typedef struct {
 #define LKS_MAX_TAPS 32
 
 /* The layers whose outputs a drafter reads. A row's features are those outputs side by side, each `hidden`
- * wide. */
+ * wide. A residual of several streams gives their mean, or with is_whole all of them. */
 typedef struct {
     uint32_t count, layers[LKS_MAX_TAPS];
+    bool is_whole;
 } lks_taps;
 
 typedef struct {
@@ -31,20 +33,23 @@ typedef struct {
 } lks_model_tables;
 
 typedef struct {
-    uint64_t weight_bytes; /* in the back end's layout */
-    size_t page_bytes;     /* a page holds its layers in order */
+    uint64_t weight_bytes;               /* in the back end's layout */
+    size_t page_bytes;                   /* a page holds its layers in order */
+    size_t seat_bytes, checkpoint_bytes; /* and so do these, in multiples of 16 */
 } lks_layer_info;
 
 /* The whole model. What it points to lives as long as the model. */
 typedef struct {
     const char *name;        /* one line of valid UTF-8 */
-    const char *family;      /* "llama", "mistral", "qwen2" or "qwen3" */
+    const char *family;      /* "llama", "mistral", "qwen2", "qwen3", "qwen3moe" or "deepseek4" */
     const char *weight_type; /* the type that holds the most bytes once loaded, such as "Q4_K" */
     uint32_t n_layers, hidden, vocab;
     uint32_t residual_width; /* the floats that carry a row from one layer to the next */
     uint32_t context;        /* the most positions that the model supports */
     uint64_t parameters;
-    size_t page_bytes;        /* of one KV page, with every layer */
+    size_t page_bytes;                   /* of one KV page, with every layer */
+    size_t seat_bytes, checkpoint_bytes; /* likewise; 0 where pages hold all of a sequence's state */
+    bool rounds_kv;
     uint64_t weight_bytes;    /* in the back end's layout */
     uint64_t bytes_per_token; /* of weights that one decoding step reads, in the file's layout */
     const lks_layer_info *layers;
@@ -52,6 +57,10 @@ typedef struct {
     uint64_t first_bytes, last_bytes, tied_bytes;
     lks_digest stamp; /* of the files' identities, sizes and times */
 } lks_model_info;
+
+static inline uint32_t lks_feature_width(const lks_model_info *info, const lks_taps *taps) {
+    return taps->count * (taps->is_whole ? info->residual_width : info->hidden);
+}
 
 /* The largest step that will run. */
 typedef struct {
@@ -63,7 +72,7 @@ typedef bool (*lks_model_progress)(void *context, uint64_t done_bytes, uint64_t 
 
 typedef struct {
     lks_layer_range layers; /* with none, nothing is read or allocated unless it lends its tables */
-    size_t page_offset;     /* of the first of them in a slot */
+    size_t page_offset;     /* of the first of them in a slot. It starts a seat and a checkpoint. */
     bool lends_tables;      /* then it loads the embedding and the head whatever its layers are */
     lks_taps taps;
     float *features; /* device memory, [max_rows]: every pass writes the taps among its layers there */

@@ -1,0 +1,62 @@
+/* kernels/experts.h: the arguments of a mixture of experts. */
+#ifndef LKS_KERNELS_EXPERTS_H
+#define LKS_KERNELS_EXPERTS_H
+
+#include "kernels/rows.h"
+
+#define LKS_MAX_EXPERTS 512
+#define LKS_MAX_CHOSEN_EXPERTS 16
+
+/* One matrix for each expert, of one shape and type, with columns in multiples of 32. They stay in the file's
+ * block layout, and kernels find them through a table of addresses. */
+typedef struct lks_bank lks_bank;
+
+/* The largest of any layer. All zero without experts. */
+typedef struct {
+    uint32_t n_experts, n_chosen, hidden, ffn;
+} lks_expert_limits;
+
+typedef enum {
+    LKS_SCORE_SOFTMAX,       /* over all experts */
+    LKS_SCORE_SQRT_SOFTPLUS, /* of each by itself */
+} lks_expert_score;
+
+/* Chooses the n_chosen largest score + bias, in descending order; among equals the lowest index wins. */
+typedef struct {
+    lks_columns logits; /* [n_experts] */
+    uint32_t n_experts, n_chosen;
+    lks_expert_score score;
+    const float *bias; /* [n_experts], or NULL. It plays no part in the weights. */
+    const float
+        *table; /* NULL, or [vocab][n_chosen] whole numbers: each token's experts, in place of a choice */
+    bool normalizes; /* weight = scale * score / (sum of the chosen scores + 1e-20), or else scale * score */
+    float scale;
+} lks_router;
+
+/* y = sum over a row's chosen experts, in their order, of weight * down(swiglu(gate x, up x)). */
+typedef struct {
+    const lks_bank *gate, *up, *down; /* gate and up have one shape; types may differ */
+    float limit;                      /* as in lks_clamped_swiglu */
+    bool accumulate;                  /* y += instead of y = */
+} lks_experts;
+
+LKS_SHARED float lks_clamp_gate(float gate, float limit) {
+    return limit > 0.0f && gate > limit ? limit : gate;
+}
+
+LKS_SHARED float lks_clamp_up(float up, float limit) {
+    return limit > 0.0f && up < -limit ? -limit : lks_clamp_gate(up, limit);
+}
+
+/* A limit of 0 is none. */
+LKS_SHARED float lks_clamped_swiglu(float gate, float up, float limit) {
+    return lks_swiglu(lks_clamp_gate(gate, limit), lks_clamp_up(up, limit));
+}
+
+/* Below -5, 1 + e^x would lose the digits of e^x, and three terms of the series have them all. */
+LKS_SHARED float lks_sqrt_softplus(float x) {
+    float e = lks_exp2(x * LKS_LOG2E);
+    return sqrtf(x > 20.0f ? x : x > -5.0f ? lks_ln(1.0f + e) : e * fmaf(e, fmaf(e, 1.0f / 3, -0.5f), 1.0f));
+}
+
+#endif
