@@ -63,7 +63,8 @@ static void describe(lks_device *device, lks_device_info *info) {
 static size_t matrix_bytes(lks_type type, uint32_t rows, uint32_t cols) {
     const lks_type_info *info = lks_type_find(type);
     size_t bytes = 0;
-    if (info && __builtin_mul_overflow(lks_strip_bytes(info, cols), lks_count_strips(rows), &bytes))
+    if (info && !info->banks_only &&
+        __builtin_mul_overflow(lks_strip_bytes(info, cols), lks_count_strips(rows), &bytes))
         return SIZE_MAX;
     return bytes;
 }

@@ -38,7 +38,7 @@
  * Define LKS_WITH_TRAITS(traits) as that call first. */
 #define LKS_TRAITS_CASE(name, id, ...)                                                                       \
     case LKS_TYPE_##name:                                                                                    \
-        LKS_WITH_TRAITS(((lks_type_info){#name, LKS_TYPE_##name, __VA_ARGS__}));                             \
+        LKS_WITH_TRAITS(((lks_type_info){#name, LKS_TYPE_##name, __VA_ARGS__, false}));                      \
         break;
 
 struct lks_matrix {

@@ -27,12 +27,17 @@ extern "C" {
     X(IQ4_NL, 20, 32, 18, 4, 32, 0, false, true)                                                             \
     X(IQ4_XS, 23, 256, 136, 4, 32, 0, false, true)
 
+/* Types that only expert banks hold, with the same traits. They decode to codes of 8 bits. */
+#define LKS_BANK_TYPES(X)                                                                                    \
+    X(IQ2_XXS, 16, 256, 66, 8, 32, 128, false, false)                                                        \
+    X(MXFP4, 39, 32, 17, 8, 32, 128, false, false)
+
 typedef enum {
     LKS_TYPE_F32 = 0,
     LKS_TYPE_F16 = 1,
     LKS_TYPE_BF16 = 30,
 #define LKS_TYPE_ENUMERATOR(name, id, ...) LKS_TYPE_##name = (id),
-    LKS_QUANT_TYPES(LKS_TYPE_ENUMERATOR)
+    LKS_QUANT_TYPES(LKS_TYPE_ENUMERATOR) LKS_BANK_TYPES(LKS_TYPE_ENUMERATOR)
 #undef LKS_TYPE_ENUMERATOR
 } lks_type;
 
@@ -42,7 +47,11 @@ typedef struct {
     uint32_t block_weights; /* 1 for the float types */
     uint32_t block_bytes, code_bits, scale_weights, zero;
     bool has_min, has_table;
+    bool banks_only; /* no back end holds a dense matrix of it */
 } lks_type_info;
+
+/* The host's copy of kernels/quant/iq2_grid.h. */
+extern const uint64_t lks_iq2_grid[];
 
 /* NULL for a GGUF type id that Lockstep cannot run. */
 const lks_type_info *lks_type_find(uint32_t id);

@@ -1,4 +1,4 @@
-/* usage: convert_rows decode|quantize GGUF_TYPE_ID COLS. Converts rows from standard input to standard
+/* usage: convert_rows decode|quantize|check GGUF_TYPE_ID COLS. Converts rows from standard input to standard
  * output, between the file's layout and f32. Exit status 1 is a row that was refused. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,6 +22,12 @@ int main(int argc, char **argv) {
             if (fwrite(wide, sizeof(float), cols, stdout) != cols)
                 return 2;
         }
+        return 0;
+    }
+    if (strcmp(argv[1], "check") == 0) {
+        while (fread(packed, row_bytes, 1, stdin) == 1)
+            if (!lks_row_is_finite(info->type, packed, cols))
+                return 1;
         return 0;
     }
     while (fread(wide, sizeof(float), cols, stdin) == cols) {

@@ -120,7 +120,7 @@ const uint16_t *rig_page(test_rig *rig, uint32_t slot) {
 
 bool rig_try(test_rig *rig, lks_step step, lks_pass pass, void *model, lks_sample *samples) {
     static const uint32_t zeros[RIG_MAX_ROWS];
-    const lks_span span = {step.n_rows, 0, zeros};
+    const lks_span span = {step.n_rows, 0, .pages = zeros};
     if (!rig->arena)
         rig_attach_poisoned_pages(rig, lks_kv_layer_bytes(1, 2), 1);
     if (!step.spans && step.n_rows > 0) {

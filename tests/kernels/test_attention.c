@@ -113,7 +113,7 @@ static bool run_step(bench *b, stream *streams, size_t n_streams, float *staging
         memcpy(staging + step.n_rows * b->in_cols, b->inputs[s->sequence] + s->done * b->in_cols,
                n_rows * b->in_cols * sizeof(float));
         taken[step.n_spans] = s;
-        spans[step.n_spans++] = (lks_span){n_rows, s->done, s->pages};
+        spans[step.n_spans++] = (lks_span){n_rows, s->done, .pages = s->pages};
         step.n_rows += n_rows;
     }
     if (step.n_rows == 0)

@@ -20,6 +20,8 @@ QUANTIZED = [
     "Q6_K",
     "IQ4_NL",
     "IQ4_XS",
+    "IQ2_XXS",
+    "MXFP4",
 ]
 
 
@@ -45,6 +47,20 @@ def test_any_bytes_decode_as_in_gguf(convert, name):
     got = np.frombuffer(convert("decode", kind, rows), np.float32)
     assert np.isfinite(want).mean() > 0.9
     np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize(("name", "at", "largest"), [("IQ2_XXS", 1, 0x7B), ("MXFP4", 0, 252)])
+def test_a_scale_that_makes_weights_infinite_is_found(convert, name, at, largest):
+    kind = GGMLQuantizationType[name]
+    block_weights, block_bytes = GGML_QUANT_SIZES[kind]
+    blocks = np.full((COLS // block_weights, block_bytes), 0xFF, np.uint8)
+    blocks[:, at] = largest
+    assert np.isfinite(quants.dequantize(blocks, kind)).all()
+    convert("check", kind, blocks)
+    blocks[-1, at] += 1
+    with np.errstate(all="ignore"):
+        assert not np.isfinite(quants.dequantize(blocks, kind)).all()
+    convert("check", kind, blocks, status=1)
 
 
 def awkward_weights():

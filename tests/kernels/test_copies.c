@@ -56,7 +56,9 @@ static bool copy_all(copier *c, uint32_t shift, bool to_host) {
     lks_page_move moves[N_SLOTS];
     for (uint32_t i = 0; i < N_SLOTS; i++) {
         uint32_t slot = (5 * i + shift) % N_SLOTS;
-        moves[i] = (lks_page_move){i, slot < c->n_pinned, c->arena + slot * HOST_PAGE_BYTES + LAYERS_OFFSET};
+        moves[i] = (lks_page_move){.slot = i,
+                                   .is_pinned = slot < c->n_pinned,
+                                   .host = c->arena + slot * HOST_PAGE_BYTES + LAYERS_OFFSET};
     }
     return c->rig.backend->copy_pages(c->rig.device, moves, N_SLOTS, to_host, &c->fault);
 }

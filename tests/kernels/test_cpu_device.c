@@ -110,7 +110,7 @@ static void test_a_matrix_is_at_most_4_percent_larger_than_its_file(void **state
     (void)state;
     for (uint32_t id = 0; id < 64; id++) {
         const lks_type_info *info = lks_type_find(id);
-        size_t in_file = info ? 1024 * lks_row_bytes(info->type, 3072) : 0;
+        size_t in_file = info && !info->banks_only ? 1024 * lks_row_bytes(info->type, 3072) : 0;
         assert_in_range(lks_backend_get()->matrix_bytes((lks_type)id, 1024, 3072), in_file,
                         in_file + in_file / 25);
     }
@@ -148,8 +148,8 @@ static void test_a_bad_step_is_refused_and_the_device_goes_on(void **state) {
     } cases[] = {
         {{.n_rows = 3}, "3 rows"},
         {{.n_rows = 1, .tokens = &nine}, "token 9"},
-        {{.n_rows = 1, .spans = &(lks_span){1, 0, &nine}, .n_spans = 1}, "slot 9"},
-        {{.n_rows = 2, .spans = &(lks_span){1, 0, &nine}, .n_spans = 1}, "do not add up"},
+        {{.n_rows = 1, .spans = &(lks_span){1, 0, .pages = &nine}, .n_spans = 1}, "slot 9"},
+        {{.n_rows = 2, .spans = &(lks_span){1, 0, .pages = &nine}, .n_spans = 1}, "do not add up"},
         {{.n_rows = 1, .output_rows = &nine, .n_outputs = 1}, "row 9"},
         {{.n_rows = 1, .samplers = &(lks_sampler){.forced = 8}, .n_outputs = 1}, "sampler 0"},
         {{.n_rows = 1, .samplers = &(lks_sampler){.n_adjustments = 1}, .n_outputs = 1}, "sampler 0"},
@@ -171,6 +171,7 @@ static void test_impossible_shapes_are_refused(void **state) {
     expect_fault(&rig, cpu->open(&other, 0, 5000, 1, &rig.fault), "5000 threads");
     assert_null(other);
     expect_fault(&rig, cpu->matrix(rig.device, LKS_TYPE_Q4_K, 8, 100, &rig.fault), "8 x 100 matrix of Q4_K");
+    expect_fault(&rig, cpu->matrix(rig.device, LKS_TYPE_MXFP4, 8, 64, &rig.fault), "matrix of MXFP4");
     expect_fault(&rig, cpu->matrix(rig.device, LKS_TYPE_F32, UINT32_MAX, UINT32_MAX, &rig.fault),
                  "cannot hold");
     expect_fault(&rig, cpu->matrix(rig.device, LKS_TYPE_F32, 1u << 30, 1u << 30, &rig.fault),

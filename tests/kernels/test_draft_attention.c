@@ -39,7 +39,7 @@ static void open_bench(bench *b, setting s) {
                  .kv_cols = (size_t)2 * s.draft.n_kv_heads * dim};
     test_rig *rig = &b->rig;
     rig_open(rig, (lks_limits){RIG_MAX_ROWS, 1, 1024, s.target.vocab, s.target.n_heads, s.target.n_kv_heads,
-                               s.target.head_dim, s.draft});
+                               s.target.head_dim, .draft = s.draft});
     size_t target_bytes = lks_kv_layer_bytes(s.target.n_kv_heads, s.target.head_dim);
     rig_attach_poisoned_pages(rig, target_bytes + lks_kv_layer_bytes(s.draft.n_kv_heads, dim), 2 * n_pages);
     for (uint32_t sequence = 0; sequence < 2; sequence++) {
@@ -103,7 +103,7 @@ static void load_rows(bench *b, lks_step *step, size_t q_cols) {
 
 static void store(bench *b, size_t sequence, uint32_t length, uint32_t width) {
     for (uint32_t done = 0; done < length; done += width) {
-        lks_span span = {length - done < width ? length - done : width, done, b->pages[sequence]};
+        lks_span span = {length - done < width ? length - done : width, done, .pages = b->pages[sequence]};
         lks_step step = {.spans = &span, .n_spans = 1, .is_draft = true, .may_finish_late = true};
         load_rows(b, &step, 0);
         rig_run(&b->rig, step, issue_store, b, NULL);
@@ -119,7 +119,7 @@ static const float *attend(bench *b, const lks_span *spans, uint32_t n_spans, bo
 }
 
 static void run_target(bench *b) {
-    lks_step step = {.n_rows = BLOCK, .spans = &(lks_span){BLOCK, 0, b->pages[1]}, .n_spans = 1};
+    lks_step step = {.n_rows = BLOCK, .spans = &(lks_span){BLOCK, 0, .pages = b->pages[1]}, .n_spans = 1};
     for (int repeat = 0; repeat < 2; repeat++)
         rig_run(&b->rig, step, issue_attention, b, NULL);
 }
@@ -163,7 +163,7 @@ static void test_sweep_of_blocks_against_f64(void **state) {
         open_bench(&b, *s);
         run_target(&b);
         store(&b, 0, s->position, RIG_MAX_ROWS);
-        const float *y = attend(&b, &(lks_span){BLOCK, s->position, b.pages[0]}, 1, true);
+        const float *y = attend(&b, &(lks_span){BLOCK, s->position, .pages = b.pages[0]}, 1, true);
         for (size_t row = 0; row < BLOCK; row += 3)
             for (size_t head = 0; head < s->draft.n_heads; head++)
                 check_head(&b, s->position + row, head, y + row * b.q_cols + head * s->draft.head_dim);
@@ -178,7 +178,8 @@ static void test_a_block_has_the_same_bits_in_any_company_and_path(void **state)
         bench b;
         open_bench(&b, *s);
         store(&b, 0, s->position, RIG_MAX_ROWS);
-        const lks_span spans[] = {{BLOCK, s->position, b.pages[0]}, {WALKED_ROWS, 0, b.pages[1]}};
+        const lks_span spans[] = {{BLOCK, s->position, .pages = b.pages[0]},
+                                  {WALKED_ROWS, 0, .pages = b.pages[1]}};
         const size_t count = BLOCK * b.q_cols, last = count - b.q_cols;
         const float *block = attend(&b, spans, 1, true), *causal = attend(&b, spans, 1, false);
         expect_same_bits(block + last, causal + last, b.q_cols, "the last row, which sees the same keys");
@@ -200,7 +201,7 @@ static void test_sweep_of_stores_that_equal_those_of_attention(void **state) {
         bench b;
         open_bench(&b, *s);
         const uint32_t length = s->position + BLOCK;
-        attend(&b, &(lks_span){length, 0, b.pages[0]}, 1, false);
+        attend(&b, &(lks_span){length, 0, .pages = b.pages[0]}, 1, false);
         b.rig.path.graphs = true;
         store(&b, 1, length, 61);
         /* The last page first, since its rows may still be on their way. */
@@ -208,7 +209,7 @@ static void test_sweep_of_stores_that_equal_those_of_attention(void **state) {
             const uint16_t *stored = rig_page(&b.rig, b.pages[1][page]);
             assert_memory_equal(stored, rig_page(&b.rig, b.pages[0][page]), b.rig.page_bytes);
         }
-        lks_step step = {.n_rows = 3, .spans = &(lks_span){3, 0, b.pages[1]}, .n_spans = 1};
+        lks_step step = {.n_rows = 3, .spans = &(lks_span){3, 0, .pages = b.pages[1]}, .n_spans = 1};
         rig_run(&b.rig, step, issue_store_before_matmul, &b, NULL);
         const float *alone = rig_download(&b.rig, b.y, 3 * b.q_cols);
         step.is_draft = true;
@@ -225,10 +226,10 @@ static void test_sweep_of_short_spans_at_32k_keys(void **state) {
     bench b;
     open_bench(&b, (setting){{8, 1, 1, 2}, {8, 2, 1, 8}, 0, POSITION});
     store(&b, 0, POSITION, RIG_MAX_ROWS);
-    const float *walked = attend(&b, &(lks_span){WALKED_ROWS, POSITION, b.pages[0]}, 1, false);
+    const float *walked = attend(&b, &(lks_span){WALKED_ROWS, POSITION, .pages = b.pages[0]}, 1, false);
     lks_span spans[N_SPANS];
     for (uint32_t i = 0; i < N_SPANS; i++)
-        spans[i] = (lks_span){BLOCK, POSITION + i * BLOCK, b.pages[0]};
+        spans[i] = (lks_span){BLOCK, POSITION + i * BLOCK, .pages = b.pages[0]};
     expect_same_bits(attend(&b, spans, N_SPANS, false), walked, WALKED_ROWS * b.q_cols, "five spans");
     expect_same_bits(attend(&b, spans, 1, false), walked, BLOCK * b.q_cols, "one span");
     rig_close(&b.rig);

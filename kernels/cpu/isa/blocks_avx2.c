@@ -264,8 +264,8 @@ LKS_INLINE void multiply_strip(lks_type_info type, const uint8_t *block, size_t 
     _Static_assert((zero) == 0 || (!(has_min) && (zero) == 1 << ((bits)-1)), "see load_factors");            \
     static __attribute__((noinline)) void multiply_##name(                                                   \
         const uint8_t *strip, size_t cols, const lks_int8_tile *tile, lks_strip_sums *totals) {              \
-        const lks_type_info type = {#name, LKS_TYPE_##name, weights,  bytes, bits, scale_weights,            \
-                                    zero,  has_min,         has_table};                                      \
+        const lks_type_info type = {#name, LKS_TYPE_##name, weights,   bytes, bits, scale_weights,           \
+                                    zero,  has_min,         has_table, false};                               \
         if (tile->n_rows == 1)                                                                               \
             multiply_strip(type, strip, cols, (lks_int8_tile){tile->codes, tile->scales, tile->sums, 1},     \
                            totals);                                                                          \
