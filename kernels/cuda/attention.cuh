@@ -61,7 +61,7 @@ struct fold {
 /* An average of f16 values needs no row scale; the clamp covers the rounding of its weights. */
 __device__ __forceinline__ void store_attended(const attention_job &job, uint32_t row, uint32_t head,
                                                uint32_t dim, float2 values, float inverse_total) {
-    auto average = [&](float sum) { return fminf(fmaxf(sum * inverse_total, -LKS_F16_MAX), LKS_F16_MAX); };
+    auto average = [&](float sum) { return within_f16(sum * inverse_total); };
     if (dim < job.head_dim)
         job.out.store(row, head * job.head_dim + dim, average(values.x), average(values.y));
 }

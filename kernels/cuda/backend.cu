@@ -2,9 +2,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "kernels/cuda/attention.cuh"
+#include <initializer_list>
+
 #include "kernels/cuda/ops.cuh"
-#include "kernels/cuda/tile.cuh"
 
 namespace lks {
 
@@ -18,8 +18,11 @@ bool check(cudaError_t error, const char *doing, lks_fault *fault) {
 
 bool report(lks_device *device, const char *doing, lks_fault *fault) {
     cudaError_t error = device->error;
+    const char *refusal = device->refusal;
     device->error = cudaSuccess;
-    return check(error, doing, fault);
+    device->refusal = nullptr;
+    return refusal ? lks_fault_set(fault, LKS_STATUS_UNSUPPORTED, "CUDA: %s", refusal)
+                   : check(error, doing, fault);
 }
 
 void *allocate(lks_device *device, size_t bytes, lks_fault *fault) {
@@ -71,6 +74,10 @@ void close(lks_device *device) {
     while (lks_matrix *matrix = device->matrices) {
         device->matrices = matrix->next;
         free(matrix);
+    }
+    while (lks_bank *bank = device->banks) {
+        device->banks = bank->next;
+        free(bank);
     }
     for (cudaEvent_t event : {device->plan_copied, device->finished})
         if (event)
@@ -157,44 +164,6 @@ void describe(lks_device *device, lks_device_info *info) {
         info->thresholds[info->n_thresholds++] = rows;
 }
 
-/* Calls visit(member, bytes) for each scratch array of a device. */
-template <class Visit> void each_scratch(const lks_limits *limits, Visit visit) {
-    size_t rows = round_up(max(limits->max_rows, limits->max_outputs), wide_tile_rows);
-    const lks_shape &draft = limits->draft;
-    uint32_t attended_cols = max(limits->n_heads * limits->head_dim, draft.n_heads * draft.head_dim);
-    size_t cols = round_up(max(limits->max_cols, attended_cols), tile_cols);
-    size_t head_cols = (size_t)limits->n_heads * padded_head_dim(limits->head_dim);
-    size_t draft_head_cols = (size_t)draft.n_heads * padded_head_dim(draft.head_dim);
-    size_t n_heads = max(limits->n_heads, draft.n_heads), head_dim = max(limits->head_dim, draft.head_dim);
-    size_t vocab = max(limits->vocab, draft.vocab);
-    visit(&lks_device::operand, rows * cols * sizeof(__half));
-    visit(&lks_device::operand_scales, rows * sizeof(float));
-    visit(&lks_device::queries, rows * head_cols * sizeof(__half));
-    visit(&lks_device::draft_queries, rows * draft_head_cols * sizeof(__half));
-    visit(&lks_device::rotations, rows * head_dim / 2 * sizeof(float2));
-    visit(&lks_device::partial_values, partial_slots * max(head_cols, draft_head_cols) * sizeof(float));
-    visit(&lks_device::partial_weights, partial_slots * n_heads * sizeof(float2));
-    visit(&lks_device::sample_scratch, 2 * vocab * limits->max_outputs * sizeof(float));
-}
-
-size_t scratch_bytes(const lks_limits *limits) {
-    size_t total = 0;
-    each_scratch(limits, [&](auto, size_t bytes) { total += bytes; });
-    return total;
-}
-
-bool reserve(lks_device *device, const lks_limits *limits, lks_fault *fault) {
-    device->limits = *limits;
-    bool ok = true;
-    each_scratch(limits, [&](auto member, size_t bytes) {
-        void *memory = ok ? allocate(device, max(bytes, size_t{1}), fault) : nullptr;
-        memcpy(&(device->*member), &memory, sizeof memory);
-        ok = memory != nullptr;
-    });
-    size_t sample_bytes = max(limits->max_outputs, 1u) * sizeof(lks_sample);
-    return ok && check(cudaMallocHost(&device->samples, sample_bytes), "pinning host memory", fault);
-}
-
 bool copy_floats(lks_device *device, float *to, const float *from, size_t count, lks_fault *fault) {
     note(device, cudaMemcpyAsync(to, from, count * sizeof(float), cudaMemcpyDefault, device->stream));
     note(device, cudaStreamSynchronize(device->stream));
@@ -216,12 +185,16 @@ const lks_backend *lks_backend_get(void) {
         .close = lks::close,
         .describe = lks::describe,
         .matrix_bytes = lks::matrix_bytes,
+        .bank_bytes = lks::bank_bytes,
         .scratch_bytes = lks::scratch_bytes,
         .reserve = lks::reserve,
         .floats = lks::floats,
         .matrix = lks::create_matrix,
         .write_rows = lks::write_rows,
+        .bank = lks::create_bank,
+        .write_bank_rows = lks::write_bank_rows,
         .attach_pages = lks::attach_pages,
+        .attach_state = lks::attach_state,
         .copy_pages = lks::copy_pages,
         .pin = lks::pin,
         .run = lks::run,
@@ -231,12 +204,23 @@ const lks_backend *lks_backend_get(void) {
         .rope = lks::rope,
         .rms_norm = lks::rms_norm,
         .swiglu = lks::swiglu,
+        .rms_norm_columns = lks::rms_norm_columns,
+        .swiglu_columns = lks::swiglu_columns,
         .attention = lks::attention,
         .store_kv = lks::store_kv,
         .take_rows = lks::take_rows,
         .copy_rows = lks::copy_rows,
         .matmul = lks::matmul,
         .sample = lks::sample,
+        .experts = lks::experts,
+        .collapse_streams = lks::collapse_streams,
+        .expand_streams = lks::expand_streams,
+        .average_streams = lks::average_streams,
+        .compress = lks::compress,
+        .choose_rows = lks::choose_rows,
+        .attend_latent = lks::attend_latent,
+        .previous_rows = lks::previous_rows,
+        .keep_rows = lks::keep_rows,
     };
     return &backend;
 }

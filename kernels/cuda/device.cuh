@@ -29,6 +29,13 @@ struct row_plan {
     uint32_t token, position;
     uint32_t slot;          /* of the page that holds this position */
     uint32_t first_partial; /* where a split row's parts go */
+    uint32_t span;
+};
+
+struct span_plan {
+    uint32_t first_row, n_rows, position;
+    uint32_t pages; /* index of its page table */
+    lks_span_state state;
 };
 
 /* Up to 64 (row, query head) pairs of one span, against some parts of its keys. It runs once per KV head. */
@@ -49,7 +56,7 @@ struct plan_header {
     const attention_item *items;
     const uint32_t *pages;
     const lks_adjustment *adjustments;
-    uint32_t n_items, n_split_rows;
+    uint32_t n_items, n_split_rows, n_spans;
 };
 
 /* A step in device memory. These addresses depend only on its row and output counts. */
@@ -57,10 +64,11 @@ struct step_plan {
     const plan_header *header;
     const row_plan *rows;
     const split_row *split_rows;
+    const span_plan *spans;
     const uint32_t *output_rows;
     const lks_sampler *samplers;
     uint32_t n_rows, n_outputs;
-    uint32_t n_items; /* for the grids of steps that are not recorded */
+    uint32_t n_items, furthest_end; /* for the grids of steps that are not recorded */
     bool is_block;
 };
 
@@ -83,11 +91,27 @@ struct graph_entry {
     cudaGraphExec_t graph; /* NULL until the shape has been seen twice */
 };
 
+/* Equal slots of device memory: pages, checkpoints or seats. */
+struct slot_array {
+    uint8_t *base;
+    size_t bytes;
+    uint32_t count;
+
+    __host__ __device__ uint8_t *operator[](uint32_t slot) const {
+        return base + slot * bytes;
+    }
+};
+
+/* Some of the (row, choice) pairs that one expert has. */
+struct expert_item {
+    uint32_t expert, first, count;
+};
+
 /* Belongs to the thread that copies pages. */
 struct copy_lane {
     cudaStream_t stream;
     cudaEvent_t done;
-    void *bounce; /* one page of pinned memory */
+    void *bounce; /* pinned memory for a page or a checkpoint */
 };
 
 struct allocation {
@@ -105,15 +129,25 @@ struct lks_matrix {
     float *row_scales;
 };
 
+struct lks_bank {
+    lks_bank *next;
+    lks_type type;
+    uint32_t n_experts, rows, cols;
+    uint8_t *memory;
+    const uint8_t **addresses; /* on the device: of each expert */
+};
+
 struct lks_device {
     int index;
     cudaDeviceProp properties;
     int code_arch; /* of the kernels in use, which may be older than the card */
     bool has_wgmma;
     cudaStream_t stream;
-    cudaError_t error; /* the first one since the last report */
+    cudaError_t error;   /* the first one since the last report */
+    const char *refusal; /* its cause, if it is ours */
     lks::allocation *allocations;
     lks_matrix *matrices;
+    lks_bank *banks;
     uint8_t *upload;
 
     lks_limits limits;
@@ -123,9 +157,16 @@ struct lks_device {
     float2 *rotations, *partial_weights;
     lks_sample *samples; /* pinned host memory that the sampler writes */
 
-    uint8_t *pages;
-    size_t page_bytes;
-    uint32_t n_slots;
+    float *stream_sums, *stream_gates;
+    __half *index_queries;
+    float *index_scores, *latent_values;
+    float2 *latent_weights;
+    uint32_t *chosen_experts, *sorted_pairs;
+    lks::expert_item *expert_items;
+    __half *expert_inputs;
+    float *expert_weights, *expert_scales, *expert_outputs;
+
+    lks::slot_array pages, checkpoints, seats;
     lks::copy_lane lane;
     lks::allocation *pinned; /* host ranges; belongs to the thread that pins */
 
@@ -155,6 +196,13 @@ bool check(cudaError_t error, const char *doing, lks_fault *fault);
 bool report(lks_device *device, const char *doing, lks_fault *fault);
 /* Zeroed memory that lives until the device is closed. */
 void *allocate(lks_device *device, size_t bytes, lks_fault *fault);
+
+/* For an operation that cannot run. `report` gives the text, which is static. */
+inline void refuse(lks_device *device, const char *reason) {
+    if (device->error == cudaSuccess)
+        device->refusal = reason;
+    note(device, cudaErrorNotSupported);
+}
 
 /* From sm_90 on, a kernel starts while its predecessor still runs. Until it has called
  * await_earlier_kernels, it may read only weights and the step's plan, and write nothing. */

@@ -15,8 +15,9 @@ struct matmul_part {
     const float *row_scales;
     lks_type type;
     uint32_t rows;
-    uint32_t first_col;  /* in y */
-    uint32_t padded_end; /* of its rows, when all parts are padded and laid end to end */
+    uint32_t first_x_tile; /* of its group's columns */
+    uint32_t first_col;    /* in y */
+    uint32_t padded_end;   /* of its rows, when all parts are padded and laid end to end */
 };
 
 struct matmul_job {

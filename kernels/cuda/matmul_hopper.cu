@@ -67,8 +67,9 @@ __device__ __forceinline__ void copy_patches(const matmul_job &job, row_range ro
                           2 * Tile::bytes, filled);
             for (uint32_t half = 0; half < 2; half++)
                 copy_bulk(pipe.current() + half * x_half_bytes,
-                          job.x.values + job.x.index(first_x_row, k * tile_cols + 64 * half), x_half_bytes,
-                          filled);
+                          job.x.values +
+                              job.x.index(first_x_row, (part.first_x_tile + k) * tile_cols + 64 * half),
+                          x_half_bytes, filled);
         }
     });
 }

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(32 * max_segments, Blocks <= 2 ? 2 : 1)
         using Tile = typename decltype(tag)::type;
         tile_ring<Tile> ring(rings + segment * ring_bytes,
                              part.tiles + tile_index(first_row, first_k, job.k_tiles) * Tile::bytes, 2 * n_k);
-        sum_segment(sums, job.x, ring, first_k, n_k);
+        sum_segment(sums, job.x, ring, part.first_x_tile + first_k, n_k);
     });
 
     /* Any sooner, the next matmul would compete with this one for memory. */

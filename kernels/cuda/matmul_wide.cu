@@ -39,7 +39,7 @@ template <class Tile> __device__ __forceinline__ void multiply_stage(warp_sums &
 
 template <class Tile>
 __device__ __forceinline__ void sum_segments(warp_sums &totals, const matmul_job &job, const uint8_t *tiles,
-                                             uint8_t *shared) {
+                                             uint32_t first_x_tile, uint8_t *shared) {
     auto stage = [&](uint32_t k) { return shared + k % stages * stage_bytes(Tile::bytes); };
     auto fetch = [&](uint32_t k) {
         uint32_t to = shared_address(stage(k));
@@ -47,7 +47,8 @@ __device__ __forceinline__ void sum_segments(warp_sums &totals, const matmul_job
         for (int half = 0; half < 2; half++)
             copy_block<x_half_bytes, threads>(
                 to + half * x_half_bytes,
-                job.x.values + job.x.index(blockIdx.x * x_rows, k * tile_cols + 64 * half), threadIdx.x);
+                job.x.values + job.x.index(blockIdx.x * x_rows, (first_x_tile + k) * tile_cols + 64 * half),
+                threadIdx.x);
         copy_block<2 * Tile::bytes, 32>(to + 2 * x_half_bytes + threadIdx.x / 32 * 2 * Tile::bytes,
                                         tiles + (size_t)k * 2 * Tile::bytes, threadIdx.x % 32);
         commit_copies();
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(threads) multiply(const __grid_constant__ matm
     with_tile_type(part.type, [&](auto tag) {
         using Tile = typename decltype(tag)::type;
         sum_segments<Tile>(totals, job, part.tiles + tile_index(first_row, 0, job.k_tiles) * Tile::bytes,
-                           shared);
+                           part.first_x_tile, shared);
     });
     store_sums(job, part, first_row, blockIdx.x * x_rows, totals[0]);
     store_sums(job, part, first_row + tile_rows, blockIdx.x * x_rows, totals[1]);

@@ -10,7 +10,14 @@ lks_matrix *create_matrix(lks_device *device, lks_type type, uint32_t rows, uint
 bool write_rows(lks_device *device, lks_matrix *matrix, uint32_t first_row, uint32_t n_rows, const void *rows,
                 lks_fault *fault);
 
+size_t bank_bytes(lks_type type, uint32_t n_experts, uint32_t rows, uint32_t cols);
+lks_bank *create_bank(lks_device *device, lks_type type, uint32_t n_experts, uint32_t rows, uint32_t cols,
+                      lks_fault *fault);
+bool write_bank_rows(lks_device *device, lks_bank *bank, size_t first_row, size_t n_rows, const void *rows,
+                     lks_fault *fault);
+
 bool attach_pages(lks_device *device, void *arena, size_t page_bytes, uint32_t n_slots, lks_fault *fault);
+bool attach_state(lks_device *device, const lks_state_room *room, lks_fault *fault);
 bool copy_pages(lks_device *device, const lks_page_move *moves, uint32_t n_moves, bool to_host,
                 lks_fault *fault);
 bool pin(lks_device *device, void *host, size_t bytes, lks_fault *fault);
@@ -26,6 +33,8 @@ void rope(lks_device *device, const float *frequencies, float gain);
 void rms_norm(lks_device *device, const float *x, const float *weight, uint32_t dim, float eps,
               lks_row_set rows);
 void swiglu(lks_device *device, const float *gate_up, uint32_t dim);
+void rms_norm_columns(lks_device *device, lks_columns x, const float *weight, uint32_t dim, float eps);
+void swiglu_columns(lks_device *device, lks_columns gate_up, uint32_t dim, float limit);
 void attention(lks_device *device, const lks_attention *attention);
 void store_kv(lks_device *device, const lks_attention *attention);
 void take_rows(lks_device *device, const float *x, uint32_t dim);
@@ -33,5 +42,21 @@ void copy_rows(lks_device *device, float *y, uint32_t y_stride, const float *x, 
                uint32_t dim);
 void matmul(lks_device *device, float *y, const lks_matmul *matmul);
 void sample(lks_device *device, const float *logits);
+
+void experts(lks_device *device, float *y, const lks_router *router, const lks_experts *experts);
+
+void collapse_streams(lks_device *device, const float *streams, const lks_mixer *mixer);
+void expand_streams(lks_device *device, float *streams, const float *y, uint32_t dim);
+void average_streams(lks_device *device, float *y, uint32_t y_stride, const float *streams, uint32_t dim);
+
+void compress(lks_device *device, const lks_latent_form *form, const lks_compressor *compressors,
+              uint32_t count);
+void choose_rows(lks_device *device, const lks_latent_form *form, const lks_indexer *indexer);
+void attend_latent(lks_device *device, const lks_latent_form *form, const lks_latent_attention *attention);
+void previous_rows(lks_device *device, float *y, const lks_ring *ring);
+void keep_rows(lks_device *device, const lks_ring *rings, uint32_t count);
+
+size_t scratch_bytes(const lks_limits *limits);
+bool reserve(lks_device *device, const lks_limits *limits, lks_fault *fault);
 
 } // namespace lks

@@ -36,7 +36,8 @@ struct item_writer {
     void add(const lks_span &span) {
         uint32_t parts = ceil_div(keys_of(span), key_part);
         uint32_t slots = parts > fair_parts ? partial_slots : common_partial_slots;
-        bool split = parts > 1 && span.n_rows <= split_max_rows && n_partials + span.n_rows * parts <= slots;
+        bool split = group > 0 && parts > 1 && span.n_rows <= split_max_rows &&
+                     n_partials + span.n_rows * parts <= slots;
         for (uint32_t pair = 0; pair < span.n_rows * group; pair += item_pairs) {
             uint32_t n_pairs = min(item_pairs, span.n_rows * group - pair);
             uint32_t end = is_block ? keys_of(span) : span.position + (pair + n_pairs - 1) / group + 1;
@@ -56,6 +57,8 @@ struct item_writer {
 };
 
 item_writer new_writer(const lks_device *device, const lks_step *step) {
+    if (device->shape.n_heads == 0)
+        return {};
     uint32_t group = device->shape.n_heads / device->shape.n_kv_heads;
     uint64_t parts = 0;
     for (const lks_span *span = step->spans; span < step->spans + step->n_spans; span++)
@@ -81,6 +84,22 @@ bool make_room(lks_device *device, size_t bytes, lks_fault *fault) {
     return true;
 }
 
+bool state_fits(const lks_device *device, const lks_span &span) {
+    const lks_span_state &state = span.state;
+    bool restores = state.from < device->checkpoints.count && span.position % LKS_KV_CHECKPOINT_ROWS == 0;
+    bool saves = state.to < device->checkpoints.count && state.save_at % LKS_KV_CHECKPOINT_ROWS == 0 &&
+                 state.save_at > span.position && state.save_at <= keys_of(span);
+    return state.seat < device->seats.count && (!state.restores || restores) && (!state.save_at || saves);
+}
+
+bool check_states(const lks_device *device, const lks_step *step, lks_fault *fault) {
+    for (uint32_t s = 0; device->seats.count > 0 && s < step->n_spans; s++)
+        if (!state_fits(device, step->spans[s]))
+            return lks_fault_set(fault, LKS_STATUS_FAULT,
+                                 "span %u names a seat or checkpoint that it cannot have", s);
+    return true;
+}
+
 template <class T> void copy_array(T *to, const T *from, size_t count) {
     if (from && count > 0)
         memcpy(to, from, count * sizeof(T));
@@ -89,6 +108,8 @@ template <class T> void copy_array(T *to, const T *from, size_t count) {
 } // namespace
 
 bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
+    if (!check_states(device, step, fault))
+        return false;
     item_writer counted = new_writer(device, step), writer = counted;
     for (uint32_t s = 0; s < step->n_spans; s++)
         counted.add(step->spans[s]);
@@ -97,6 +118,7 @@ bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
     section<plan_header> header(bytes, 1);
     section<row_plan> rows(bytes, step->n_rows);
     section<split_row> split_rows(bytes, step->n_rows);
+    section<span_plan> spans(bytes, step->n_rows <= graph_max_rows ? step->n_rows : step->n_spans);
     section<uint32_t> output_rows(bytes, step->n_outputs);
     section<lks_sampler> samplers(bytes, step->n_outputs);
     section<attention_item> items(bytes, counted.n_items);
@@ -107,12 +129,18 @@ bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
 
     row_plan *row_plans = rows.host(device);
     for (uint32_t row = 0; row < step->n_rows; row++)
-        row_plans[row] = {step->tokens ? step->tokens[row] : 0, 0, 0, 0};
+        row_plans[row] = {step->tokens ? step->tokens[row] : 0, 0, 0, 0, 0};
     writer.items = items.host(device);
     writer.split_rows = split_rows.host(device);
+    uint32_t n_spans = 0, furthest_end = 0;
     for (uint32_t s = 0; s < step->n_spans; s++) {
         const lks_span &span = step->spans[s];
+        if (span.n_rows > 0)
+            spans.host(device)[n_spans++] = {writer.n_rows, span.n_rows, span.position, writer.n_pages,
+                                             span.state};
+        furthest_end = max(furthest_end, keys_of(span));
         for (uint32_t i = 0; i < span.n_rows; i++) {
+            row_plans[writer.n_rows + i].span = n_spans - 1;
             row_plans[writer.n_rows + i].position = span.position + i;
             row_plans[writer.n_rows + i].slot = span.pages[(span.position + i) / LKS_KV_PAGE_ROWS];
         }
@@ -124,12 +152,12 @@ bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
     copy_array(output_rows.host(device), step->output_rows, step->n_outputs);
     copy_array(samplers.host(device), step->samplers, step->n_outputs);
     copy_array(adjustments.host(device), step->adjustments, step->n_adjustments);
-    *header.host(device) = {items.on(device), pages.on(device), adjustments.on(device), writer.n_items,
-                            writer.n_split_rows};
+    *header.host(device) = {items.on(device), pages.on(device),    adjustments.on(device),
+                            writer.n_items,   writer.n_split_rows, n_spans};
 
-    device->plan = {header.on(device),      rows.on(device),     split_rows.on(device),
-                    output_rows.on(device), samplers.on(device), step->n_rows,
-                    step->n_outputs,        writer.n_items,      step->is_block};
+    device->plan = {header.on(device),      rows.on(device),     split_rows.on(device), spans.on(device),
+                    output_rows.on(device), samplers.on(device), step->n_rows,          step->n_outputs,
+                    writer.n_items,         furthest_end,        step->is_block};
     return check(cudaMemcpyAsync(device->plan_device, device->plan_host, bytes, cudaMemcpyHostToDevice,
                                  device->stream),
                  "copying a step's plan", fault);

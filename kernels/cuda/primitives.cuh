@@ -113,6 +113,41 @@ template <class T, class Combine> __device__ __forceinline__ T block_reduce(T va
     return warp_reduce(by_warp[threadIdx.x % 32], combine);
 }
 
+/* The sum over the threads before this one, in a block of row_threads. */
+__device__ __forceinline__ uint32_t block_sum_before(uint32_t value) {
+    __shared__ uint32_t by_warp[row_threads / 32];
+    uint32_t lane = threadIdx.x % 32, through = value;
+#pragma unroll
+    for (uint32_t distance = 1; distance < 32; distance *= 2) {
+        uint32_t earlier = __shfl_up_sync(all_lanes, through, distance);
+        through += lane >= distance ? earlier : 0;
+    }
+    __syncthreads();
+    if (lane == 31)
+        by_warp[threadIdx.x / 32] = through;
+    __syncthreads();
+    return __reduce_add_sync(all_lanes, lane < threadIdx.x / 32 ? by_warp[lane] : 0) + through - value;
+}
+
+/* Ordered as the floats are, with both zeros equal and NaN lowest. */
+__device__ __forceinline__ uint32_t ordered_bits(float value) {
+    uint32_t bits = lks_f32_bits(value + 0.0f);
+    return isnan(value) ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+/* NaN becomes the lowest. */
+__device__ __forceinline__ float within_f16(float value) {
+    return fminf(fmaxf(value, -LKS_F16_MAX), LKS_F16_MAX);
+}
+
+__device__ __forceinline__ uint32_t saturated_halves(float first, float second) {
+    return as_bits(__floats2half2_rn(within_f16(first), within_f16(second)));
+}
+
+__device__ __forceinline__ float4 add_scaled(float4 sum, float gain, float4 x) {
+    return {fmaf(gain, x.x, sum.x), fmaf(gain, x.y, sum.y), fmaf(gain, x.z, sum.z), fmaf(gain, x.w, sum.w)};
+}
+
 struct add {
     template <class T> __device__ T operator()(T a, T b) const {
         return a + b;

@@ -19,7 +19,7 @@ __global__ void compute_rotations(float2 *rotations, const row_plan *rows, const
 
 /* Saturating keeps the cache finite, so a masked key's zero weight always gives zero. */
 __device__ __half to_cached(float value) {
-    return __float2half_rn(fminf(fmaxf(value, -LKS_F16_MAX), LKS_F16_MAX));
+    return __float2half_rn(within_f16(value));
 }
 
 /* A warp takes one head of one row; lane l takes the pairs (i, i + head_dim / 2) for i = l, l + 32, ... */
@@ -88,8 +88,8 @@ attention_job store_heads(lks_device *device, const lks_attention *attention, ui
     attention_job job = {*attention,
                          device->plan,
                          current_operand(device),
-                         device->pages + attention->layer_offset,
-                         device->page_bytes,
+                         device->pages.base + attention->layer_offset,
+                         device->pages.bytes,
                          device->is_draft ? device->draft_queries : device->queries,
                          device->partial_values,
                          device->partial_weights,

@@ -75,7 +75,7 @@ void forget_graphs(lks_device *device) {
 
 bool run(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
          lks_fault *fault) {
-    if (step->is_draft && device->limits.draft.n_heads == 0)
+    if (step->is_draft && device->limits.draft.vocab == 0)
         return lks_fault_set(fault, LKS_STATUS_FAULT,
                              "a step is a drafter's, but no room was reserved for one");
     device->is_draft = step->is_draft;

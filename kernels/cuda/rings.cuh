@@ -1,0 +1,58 @@
+/* kernels/cuda/rings.cuh: finds a sequence's earlier rows, in the step, a checkpoint, its seat or its pages.
+ */
+#pragma once
+
+#include "kernels/cuda/device.cuh"
+
+namespace lks {
+
+__device__ __forceinline__ const float *row_of(lks_columns columns, uint32_t row) {
+    return columns.first + (size_t)row * columns.stride;
+}
+
+struct sequence_state {
+    step_plan plan;
+    slot_array pages, checkpoints, seats;
+
+    __device__ span_plan span_of(uint32_t row) const {
+        return plan.spans[plan.rows[row].span];
+    }
+
+    __device__ float *seat_row(const lks_ring &ring, const span_plan &span, uint32_t position) const {
+        return reinterpret_cast<float *>(seats[span.state.seat] + ring.seat_offset) +
+               (size_t)(position % lks_ring_rows(ring.reach)) * ring.width;
+    }
+
+    __device__ float *saved_row(const lks_ring &ring, uint32_t slot, uint32_t saved_at,
+                                uint32_t position) const {
+        return reinterpret_cast<float *>(checkpoints[slot] + ring.checkpoint_offset) +
+               (size_t)(position + ring.n_saved - saved_at) * ring.width;
+    }
+
+    __device__ const float *ring_row(const lks_ring &ring, const span_plan &span, uint32_t position) const {
+        if (position >= span.position)
+            return row_of(ring.fresh, span.first_row + position - span.position);
+        return span.state.restores ? saved_row(ring, span.state.from, span.position, position)
+                                   : seat_row(ring, span, position);
+    }
+
+    __device__ const uint32_t *page_table(const span_plan &span) const {
+        return plan.header->pages + span.pages;
+    }
+
+    /* width is in words. */
+    __device__ float *compressed_row(uint32_t slot, size_t page_offset, uint32_t ratio, uint32_t width,
+                                     uint32_t j) const {
+        return reinterpret_cast<float *>(pages[slot] + page_offset) +
+               j % lks_compressed_per_page(ratio) * width;
+    }
+};
+
+inline sequence_state current_state(const lks_device *device) {
+    return {device->plan, device->pages, device->checkpoints, device->seats};
+}
+
+/* Refuses the operation unless the ring lies within a seat and a checkpoint. */
+bool ring_fits(lks_device *device, const lks_ring &ring);
+
+} // namespace lks
