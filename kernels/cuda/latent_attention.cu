@@ -86,6 +86,7 @@ template <uint32_t Dim, uint32_t HeadTiles, uint32_t Stages> struct workspace {
     __half queries[heads][Dim + 8], keys[Stages][part_keys][Dim + 8], weights[heads][part_keys + 8];
     float maxima[heads][shares];
     float2 turns[LKS_MAX_ROTATED_DIM / 2]; /* of the last columns */
+    key_list list;                         /* registers are short */
 
     __device__ float2 turn(uint32_t col) const {
         return col + LKS_MAX_ROTATED_DIM >= Dim ? turns[(col + LKS_MAX_ROTATED_DIM - Dim) / 2]
@@ -254,13 +255,15 @@ __global__ void __launch_bounds__(threads, Space::stages == 1 ? 2 : 1)
     Space &space = *reinterpret_cast<Space *>(memory);
     start_next_kernel();
     uint32_t row = blockIdx.x, first_head = blockIdx.y * Space::heads;
-    key_list list(job, row);
-    bool is_spread = Space::stages == 1 && list.is_spread(job);
-    if (blockIdx.z >= (is_spread ? list.n_parts : 1))
+    const key_list found(job, row), &list = space.list;
+    bool is_spread = Space::stages == 1 && found.is_spread(job);
+    if (blockIdx.z >= (is_spread ? found.n_parts : 1))
         return await_earlier_kernels();
+    if (threadIdx.x == 0)
+        space.list = found;
     if (threadIdx.x < LKS_MAX_ROTATED_DIM / 2)
         space.turns[threadIdx.x] =
-            turn_at(job.form, Space::dim, Space::dim - LKS_MAX_ROTATED_DIM + 2 * threadIdx.x, list.position);
+            turn_at(job.form, Space::dim, Space::dim - LKS_MAX_ROTATED_DIM + 2 * threadIdx.x, found.position);
     part_share<Space> own;
     float2 states[2] = {job.sink_state(first_head + own.head(0)), job.sink_state(first_head + own.head(1))};
     __syncthreads();
