@@ -242,7 +242,6 @@ def test_bad_gguf_metadata(refused, tmp_path, metadata, cause):
 @pytest.mark.parametrize(
     ("tensors", "cause"),
     [
-        ({"blk.0.ffn_up.weight": Tensor("IQ2_XXS", (160, 256))}, "blk.0.ffn_up.weight has type IQ2_XXS"),
         ({"blk.0.ffn_up.weight": Tensor("Q4_K", (160, 96))}, "rows of 96, but a Q4_K block holds 256"),
         ({"blk.0.ffn_up.weight": Tensor("F32", (96, 160))}, "shape [96, 160]"),
         ({"token_embd.weight": DROP}, "token_embd.weight is missing"),
@@ -264,6 +263,7 @@ def test_bad_gguf_tensors(refused, tmp_path, tensors, cause):
         (b"GGUF", 4, struct.pack("<Q", 2**63), f"{2**63} tensors"),
         (b"GGUF", 20, struct.pack("<Q", 2**64 - 1), "string length"),
         (b"output_norm.weight", 4, struct.pack("<Q", 2**62), f"dimension of {2**62}"),
+        (b"blk.0.ffn_up.weight", 20, struct.pack("<I", 17), "blk.0.ffn_up.weight has type IQ2_XS"),
         (b"output_norm.weight", 12, struct.pack("<I", 999), "type 999"),
         (b"output_norm.weight", 16, struct.pack("<Q", 2**64 - 32), "offset"),
         (b"output_norm.weight", 16, struct.pack("<Q", 32), "overlap"),

@@ -13,17 +13,20 @@
 #define MAX_DIMS 4
 #define MAX_OFFSET (1ull << 60)
 #define MAX_SHARDS 99999
+#define TYPE_I32 26
+#define TYPE_I64 27
 #define SHARD_SUFFIX "-#####-of-#####.gguf"
 
 static void name_type(lks_tensor *tensor, uint32_t id) {
     static const char *const unsupported[] = {
-        [9] = "Q8_1",      [15] = "Q8_K",     [16] = "IQ2_XXS", [17] = "IQ2_XS", [18] = "IQ3_XXS",
-        [19] = "IQ1_S",    [21] = "IQ3_S",    [22] = "IQ2_S",   [24] = "I8",     [25] = "I16",
-        [26] = "I32",      [27] = "I64",      [28] = "F64",     [29] = "IQ1_M",  [31] = "Q4_0_4_4",
-        [32] = "Q4_0_4_8", [33] = "Q4_0_8_8", [34] = "TQ1_0",   [35] = "TQ2_0",  [39] = "MXFP4",
-        [40] = "NVFP4",    [41] = "Q1_0",     [42] = "Q2_0",
+        [9] = "Q8_1",      [15] = "Q8_K",  [17] = "IQ2_XS", [18] = "IQ3_XXS",  [19] = "IQ1_S",
+        [21] = "IQ3_S",    [22] = "IQ2_S", [24] = "I8",     [25] = "I16",      [26] = "I32",
+        [27] = "I64",      [28] = "F64",   [29] = "IQ1_M",  [31] = "Q4_0_4_4", [32] = "Q4_0_4_8",
+        [33] = "Q4_0_8_8", [34] = "TQ1_0", [35] = "TQ2_0",  [40] = "NVFP4",    [41] = "Q1_0",
+        [42] = "Q2_0",
     };
     tensor->type = lks_type_find(id);
+    tensor->raw = id == TYPE_I32 ? LKS_RAW_I32 : id == TYPE_I64 ? LKS_RAW_I64 : LKS_RAW_NONE;
     const char *name = tensor->type                  ? tensor->type->name
                        : id < LKS_COUNT(unsupported) ? unsupported[id]
                                                      : NULL;

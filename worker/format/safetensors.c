@@ -17,6 +17,18 @@ static const lks_type_info *find_type(const char *dtype) {
     return NULL;
 }
 
+static lks_raw_type find_raw_type(const char *dtype) {
+    static const struct {
+        const char *dtype;
+        lks_raw_type raw;
+    } known[] = {{"F8_E4M3", LKS_RAW_E4M3}, {"F8_E8M0", LKS_RAW_E8M0}, {"I8", LKS_RAW_BYTE},
+                 {"U8", LKS_RAW_BYTE},      {"I32", LKS_RAW_I32},      {"I64", LKS_RAW_I64}};
+    for (size_t i = 0; i < LKS_COUNT(known); i++)
+        if (strcmp(dtype, known[i].dtype) == 0)
+            return known[i].raw;
+    return LKS_RAW_NONE;
+}
+
 static bool read_wholes(const json_t *list, uint64_t *out, size_t most) {
     if (!json_is_array(list) || json_array_size(list) > most)
         return false;
@@ -38,12 +50,13 @@ static bool add_tensor(lks_source *source, const lks_file *file, const char *nam
                         "%s is damaged: tensor %s lacks a valid dtype, shape or data_offsets", file->path,
                         name);
     tensor.type = find_type(dtype);
+    tensor.raw = find_raw_type(dtype);
     tensor.offset = data_start + range[0];
     snprintf(tensor.type_name, sizeof tensor.type_name, "%s", dtype);
     if (!lks_source_add_tensor(source, &tensor, err))
         return false;
     uint64_t bytes = source->tensors[source->n_tensors - 1].bytes;
-    if (tensor.type && bytes != range[1] - range[0])
+    if ((tensor.type || tensor.raw != LKS_RAW_NONE) && bytes != range[1] - range[0])
         return lks_fail(err, LKS_EFORMAT,
                         "%s is damaged: tensor %s has %" PRIu64 " bytes, but its shape needs %" PRIu64,
                         file->path, name, range[1] - range[0], bytes);

@@ -35,7 +35,10 @@ static bool measure_tensor(lks_tensor *tensor, const char *path, lks_error *err)
     if (type && cols % type->block_weights != 0)
         return lks_fail(err, LKS_EFORMAT, "%s: tensor %s has rows of %" PRIu64 ", but a %s block holds %u",
                         path, tensor->name, cols, type->name, type->block_weights);
-    tensor->bytes = type ? weights / type->block_weights * type->block_bytes : 0;
+    static const uint8_t raw_bytes[] = {
+        [LKS_RAW_E4M3] = 1, [LKS_RAW_E8M0] = 1, [LKS_RAW_BYTE] = 1, [LKS_RAW_I32] = 4, [LKS_RAW_I64] = 8};
+    tensor->bytes =
+        type ? weights / type->block_weights * type->block_bytes : weights * raw_bytes[tensor->raw];
     return true;
 }
 
@@ -227,8 +230,18 @@ lks_settings lks_source_settings(const lks_source *source, lks_error *problem) {
     return (lks_settings){.object = source->settings, .path = source->settings_path.text, .problem = problem};
 }
 
+/* llama.cpp gives such a file its target's architecture, and leaves out the target's layers. */
+static bool holds_only_mtp(const lks_source *source) {
+    if (lks_source_find(source, "blk.0.attn_norm.weight"))
+        return false;
+    for (size_t i = 0; i < source->n_tensors; i++)
+        if (lks_ends_with(source->tensors[i].name, ".nextn.eh_proj.weight"))
+            return true;
+    return false;
+}
+
 const char *lks_source_drafter_architecture(const lks_source *source) {
-    static const char *const marks[] = {"dflash", "dspark", "eagle"};
+    static const char *const marks[] = {"dflash", "dspark", "eagle", "mtp"};
     const char *name =
         json_string_value(source->format == LKS_FORMAT_GGUF
                               ? json_object_get(source->settings, "general.architecture")
@@ -236,7 +249,7 @@ const char *lks_source_drafter_architecture(const lks_source *source) {
     for (size_t i = 0; name && i < LKS_COUNT(marks); i++)
         if (strcasestr(name, marks[i]))
             return name;
-    return NULL;
+    return holds_only_mtp(source) ? "MTP" : NULL;
 }
 
 void lks_source_close(lks_source *source) {

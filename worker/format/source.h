@@ -10,14 +10,25 @@
 
 typedef enum { LKS_FORMAT_GGUF, LKS_FORMAT_HUGGING_FACE } lks_format;
 
+/* Elements that no kernel takes, but that loading can turn into some that one does. */
+typedef enum {
+    LKS_RAW_NONE,
+    LKS_RAW_E4M3,
+    LKS_RAW_E8M0,
+    LKS_RAW_BYTE,
+    LKS_RAW_I32,
+    LKS_RAW_I64
+} lks_raw_type;
+
 typedef struct {
     char *name;
     const lks_type_info *type; /* NULL if Lockstep cannot run it: that is an error only once it is needed */
+    lks_raw_type raw;          /* only without a type */
     char type_name[24];
     uint32_t n_dims;
     uint64_t shape[LKS_MAX_TENSOR_DIMS]; /* outermost first: rows, then columns */
     uint32_t file;
-    uint64_t offset, bytes; /* within the file; bytes is 0 without a type */
+    uint64_t offset, bytes; /* within the file; bytes is 0 with neither `type` nor `raw` */
 } lks_tensor;
 
 typedef struct {
@@ -36,7 +47,8 @@ typedef struct {
 bool lks_source_open(lks_source **out, const char *path, lks_error *err);
 const lks_tensor *lks_source_find(const lks_source *source, const char *name);
 lks_settings lks_source_settings(const lks_source *source, lks_error *problem);
-/* The architecture that its settings name, if that is a drafter's, which cannot run alone. Otherwise NULL. */
+/* The architecture that its settings name, if that is a drafter's, which cannot run alone, or "MTP" for a
+ * GGUF that has nothing but a model's MTP layer. Otherwise NULL. */
 const char *lks_source_drafter_architecture(const lks_source *source);
 void lks_source_close(lks_source *source); /* Accepts NULL. */
 

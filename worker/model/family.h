@@ -14,13 +14,16 @@ typedef struct {
 
 typedef struct {
     const char *architectures; /* for messages: "llama, qwen2" */
+    bool takes_fp8;            /* its config.json may have a quantization_config */
     /* architecture is a GGUF's general.architecture, or the model_type of config.json. */
     bool (*knows)(const char *architecture);
-    /* Reads the settings and asks for the weights of every layer. Fills in info's family, dimensions and
-     * context, and the heads in limits. Sets *state as soon as there is something to close. */
-    bool (*open)(void **state, const char *architecture, lks_weights *weights, lks_model_info *info,
-                 lks_limits *limits, lks_error *err);
-    size_t (*layer_page_bytes)(const void *state, uint32_t layer);
+    /* Reads the settings and asks for the weights of every layer. Fills in info's family, dimensions,
+     * context and rounds_kv, and its own part of limits. Sets *state as soon as there is something to close.
+     */
+    bool (*open)(void **state, const char *architecture, const lks_model_options *options,
+                 lks_weights *weights, lks_model_info *info, lks_limits *limits, lks_error *err);
+    /* Fills in what the layer takes of a page, a seat and a checkpoint. */
+    void (*measure_state)(const void *state, uint32_t layer, lks_layer_info *info);
     /* What `prepare` allocates. */
     uint64_t (*activation_bytes)(const void *state, uint32_t max_rows);
     /* residual is [max_rows][info.residual_width]: all that one layer may pass to the next. */
@@ -36,6 +39,9 @@ typedef struct {
     void (*close)(void *state); /* Accepts NULL. */
 } lks_family;
 
-extern const lks_family lks_llama_family;
+extern const lks_family lks_llama_family, lks_v4_family;
+
+/* NULL if the model is of another family. */
+const void *lks_model_state(const lks_model *model, const lks_family *family);
 
 #endif

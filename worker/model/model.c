@@ -9,7 +9,7 @@
 #include "worker/model/family.h"
 #include "worker/model/upload.h"
 
-static const lks_family *const families[] = {&lks_llama_family};
+static const lks_family *const families[] = {&lks_llama_family, &lks_v4_family};
 
 struct lks_model {
     const lks_backend *backend;
@@ -35,16 +35,20 @@ static const char *read_architecture(const lks_settings *settings, lks_format fo
             lks_settings_refuse(settings, LKS_EUNSUPPORTED, "general.type is \"%.40s\", not \"model\"", kind);
         return lks_setting_text(settings, "general.architecture", NULL);
     }
-    lks_settings quantization = lks_setting_group(settings, "quantization_config");
-    if (json_object_size(quantization.object) > 0)
-        lks_settings_refuse(
-            settings, LKS_EUNSUPPORTED,
-            "quantization_config (%.40s) is not supported: use the unquantized model or a GGUF",
-            lks_setting_text(&quantization, "quant_method", "no quant_method"));
     return lks_setting_text(settings, "model_type", NULL);
 }
 
-static bool open_family(lks_model *model, lks_error *err) {
+static bool check_quantization(const lks_settings *settings, const lks_family *family, lks_error *err) {
+    lks_settings quantization = lks_setting_group(settings, "quantization_config");
+    const char *method = lks_setting_text(&quantization, "quant_method", "no quant_method");
+    if (json_object_size(quantization.object) > 0 && !(family->takes_fp8 && strcmp(method, "fp8") == 0))
+        lks_settings_refuse(
+            settings, LKS_EUNSUPPORTED,
+            "quantization_config (%.40s) is not supported: use the unquantized model or a GGUF", method);
+    return lks_settings_check(settings, err);
+}
+
+static bool open_family(lks_model *model, const lks_model_options *options, lks_error *err) {
     lks_error problem;
     lks_settings settings = lks_source_settings(model->source, &problem);
     const char *drafter = lks_source_drafter_architecture(model->source);
@@ -63,7 +67,8 @@ static bool open_family(lks_model *model, lks_error *err) {
     for (size_t i = 0, at = 0; i < LKS_COUNT(families); i++, at = strlen(known)) {
         if (families[i]->knows(architecture)) {
             model->family = families[i];
-            return model->family->open(&model->state, architecture, &model->weights, &model->info,
+            return check_quantization(&settings, model->family, err) &&
+                   model->family->open(&model->state, architecture, options, &model->weights, &model->info,
                                        &model->limits, err);
         }
         snprintf(known + at, sizeof known - at, "%s%s", i ? ", " : "", families[i]->architectures);
@@ -76,7 +81,7 @@ static bool open_model(lks_model *model, const lks_model_options *options, lks_e
     const lks_type_info *quant;
     if (!lks_find_quant(options->quant, &quant, err) ||
         !lks_source_open(&model->source, options->path, err) ||
-        !lks_weights_start(&model->weights, model->source, quant, err) || !open_family(model, err) ||
+        !lks_weights_start(&model->weights, model->source, quant, err) || !open_family(model, options, err) ||
         !lks_weights_finish(&model->weights, err))
         return false;
     lks_model_info *info = &model->info;
@@ -85,8 +90,13 @@ static bool open_model(lks_model *model, const lks_model_options *options, lks_e
     if (!model->name || !model->layers)
         return lks_fail(err, LKS_ENOMEM, "no memory to open %s", options->path);
     lks_weights_measure(&model->weights, model->backend, info, model->layers);
-    for (uint32_t i = 0; i < info->n_layers; i++)
-        info->page_bytes += model->layers[i].page_bytes = model->family->layer_page_bytes(model->state, i);
+    for (uint32_t i = 0; i < info->n_layers; i++) {
+        lks_layer_info *layer = &model->layers[i];
+        model->family->measure_state(model->state, i, layer);
+        info->page_bytes += layer->page_bytes;
+        info->seat_bytes += layer->seat_bytes;
+        info->checkpoint_bytes += layer->checkpoint_bytes;
+    }
     info->stamp = lks_source_stamp(model->source);
     model->limits.max_cols = lks_weights_max_cols(&model->weights);
     model->limits.vocab = info->vocab;
@@ -110,6 +120,10 @@ bool lks_model_open(lks_model **out, const lks_backend *backend, const lks_model
 
 const lks_model_info *lks_model_describe(const lks_model *model) {
     return &model->info;
+}
+
+const void *lks_model_state(const lks_model *model, const lks_family *family) {
+    return model->family == family ? model->state : NULL;
 }
 
 static bool has_files(const lks_model *model, lks_error *err) {
@@ -177,6 +191,8 @@ static bool load_layers(lks_model *model, const lks_model_load_options *options,
         !lks_upload_weights(&model->weights, model->backend, model->device, options, err))
         return false;
     lks_digest_chain(&model->loaded, model->weights.digest);
+    if (model->info.rounds_kv)
+        lks_digest_chain(&model->loaded, lks_hash_bytes("rounds_kv", strlen("rounds_kv"), 0));
     const lks_file *changed = lks_first_changed(source->files, source->n_files);
     return !changed || lks_fail(err, LKS_EIO, "%s changed while the model was loading", changed->path);
 }

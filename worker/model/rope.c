@@ -62,8 +62,32 @@ static double read_theta(const lks_settings *config, const lks_settings *group) 
     return DEFAULT_THETA;
 }
 
+lks_rope lks_rope_from_group(const lks_settings *config, const lks_settings *group, double theta,
+                             uint32_t context) {
+    static const char original[] = "original_max_position_embeddings";
+    const char *type = lks_setting_text(group, "rope_type", lks_setting_text(group, "type", "default"));
+    lks_rope rope = {
+        .scaling = find_scaling(config, type),
+        .theta = theta,
+        .factor = 1,
+        .gain = 1,
+        .original_context = lks_setting_count(lks_setting(config, original) ? config : group, original,
+                                              context, 1, UINT32_MAX),
+    };
+    if (rope.scaling == LKS_ROPE_YARN)
+        read_yarn(group, context, &rope);
+    else if (rope.scaling != LKS_ROPE_PLAIN)
+        rope.factor = lks_setting_positive(group, "factor", LKS_REQUIRED);
+    if (rope.scaling == LKS_ROPE_LLAMA3) {
+        rope.slow_turns = lks_setting_positive(group, "low_freq_factor", LKS_REQUIRED);
+        rope.fast_turns = lks_setting_positive(group, "high_freq_factor", LKS_REQUIRED);
+    }
+    check(config, &rope);
+    return rope;
+}
+
 lks_rope lks_rope_from_config(const lks_settings *config, uint32_t context) {
-    static const char original[] = "original_max_position_embeddings", partial[] = "partial_rotary_factor";
+    static const char partial[] = "partial_rotary_factor";
     lks_settings group = lks_setting_group(config, "rope_scaling");
     if (json_object_size(group.object) == 0)
         group = lks_setting_group(config, "rope_parameters");
@@ -75,31 +99,12 @@ lks_rope lks_rope_from_config(const lks_settings *config, uint32_t context) {
         lks_settings_refuse(config, LKS_EUNSUPPORTED, "a %s of %g is not supported", partial, rotated);
     if (lks_setting_flag(config, "rope_interleaved", false))
         lks_settings_refuse(config, LKS_EUNSUPPORTED, "rope_interleaved is not supported");
-
-    const char *type = lks_setting_text(&group, "rope_type", lks_setting_text(&group, "type", "default"));
-    lks_rope rope = {
-        .scaling = find_scaling(config, type),
-        .theta = read_theta(config, &group),
-        .factor = 1,
-        .gain = 1,
-        .original_context = lks_setting_count(lks_setting(config, original) ? config : &group, original,
-                                              context, 1, UINT32_MAX),
-    };
-    if (rope.scaling == LKS_ROPE_YARN)
-        read_yarn(&group, context, &rope);
-    else if (rope.scaling != LKS_ROPE_PLAIN)
-        rope.factor = lks_setting_positive(&group, "factor", LKS_REQUIRED);
-    if (rope.scaling == LKS_ROPE_LLAMA3) {
-        rope.slow_turns = lks_setting_positive(&group, "low_freq_factor", LKS_REQUIRED);
-        rope.fast_turns = lks_setting_positive(&group, "high_freq_factor", LKS_REQUIRED);
-    }
-    check(config, &rope);
-    return rope;
+    return lks_rope_from_group(config, &group, read_theta(config, &group), context);
 }
 
-lks_rope lks_rope_from_gguf(const lks_settings *keys, uint32_t context) {
+lks_rope lks_rope_from_gguf(const lks_settings *keys, const char *usual_scaling, uint32_t context) {
     lks_rope rope = {
-        .scaling = find_scaling(keys, lks_setting_text(keys, "rope.scaling.type", "linear")),
+        .scaling = find_scaling(keys, lks_setting_text(keys, "rope.scaling.type", usual_scaling)),
         .theta = lks_setting_positive(keys, "rope.freq_base", DEFAULT_THETA),
         .factor = positive_or(keys, "rope.scaling.factor", positive_or(keys, "rope.scale_linear", 1)),
         .gain = positive_or(keys, "rope.scaling.attn_factor", 1),

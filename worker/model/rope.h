@@ -19,7 +19,11 @@ typedef struct {
 
 /* context is the one that the settings state. Problems are recorded in the settings. */
 lks_rope lks_rope_from_config(const lks_settings *config, uint32_t context);
-lks_rope lks_rope_from_gguf(const lks_settings *keys, uint32_t context);
+/* The scaling that one group of config's keys describes. */
+lks_rope lks_rope_from_group(const lks_settings *config, const lks_settings *group, double theta,
+                             uint32_t context);
+/* usual_scaling is the type of a file that names none. */
+lks_rope lks_rope_from_gguf(const lks_settings *keys, const char *usual_scaling, uint32_t context);
 /* YaRN extends the stated context. */
 uint32_t lks_rope_context(const lks_rope *rope, uint32_t context);
 /* In radians per position, [head_dim / 2]. */

@@ -5,9 +5,6 @@
 
 #include "worker/model/weights.h"
 
-uint32_t lks_weight_rows(const lks_weight *weight); /* of all its parts */
-/* Widens a vector's parts into out, [lks_weight_rows]. */
-bool lks_read_vector(lks_weights *weights, const lks_weight *weight, float *out, lks_error *err);
 /* Allocates every weight on the device and fills in its slot. */
 bool lks_upload_weights(lks_weights *weights, const lks_backend *backend, lks_device *device,
                         const lks_model_load_options *options, lks_error *err);

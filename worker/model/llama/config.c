@@ -190,7 +190,7 @@ static void read_gguf(const lks_source *source, const lks_settings *settings, va
     config->norm_eps =
         (float)lks_setting_positive(settings, "attention.layer_norm_rms_epsilon", LKS_REQUIRED);
     config->paired_rows = kind == LLAMA;
-    config->rope = lks_rope_from_gguf(settings, config->context);
+    config->rope = lks_rope_from_gguf(settings, "linear", config->context);
     infer_from_tensors(source, settings, config);
     read_gguf_windows(source, settings, config);
 }

@@ -3,14 +3,18 @@
 
 #include <stdlib.h>
 
-static size_t llama_layer_page_bytes(const void *state, uint32_t layer) {
-    (void)layer;
-    const lks_llama_config *config = &((const lks_llama *)state)->config;
-    return lks_kv_layer_bytes(config->n_kv_heads, config->head_dim);
+static size_t layer_page_bytes(const lks_llama *model) {
+    return lks_kv_layer_bytes(model->config.n_kv_heads, model->config.head_dim);
 }
 
-static bool llama_open(void **state, const char *architecture, lks_weights *weights, lks_model_info *info,
-                       lks_limits *limits, lks_error *err) {
+static void llama_measure_state(const void *state, uint32_t layer, lks_layer_info *info) {
+    (void)layer;
+    info->page_bytes = layer_page_bytes(state);
+}
+
+static bool llama_open(void **state, const char *architecture, const lks_model_options *options,
+                       lks_weights *weights, lks_model_info *info, lks_limits *limits, lks_error *err) {
+    (void)options;
     lks_llama *model = *state = calloc(1, sizeof *model);
     if (!model)
         return lks_fail(err, LKS_ENOMEM, "no memory to open %s", weights->source->path.text);
@@ -104,7 +108,7 @@ static void llama_advance(const void *state, const lks_layer_run *run) {
     model->backend->rope(model->device, model->frequencies, (float)model->config.rope.gain);
     for (uint32_t i = 0; i < run->layers.count; i++) {
         uint32_t index = run->layers.first + i;
-        run_layer(model, index, run->page_offset + i * llama_layer_page_bytes(model, index));
+        run_layer(model, index, run->page_offset + i * layer_page_bytes(model));
         capture(model, run, index);
     }
 }
@@ -118,7 +122,7 @@ void lks_llama_store_context(const lks_llama *model, const float *norm, size_t p
         lks_matmul kv = {.parts = {qkv->parts[1], qkv->parts[2]},
                          .n_parts = 2,
                          .bias = qkv->bias ? qkv->bias + (size_t)config->n_heads * config->head_dim : NULL};
-        lks_attention attention = attention_of(model, i, page_offset + i * llama_layer_page_bytes(model, i));
+        lks_attention attention = attention_of(model, i, page_offset + i * layer_page_bytes(model));
         model->backend->matmul(model->device, model->wide, &kv);
         model->backend->store_kv(model->device, &attention);
     }
@@ -140,7 +144,7 @@ const lks_family lks_llama_family = {
     .architectures = "llama, mistral, qwen2, qwen3",
     .knows = lks_llama_knows,
     .open = llama_open,
-    .layer_page_bytes = llama_layer_page_bytes,
+    .measure_state = llama_measure_state,
     .activation_bytes = llama_activation_bytes,
     .prepare = llama_prepare,
     .embed = llama_embed,

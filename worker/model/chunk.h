@@ -1,0 +1,37 @@
+/* worker/model/chunk.h: reads a weight from its files, checks and hashes it, and converts it to what the
+ * device takes. A matrix or a bank is read a chunk of rows at a time, in slices that threads may share. */
+#ifndef LKS_WORKER_MODEL_CHUNK_H
+#define LKS_WORKER_MODEL_CHUNK_H
+
+#include "worker/model/weights.h"
+
+#define LKS_CHUNK_SLICES 32
+
+/* Starts zeroed, and keeps its buffers from one plan to the next. */
+typedef struct {
+    const lks_source *source;
+    const lks_weight *weight;
+    size_t first_row, n_rows, slice_rows; /* rows are numbered through all the weight's parts */
+    uint32_t n_slices;
+    lks_buffer stored, converted; /* the second is not used if the device takes the rows as they are */
+    struct {
+        lks_digest digest;
+        lks_error err;
+    } slices[LKS_CHUNK_SLICES];
+} lks_chunk;
+
+size_t lks_stored_row_bytes(const lks_weight *weight); /* of a matrix or a bank, in its parts' type */
+
+/* Makes room for the chunk that starts at first_row, which is 0 or the end of the one before. */
+bool lks_chunk_plan(lks_chunk *chunk, const lks_source *source, const lks_weight *weight, size_t first_row,
+                    lks_error *err);
+void lks_chunk_read_slice(void *chunk, uint32_t slice);
+/* Once every slice is read. Reports the first fault, or adds the rows to the digest. */
+bool lks_chunk_finish(const lks_chunk *chunk, lks_digest *digest, lks_error *err);
+const void *lks_chunk_rows(const lks_chunk *chunk);
+void lks_chunk_free(lks_chunk *chunk);
+
+/* Widens a vector's parts into out, [lks_weight_rows], and adds them to the weights' digest. */
+bool lks_read_vector(lks_weights *weights, const lks_weight *weight, float *out, lks_error *err);
+
+#endif
