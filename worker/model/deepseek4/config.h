@@ -10,6 +10,7 @@
 #define LKS_V4_MODEL_TYPE "deepseek_v4"
 #define LKS_V4_MAX_LAYERS 256
 #define LKS_V4_HEAVY_RATIO 128
+#define LKS_V4_USUAL_CONTEXT (1 << 20)
 
 /* What differs from layer to layer. */
 typedef struct {

@@ -82,7 +82,7 @@ void lks_v4_read_gguf(const lks_source *source, const lks_settings *settings, lk
     lks_v4_require(settings, "attention.value_length", config->head_dim);
     lks_v4_require(settings, "expert_gating_func", SQRT_SOFTPLUS);
     config->vocab = read_vocab(source, settings);
-    config->context = lks_setting_count(settings, "context_length", LKS_REQUIRED, 1, UINT32_MAX);
+    config->context = lks_setting_count(settings, "context_length", LKS_V4_USUAL_CONTEXT, 1, UINT32_MAX);
     config->expert_scale = (float)lks_setting_positive(settings, "expert_weights_scale", LKS_REQUIRED);
     config->normalizes_experts = lks_setting_flag(settings, "expert_weights_norm", true);
     config->mixer_eps = (float)lks_setting_positive(settings, "hyper_connection.epsilon", 1e-6);

@@ -119,7 +119,8 @@ static void read_ropes(const lks_settings *settings, lks_v4_config *config) {
 void lks_v4_read_json(const lks_settings *settings, lks_v4_config *config) {
     check_variant(settings);
     config->vocab = lks_setting_count(settings, "vocab_size", LKS_REQUIRED, 1, LKS_MAX_VOCAB);
-    config->context = lks_setting_count(settings, "max_position_embeddings", 1 << 20, 1, UINT32_MAX);
+    config->context =
+        lks_setting_count(settings, "max_position_embeddings", LKS_V4_USUAL_CONTEXT, 1, UINT32_MAX);
     config->mixer_eps = (float)lks_setting_positive(settings, "hc_eps", 1e-6);
     config->norm_eps = (float)lks_setting_positive(settings, "rms_norm_eps", 1e-6);
     config->tied = lks_setting_flag(settings, "tie_word_embeddings", false);

@@ -10,17 +10,19 @@
 #define MAX_WIDTH (1u << 20)
 #define MAX_HEADS 1024
 
-typedef enum { LLAMA, MISTRAL, QWEN2, QWEN3, N_VARIANTS } variant;
+typedef enum { LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_MOE, N_VARIANTS } variant;
 
 /* With the values that transformers gives to keys that config.json leaves out. */
 static const struct {
     const char *name;
     uint32_t context, head_dim;
+    const char *model_type; /* if config.json has another name for it */
 } variants[N_VARIANTS] = {
-    [LLAMA] = {"llama", 2048, 0},
-    [MISTRAL] = {"mistral", 131072, 0},
-    [QWEN2] = {"qwen2", 32768, 0},
-    [QWEN3] = {"qwen3", 32768, 128},
+    [LLAMA] = {"llama", 2048, 0, NULL},
+    [MISTRAL] = {"mistral", 131072, 0, NULL},
+    [QWEN2] = {"qwen2", 32768, 0, NULL},
+    [QWEN3] = {"qwen3", 32768, 128, NULL},
+    [QWEN3_MOE] = {"qwen3moe", 32768, 0, "qwen3_moe"},
 };
 #define DEFAULT_WINDOW 4096
 #define DEFAULT_FIRST_WINDOW_LAYER 28
@@ -31,7 +33,8 @@ typedef struct {
 
 static variant find_variant(const char *architecture) {
     variant kind = LLAMA;
-    while (kind < N_VARIANTS && strcmp(architecture, variants[kind].name) != 0)
+    while (kind < N_VARIANTS && strcmp(architecture, variants[kind].name) != 0 &&
+           !(variants[kind].model_type && strcmp(architecture, variants[kind].model_type) == 0))
         kind++;
     return kind;
 }
@@ -62,11 +65,15 @@ static void read_dimensions(const lks_settings *settings, const dimension_keys *
         config->score_scale = (float)(1 / sqrt(config->head_dim));
 }
 
-static void refuse_experts(const lks_settings *settings, const char *key) {
-    uint32_t experts = lks_setting_count(settings, key, 0, 0, UINT32_MAX);
-    if (experts > 0)
-        lks_settings_refuse(settings, LKS_EUNSUPPORTED, "a mixture of experts (%s is %u) is not supported",
-                            key, experts);
+static void refuse_experts(const lks_settings *settings) {
+    static const char *const keys[] = {"num_local_experts", "num_experts", "expert_count"};
+    for (size_t i = 0; i < LKS_COUNT(keys); i++) {
+        uint32_t experts = lks_setting_count(settings, keys[i], 0, 0, UINT32_MAX);
+        if (experts > 0)
+            lks_settings_refuse(settings, LKS_EUNSUPPORTED,
+                                "a mixture of experts (%s is %u) is not supported in this architecture",
+                                keys[i], experts);
+    }
 }
 
 static void check_plain_decoder(const lks_settings *settings, const lks_llama_config *config) {
@@ -80,18 +87,16 @@ static void check_plain_decoder(const lks_settings *settings, const lks_llama_co
                             head);
     if (!config->is_headless && !lks_setting_flag(settings, "is_causal", true))
         lks_settings_refuse(settings, LKS_EUNSUPPORTED, "attention that is not causal is not supported");
-    refuse_experts(settings, "num_local_experts");
-    refuse_experts(settings, "num_experts");
 }
 
 static void read_config_windows(const lks_settings *settings, variant kind, lks_llama_config *config) {
     /* null is no window, but a missing key is the default one. */
     uint32_t fallback = json_object_get(settings->object, "sliding_window") ? 0 : DEFAULT_WINDOW;
     uint32_t window = lks_setting_count(settings, "sliding_window", fallback, 0, UINT32_MAX), first = 0;
-    if (kind != MISTRAL) {
+    if (kind != MISTRAL)
         window = lks_setting_flag(settings, "use_sliding_window", false) ? window : 0;
+    if (kind == QWEN2 || kind == QWEN3)
         first = lks_setting_count(settings, "max_window_layers", DEFAULT_FIRST_WINDOW_LAYER, 0, UINT32_MAX);
-    }
     const json_t *types = lks_setting(settings, "layer_types");
     if (types && json_array_size(types) != config->n_layers)
         lks_settings_refuse(settings, LKS_EFORMAT, "layer_types has %zu entries for %u layers",
@@ -121,7 +126,7 @@ static void read_config_json(const lks_settings *settings, variant kind, lks_lla
     config->norm_eps = (float)lks_setting_positive(settings, "rms_norm_eps", 1e-6);
     config->tied = lks_setting_flag(settings, "tie_word_embeddings", false);
     config->output_bias =
-        (kind == LLAMA || kind == QWEN3) && lks_setting_flag(settings, "attention_bias", false);
+        (kind == LLAMA || config->qk_norm) && lks_setting_flag(settings, "attention_bias", false);
     config->qkv_bias = config->output_bias || kind == QWEN2;
     config->mlp_bias = kind == LLAMA && lks_setting_flag(settings, "mlp_bias", false);
     config->rope = lks_rope_from_config(settings, config->context);
@@ -179,7 +184,6 @@ static void read_gguf(const lks_source *source, const lks_settings *settings, va
     if (kind == MISTRAL) /* No convention says how such a file would order its rows. */
         lks_settings_refuse(settings, LKS_EUNSUPPORTED,
                             "unknown architecture \"mistral\": in a GGUF, a Mistral model is \"llama\"");
-    refuse_experts(settings, "expert_count");
     if (!config->is_headless && !lks_setting_flag(settings, "attention.causal", true))
         lks_settings_refuse(settings, LKS_EUNSUPPORTED,
                             "attention.causal is false: this model does not generate text");
@@ -198,13 +202,17 @@ static void read_gguf(const lks_source *source, const lks_settings *settings, va
 static bool read_config(const lks_source *source, variant kind, lks_llama_config *config, lks_error *err) {
     lks_error problem;
     lks_settings settings = lks_source_settings(source, &problem);
-    config->qk_norm = kind == QWEN3;
-    if (source->format == LKS_FORMAT_GGUF) {
-        settings.prefix = config->architecture;
+    bool is_gguf = source->format == LKS_FORMAT_GGUF;
+    settings.prefix = is_gguf ? config->architecture : NULL;
+    config->qk_norm = kind == QWEN3 || kind == QWEN3_MOE;
+    if (kind != QWEN3_MOE)
+        refuse_experts(&settings);
+    if (is_gguf)
         read_gguf(source, &settings, kind, config);
-    } else {
+    else
         read_config_json(&settings, kind, config);
-    }
+    if (kind == QWEN3_MOE)
+        lks_llama_read_mixture(source, &settings, config);
     config->context = lks_rope_context(&config->rope, config->context);
     return lks_settings_check(&settings, err);
 }

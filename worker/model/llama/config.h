@@ -1,7 +1,9 @@
-/* worker/model/llama/config.h: the settings of Llama, Mistral, Qwen2 and Qwen3, from either format. */
+/* worker/model/llama/config.h: the settings of Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE, from either
+ * format. */
 #ifndef LKS_WORKER_MODEL_LLAMA_CONFIG_H
 #define LKS_WORKER_MODEL_LLAMA_CONFIG_H
 
+#include "kernels/experts.h"
 #include "worker/format/source.h"
 #include "worker/model/rope.h"
 
@@ -17,6 +19,10 @@ typedef struct {
     bool paired_rows; /* see lks_weight_name */
     lks_rope rope;
     uint32_t windows[LKS_LLAMA_MAX_LAYERS]; /* 0 is full attention */
+    lks_expert_limits experts;              /* zero unless some layer has them */
+    float expert_scale;
+    bool normalizes_experts;
+    bool has_experts[LKS_LLAMA_MAX_LAYERS]; /* in place of its MLP */
 } lks_llama_config;
 
 bool lks_llama_knows(const char *architecture);
@@ -27,5 +33,8 @@ bool lks_llama_read_config(const lks_source *source, const char *architecture, l
  * 0 unless it is stated. */
 bool lks_llama_read_headless_config(const lks_source *source, const char *architecture,
                                     lks_llama_config *config, lks_error *err);
+
+/* Reads the settings of Qwen3-MoE's experts, after the other dimensions. Problems are recorded in them. */
+void lks_llama_read_mixture(const lks_source *source, const lks_settings *settings, lks_llama_config *config);
 
 #endif

@@ -1,7 +1,8 @@
-/* The forward pass of Llama, Mistral, Qwen2 and Qwen3, for every back end. */
+/* The forward pass of Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE, for every back end. */
 #include "worker/model/llama/llama.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 
 static size_t layer_page_bytes(const lks_llama *model) {
     return lks_kv_layer_bytes(model->config.n_kv_heads, model->config.head_dim);
@@ -30,12 +31,15 @@ static bool llama_open(void **state, const char *architecture, const lks_model_o
     limits->n_heads = config->n_heads;
     limits->n_kv_heads = config->n_kv_heads;
     limits->head_dim = config->head_dim;
+    limits->experts = config->experts;
     return true;
 }
 
 static size_t wide_cols(const lks_llama_config *config) {
-    uint32_t qkv = (config->n_heads + 2 * config->n_kv_heads) * config->head_dim, gate_up = 2 * config->ffn;
-    return qkv > gate_up ? qkv : gate_up;
+    uint32_t most = (config->n_heads + 2 * config->n_kv_heads) * config->head_dim;
+    for (uint32_t i = 0; i < config->n_layers; i++)
+        most = MAX(most, config->has_experts[i] ? config->experts.n_experts : 2 * config->ffn);
+    return most;
 }
 
 static uint64_t llama_activation_bytes(const void *state, uint32_t max_rows) {
@@ -74,6 +78,20 @@ static lks_attention attention_of(const lks_llama *model, uint32_t index, size_t
     };
 }
 
+static void run_experts(const lks_llama *model, const lks_llama_layer *layer) {
+    const lks_llama_config *config = &model->config;
+    lks_router router = {
+        .logits = {model->wide, config->experts.n_experts},
+        .n_experts = config->experts.n_experts,
+        .n_chosen = config->experts.n_chosen,
+        .score = LKS_SCORE_SOFTMAX,
+        .normalizes = config->normalizes_experts,
+        .scale = config->expert_scale,
+    };
+    model->backend->matmul(model->device, model->wide, &layer->router);
+    model->backend->experts(model->device, model->residual, &router, &layer->experts);
+}
+
 static void run_layer(const lks_llama *model, uint32_t index, size_t page_offset) {
     const lks_llama_config *config = &model->config;
     const lks_llama_layer *layer = &model->tensors.layers[index];
@@ -85,6 +103,10 @@ static void run_layer(const lks_llama *model, uint32_t index, size_t page_offset
     backend->matmul(model->device, model->residual, &layer->output);
 
     normalize(model, layer->mlp_norm, LKS_ALL_ROWS);
+    if (config->has_experts[index]) {
+        run_experts(model, layer);
+        return;
+    }
     backend->matmul(model->device, model->wide, &layer->gate_up);
     backend->swiglu(model->device, model->wide, config->ffn);
     backend->matmul(model->device, model->residual, &layer->down);
@@ -141,7 +163,7 @@ static void llama_project(const void *state, float *logits) {
 }
 
 const lks_family lks_llama_family = {
-    .architectures = "llama, mistral, qwen2, qwen3",
+    .architectures = "llama, mistral, qwen2, qwen3, qwen3moe, qwen3_moe",
     .knows = lks_llama_knows,
     .open = llama_open,
     .measure_state = llama_measure_state,

@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "worker/model/experts.h"
+
 #define NO_LAYER UINT32_MAX
 
 typedef enum {
@@ -20,6 +22,7 @@ typedef enum {
     GATE,
     UP,
     DOWN,
+    ROUTER,
 } module;
 
 static const struct {
@@ -39,6 +42,7 @@ static const struct {
     [GATE] = {"ffn_gate", "mlp.gate_proj"},
     [UP] = {"ffn_up", "mlp.up_proj"},
     [DOWN] = {"ffn_down", "mlp.down_proj"},
+    [ROUTER] = {"ffn_gate_inp", "mlp.gate"},
 };
 
 typedef struct {
@@ -63,6 +67,8 @@ static uint32_t rows_of(const lks_llama_config *config, module which) {
     case GATE:
     case UP:
         return config->ffn;
+    case ROUTER:
+        return config->experts.n_experts;
     default:
         return config->hidden;
     }
@@ -73,6 +79,7 @@ static lks_weight_name name_of(const requester *at, module which, const char *su
     const char *base = gguf ? module_names[which].gguf : module_names[which].hugging_face;
     lks_weight_name name = {
         .rows = rows_of(at->config, which),
+        .is_never_quantized = which == ROUTER,
         .paired_head_dim = at->config->paired_rows && (which == Q || which == K) ? at->config->head_dim : 0,
     };
     const char *root = gguf || which == HEAD || at->config->is_headless ? "" : "model.";
@@ -102,6 +109,14 @@ static void request_matmul(const requester *at, module first, module last, uint3
         lks_weights_vector(at->weights, biases, matmul->n_parts, &matmul->bias);
 }
 
+static void request_mixture(const requester *at, lks_llama_layer *layer) {
+    char prefix[32];
+    snprintf(prefix, sizeof prefix, "%s.%u.",
+             at->weights->source->format == LKS_FORMAT_GGUF ? "blk" : "model.layers", at->layer);
+    request_matmul(at, ROUTER, ROUTER, at->config->hidden, false, &layer->router);
+    lks_request_experts(at->weights, prefix, &at->config->experts, &layer->experts);
+}
+
 static void request_layer(const requester *at, lks_llama_layer *layer) {
     const lks_llama_config *config = at->config;
     at->weights->owner = at->layer;
@@ -113,9 +128,13 @@ static void request_layer(const requester *at, lks_llama_layer *layer) {
     }
     request_matmul(at, OUTPUT, OUTPUT, rows_of(config, Q), config->output_bias, &layer->output);
     request_norm(at, MLP_NORM, &layer->mlp_norm);
-    request_matmul(at, GATE, UP, config->hidden, config->mlp_bias, &layer->gate_up);
-    request_matmul(at, DOWN, DOWN, config->ffn, config->mlp_bias, &layer->down);
-    layer->output.accumulate = layer->down.accumulate = true;
+    if (config->has_experts[at->layer]) {
+        request_mixture(at, layer);
+    } else {
+        request_matmul(at, GATE, UP, config->hidden, config->mlp_bias, &layer->gate_up);
+        request_matmul(at, DOWN, DOWN, config->ffn, config->mlp_bias, &layer->down);
+    }
+    layer->output.accumulate = layer->down.accumulate = layer->experts.accumulate = true;
 }
 
 /* A tied model keeps its one table under either name. A head stored beside it wins, as in transformers. */
