@@ -31,7 +31,9 @@ TYPES = {
     "Q6_K": Type(14, 256, 210),
     "IQ4_NL": Type(20, 32, 18),
     "IQ4_XS": Type(23, 256, 136),
-    "IQ2_XXS": Type(16, 256, 66),  # Lockstep refuses it
+    "IQ2_XXS": Type(16, 256, 66),
+    "MXFP4": Type(39, 32, 17),
+    "I32": Type(26, 1, 4),
 }
 
 

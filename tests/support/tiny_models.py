@@ -42,8 +42,9 @@ _BLOCKS: dict[str, tuple[int, float, float | None]] = {
     "Q6_K": (208, 1366, None),
     "IQ4_NL": (0, 67, None),
     "IQ4_XS": (0, 1240, None),
+    "IQ2_XXS": (0, 50, None),
 }
-QUANT_TYPES = tuple(_BLOCKS)
+QUANT_TYPES = tuple(kind for kind in _BLOCKS if kind != "IQ2_XXS")  # That one is for experts only.
 # Dimensions whose rows hold whole blocks of 256, as the K types and IQ4_XS need.
 WIDE: dict[str, Any] = {"hidden": 256, "ffn": 768, "heads": 8, "kv_heads": 2, "head_dim": 96}
 
@@ -75,6 +76,9 @@ class Spec:
     rope_scaling: Mapping[str, Any] = field(default_factory=dict)  # as in config.json, with "rope_type"
     window: int = 0
     first_window_layer: int = 0  # Qwen only
+    experts: int = 8  # These three are for the family "qwen3_moe", whose experts are `ffn` wide.
+    chosen: int = 3
+    normalizes_routing: bool = True
     types: tuple[str, ...] = ("F32",)  # dealt to the matrices in turn
     tokenizer: bool = False  # byte-level BPE with a ChatML template; without it the model takes ids
     seed: int = 0
@@ -85,7 +89,7 @@ def _random_bytes(seed: int, name: str, count: int) -> NDArray[np.uint8]:
     return np.asarray(words).view(np.uint8)[:count]
 
 
-def _bell(seed: int, name: str, count: int) -> NDArray[np.float64]:
+def bell(seed: int, name: str, count: int) -> NDArray[np.float64]:
     """Mean 0 and variance 1."""
     draws = _random_bytes(seed, name, 6 * count).view(np.uint16).reshape(3, count)
     return np.asarray((draws.sum(0, dtype=np.float64) / 65535 - 1.5) * 2)
@@ -95,7 +99,7 @@ def token_ids(count: int, vocab: int, seed: int = 0) -> list[int]:
     return [int(draw) % vocab for draw in _random_bytes(seed, "ids", 4 * count).view(np.uint32)]
 
 
-def _float_bytes(kind: str, values: NDArray[np.float64]) -> bytes:
+def float_bytes(kind: str, values: NDArray[np.float64]) -> bytes:
     if kind == "BF16":
         return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16).tobytes()
     return values.astype(np.float32 if kind == "F32" else np.float16).tobytes()
@@ -104,13 +108,13 @@ def _float_bytes(kind: str, values: NDArray[np.float64]) -> bytes:
 def matrix(seed: int, name: str, kind: str, shape: tuple[int, ...], std: float) -> Tensor:
     count = math.prod(shape)
     if kind in FLOAT_TYPES:
-        return Tensor(kind, shape, _float_bytes(kind, _bell(seed, name, count) * std))
+        return Tensor(kind, shape, float_bytes(kind, bell(seed, name, count) * std))
     _, block_weights, block_bytes = TYPES[kind]
-    if shape[1] % block_weights:
+    if shape[-1] % block_weights:
         raise ValueError(f"{kind} needs rows of a multiple of {block_weights}: use Spec(**WIDE)")
     blocks = _random_bytes(seed, name, gguf_writer.byte_count(kind, count)).reshape(-1, block_bytes)
     at, unit_std, centre = _BLOCKS[kind]
-    spread = _bell(seed, name + ".d", len(blocks))
+    spread = bell(seed, name + ".d", len(blocks))
     d = std / unit_std * (1 + spread / 10)
     scales = [d * np.sign(spread)] if centre is None else [d, d * centre]
     blocks[:, at : at + 2 * len(scales)] = np.stack(scales, 1).astype(np.float16).view(np.uint8)
@@ -120,8 +124,8 @@ def matrix(seed: int, name: str, kind: str, shape: tuple[int, ...], std: float) 
 def vector(spec: Spec, name: str, size: int) -> Tensor:
     """It takes the matrices' type if that is one float type, else F32."""
     kind = spec.types[0] if len(spec.types) == 1 and spec.types[0] in FLOAT_TYPES else "F32"
-    values = _bell(spec.seed, name, size) / 5 + name.endswith(".weight")
-    return Tensor(kind, (size,), _float_bytes(kind, values))
+    values = bell(spec.seed, name, size) / 5 + name.endswith(".weight")
+    return Tensor(kind, (size,), float_bytes(kind, values))
 
 
 def scaled(tensor: Tensor, factor: float) -> Tensor:
@@ -130,11 +134,11 @@ def scaled(tensor: Tensor, factor: float) -> Tensor:
         values = (np.frombuffer(tensor.data, np.uint16).astype(np.uint32) << 16).view(np.float32)
     else:
         values = np.frombuffer(tensor.data, np.float16 if tensor.type == "F16" else np.float32)
-    return Tensor(tensor.type, tensor.shape, _float_bytes(tensor.type, values.astype(np.float64) * factor))
+    return Tensor(tensor.type, tensor.shape, float_bytes(tensor.type, values.astype(np.float64) * factor))
 
 
 def _layout(spec: Spec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-    """Each tensor's Hugging Face name, GGUF name and shape."""
+    """Each tensor's Hugging Face name, GGUF name and shape. A bank's name has {} for the expert's number."""
     hidden, q, kv = spec.hidden, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     qkv_bias = spec.attention_bias or spec.family == "qwen2"
     modules: list[tuple[str, str, tuple[int, ...], bool]] = [
@@ -144,11 +148,15 @@ def _layout(spec: Spec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         ("self_attn.v_proj", "attn_v", (kv, hidden), qkv_bias),
         ("self_attn.o_proj", "attn_output", (hidden, q), spec.attention_bias),
         ("post_attention_layernorm", "ffn_norm", (hidden,), False),
-        ("mlp.gate_proj", "ffn_gate", (spec.ffn, hidden), spec.mlp_bias),
-        ("mlp.up_proj", "ffn_up", (spec.ffn, hidden), spec.mlp_bias),
-        ("mlp.down_proj", "ffn_down", (hidden, spec.ffn), spec.mlp_bias),
     ]
-    if spec.family == "qwen3":
+    mlp = {"gate": (spec.ffn, hidden), "up": (spec.ffn, hidden), "down": (hidden, spec.ffn)}
+    if spec.family == "qwen3_moe":
+        modules.append(("mlp.gate", "ffn_gate_inp", (spec.experts, hidden), False))
+        for x, size in mlp.items():
+            modules.append((f"mlp.experts.{{}}.{x}_proj", f"ffn_{x}_exps", (spec.experts, *size), False))
+    else:
+        modules += [(f"mlp.{x}_proj", f"ffn_{x}", size, spec.mlp_bias) for x, size in mlp.items()]
+    if spec.family.startswith("qwen3"):
         modules += [(f"self_attn.{x}_norm", f"attn_{x}_norm", (spec.head_dim,), False) for x in "qk"]
     yield "model.embed_tokens.weight", "token_embd.weight", (spec.vocab, hidden)
     for i, (ours, theirs, shape, has_bias) in itertools.product(range(spec.layers), modules):
@@ -160,16 +168,30 @@ def _layout(spec: Spec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         yield "lm_head.weight", "output.weight", (spec.vocab, hidden)
 
 
-def weights(spec: Spec) -> dict[str, Tensor]:
-    """By Hugging Face name."""
+def _stacked_weights(spec: Spec) -> dict[str, Tensor]:
     kinds = itertools.cycle(spec.types)
     tensors = {}
     for name, _, shape in _layout(spec):
-        if len(shape) == 2:
-            gain = 1 if ".layers." in name else 2
-            tensors[name] = matrix(spec.seed, name, next(kinds), shape, gain / math.sqrt(shape[1]))
-        else:
+        if len(shape) == 1:
             tensors[name] = vector(spec, name, shape[0])
+            continue
+        kind = "F32" if name.endswith("mlp.gate.weight") else next(kinds)
+        if name.endswith("{}.up_proj.weight"):  # A layer's gate and up banks have one type.
+            kind = tensors[name.replace("up_proj", "gate_proj")].type
+        gain = 1 if ".layers." in name else 2
+        tensors[name] = matrix(spec.seed, name, kind, shape, gain / math.sqrt(shape[-1]))
+    return tensors
+
+
+def weights(spec: Spec) -> dict[str, Tensor]:
+    """By Hugging Face name."""
+    tensors = {}
+    for name, tensor in _stacked_weights(spec).items():
+        if len(tensor.shape) < 3:
+            tensors[name] = tensor
+            continue
+        for i, expert in enumerate(np.frombuffer(tensor.data, np.uint8).reshape(spec.experts, -1)):
+            tensors[name.format(i)] = Tensor(tensor.type, tensor.shape[1:], expert.tobytes())
     return tensors
 
 
@@ -208,7 +230,7 @@ def tokenizer_files(spec: Spec) -> dict[str, Any]:
 def config(spec: Spec) -> dict[str, Any]:
     """config.json, with the keys that transformers 4 writes."""
     keys: dict[str, Any] = {
-        "architectures": [spec.family.capitalize() + "ForCausalLM"],
+        "architectures": [spec.family.title().replace("_", "") + "ForCausalLM"],
         "model_type": spec.family,
         "num_hidden_layers": spec.layers,
         "hidden_size": spec.hidden,
@@ -234,6 +256,16 @@ def config(spec: Spec) -> dict[str, Any]:
         keys["sliding_window"] = spec.window or None
     if spec.family.startswith("qwen"):
         keys |= {"use_sliding_window": spec.window > 0, "max_window_layers": spec.first_window_layer}
+    if spec.family == "qwen3_moe":
+        keys |= {
+            "intermediate_size": 4 * spec.ffn,  # No layer has it.
+            "moe_intermediate_size": spec.ffn,
+            "num_experts": spec.experts,
+            "num_experts_per_tok": spec.chosen,
+            "norm_topk_prob": spec.normalizes_routing,
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": [],
+        }
     return keys
 
 
@@ -267,7 +299,7 @@ def write_folder(path: Path, spec: Spec, shards: int = 1) -> Path:
 
 
 def _architecture(spec: Spec) -> str:
-    return "llama" if spec.family == "mistral" else spec.family
+    return "llama" if spec.family == "mistral" else spec.family.replace("_", "")
 
 
 def gguf_metadata(spec: Spec) -> dict[str, Any]:
@@ -284,6 +316,10 @@ def gguf_metadata(spec: Spec) -> dict[str, Any]:
         "attention.layer_norm_rms_epsilon": spec.norm_eps,
         "rope.freq_base": spec.rope_theta,
     }
+    if spec.family == "qwen3_moe":
+        keys["feed_forward_length"] = 4 * spec.ffn
+        keys["expert_feed_forward_length"] = spec.ffn
+        keys |= {"expert_count": spec.experts, "expert_used_count": spec.chosen}
     if spec.window:
         keys["attention.sliding_window"] = spec.window
     if spec.first_window_layer:
@@ -330,11 +366,11 @@ def _llama3_divisors(spec: Spec) -> Tensor:
     frequencies = spec.rope_theta ** -(np.arange(0, spec.head_dim, 2) / spec.head_dim)
     turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
     kept = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [0, 1])
-    return Tensor("F32", kept.shape, _float_bytes("F32", 1 / (kept + (1 - kept) / scaling["factor"])))
+    return Tensor("F32", kept.shape, float_bytes("F32", 1 / (kept + (1 - kept) / scaling["factor"])))
 
 
 def gguf_tensors(spec: Spec) -> dict[str, Tensor]:
-    source = weights(spec)
+    source = _stacked_weights(spec)
     tensors = {}
     if spec.rope_scaling.get("rope_type") == "llama3":
         tensors["rope_freqs.weight"] = _llama3_divisors(spec)
