@@ -128,6 +128,12 @@ __device__ __forceinline__ void load_queries(Space &space, const latent_job &job
     }
 }
 
+__device__ __forceinline__ const float *pointer_of_lane(const float *own, uint32_t lane) {
+    uintptr_t bits = __shfl_sync(all_lanes, (uintptr_t)own, (int)lane);
+    memcpy(&own, &bits, sizeof own);
+    return own;
+}
+
 /* Brings parts into shared memory, warp_keys keys for each warp. Finding a key takes two loads in a row, so a
  * warp finds those of four parts at once. A key that is not there becomes zeros. */
 template <class Space> struct key_fetcher {
@@ -141,8 +147,7 @@ template <class Space> struct key_fetcher {
             found = list.find(job, part + lane / warp_keys * step, first_key + lane % warp_keys);
 #pragma unroll 4
         for (uint32_t n = lane; n < warp_keys * chunks; n += 32) {
-            auto *from = (const float *)__shfl_sync(all_lanes, (uintptr_t)found,
-                                                    n_fetched % ahead * warp_keys + n / chunks);
+            const float *from = pointer_of_lane(found, n_fetched % ahead * warp_keys + n / chunks);
             __half *to = &space.keys[n_fetched % Space::stages][first_key + n / chunks][n % chunks * 8];
             if (from && job.form.rounds)
                 copy_16(shared_address(to), from + n % chunks * 4);
