@@ -1,4 +1,6 @@
-add_library(lks_backend_cpu STATIC attention.c backend.c choose.c host.c matmul.c matrix.c memory.c pool.c rows.c)
+add_library(lks_backend_cpu STATIC
+  attention.c backend.c bank.c choose.c experts.c host.c indexer.c latent.c matmul.c matrix.c memory.c pool.c
+  rings.c rows.c scratch.c streams.c)
 target_link_libraries(lks_backend_cpu PUBLIC lks_kernels Threads::Threads)
 
 # These let loops be vectorised and change no result.
@@ -16,8 +18,10 @@ endif()
 target_compile_options(lks_backend_cpu PRIVATE ${vector_options})
 
 # Compiles isa/ for one instruction set. Further arguments are compiler options.
-function(lks_add_cpu_isa name block_source)
-  add_library(lks_cpu_${name} OBJECT isa/attend.c isa/chains.c isa/rows.c isa/sample.c isa/table.c ${block_source})
+function(lks_add_cpu_isa name block_sources)
+  add_library(lks_cpu_${name} OBJECT
+    isa/attend.c isa/attend_latent.c isa/chains.c isa/experts.c isa/floats.c isa/index.c isa/rows.c isa/sample.c
+    isa/streams.c isa/table.c isa/vectors.c ${block_sources})
   target_compile_definitions(lks_cpu_${name} PRIVATE LKS_ISA_NAME=${name})
   target_compile_options(lks_cpu_${name} PRIVATE ${vector_options} ${ARGN})
   target_sources(lks_backend_cpu PRIVATE $<TARGET_OBJECTS:lks_cpu_${name}>)
@@ -26,5 +30,6 @@ endfunction()
 lks_add_cpu_isa(plain isa/blocks_plain.c)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   lks_add_cpu_isa(fma isa/blocks_plain.c -mfma)
-  lks_add_cpu_isa(avx2 isa/blocks_avx2.c -mavx2 -mfma -mf16c -DLKS_ISA_AVX2 ${avx2_options})
+  lks_add_cpu_isa(avx2 "isa/bank_avx2.c;isa/blocks_avx2.c;isa/panel_avx2.c"
+                  -mavx2 -mfma -mf16c -DLKS_ISA_AVX2 ${avx2_options})
 endif()

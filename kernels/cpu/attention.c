@@ -191,11 +191,13 @@ static attending new_job(const lks_device *device, const lks_attention *attentio
     return (attending){.device = device,
                        .attention = attention,
                        .query_heads = query_heads,
-                       .group = device->shape.n_heads / device->shape.n_kv_heads,
+                       .group = device->shape.n_heads / lks_max_size(device->shape.n_kv_heads, 1),
                        .head_bytes = lks_kv_layer_bytes(1, device->shape.head_dim) / 2};
 }
 
 static bool store_step(lks_device *device, const attending *job) {
+    if (job->group == 0)
+        return lks_cpu_fail(device, "a step has attention, but no room was reserved for heads");
     if (lks_cpu_failed(device) || device->step->n_rows == 0 || !check_pages(device, job))
         return false;
     size_t row_cost = (size_t)4 * device->shape.n_kv_heads * device->shape.head_dim;

@@ -55,7 +55,7 @@ static void describe(lks_device *device, lks_device_info *info) {
     (void)snprintf(info->architecture, sizeof info->architecture, "%s", device->fast_kernels->name);
     /* The rows that fill one block of queries. */
     uint32_t block_rows =
-        device->reserved ? LKS_BLOCK_QUERIES * device->limits.n_kv_heads / device->limits.n_heads : 0;
+        device->limits.n_heads ? LKS_BLOCK_QUERIES * device->limits.n_kv_heads / device->limits.n_heads : 0;
     if (block_rows > LKS_CHAIN_ROWS && block_rows != LKS_TILE_ROWS)
         info->thresholds[info->n_thresholds++] = block_rows;
 }
@@ -67,80 +67,6 @@ static size_t matrix_bytes(lks_type type, uint32_t rows, uint32_t cols) {
         __builtin_mul_overflow(lks_strip_bytes(info, cols), lks_count_strips(rows), &bytes))
         return SIZE_MAX;
     return bytes;
-}
-
-/* Counts scratch memory and, given `memory`, also takes it. */
-typedef struct {
-    lks_memory *memory;
-    lks_fault *fault;
-    size_t bytes;
-    bool failed;
-} scratch_plan;
-
-static void *plan_array(scratch_plan *plan, size_t count, size_t size) {
-    plan->bytes += count * size;
-    if (!plan->memory || plan->failed)
-        return NULL;
-    void *array = lks_memory_take(plan->memory, count * size, plan->fault);
-    plan->failed = !array;
-    return array;
-}
-
-static void plan_scratch(scratch_plan *plan, const lks_limits *limits, lks_device *device) {
-    size_t rows = limits->max_rows > limits->max_outputs ? limits->max_rows : limits->max_outputs;
-    size_t cols = limits->max_cols;
-    device->operand = plan_array(plan, rows * lks_operand_stride(cols), sizeof(float));
-    for (size_t wide = 0; wide < 2; wide++) {
-        size_t block_weights = wide ? LKS_WIDE_BLOCK : LKS_GROUP_WEIGHTS,
-               blocks = rows * (cols / block_weights);
-        lks_int8_tile *all = &device->int8[wide].all;
-        all->codes = plan_array(plan, blocks, block_weights);
-        all->scales = plan_array(plan, blocks, sizeof(float));
-        all->sums = plan_array(plan, blocks * lks_sums_per_block(block_weights), sizeof(int16_t));
-    }
-    size_t head_dim = lks_max_size(limits->head_dim, limits->draft.head_dim);
-    size_t n_heads = lks_max_size(limits->n_heads, limits->draft.n_heads);
-    size_t vocab = lks_max_size(limits->vocab, limits->draft.vocab);
-    device->angles = plan_array(plan, rows * head_dim, sizeof(float));
-    device->places = plan_array(plan, rows, sizeof(lks_row_place));
-    device->ranges = plan_array(plan, rows * (n_heads / LKS_BLOCK_QUERIES + 1), sizeof(lks_query_range));
-    device->partials = plan_array(plan, LKS_SPLIT_PARTIALS, sizeof(lks_partial));
-    size_t candidates = lks_min_size(limits->max_outputs, LKS_SAMPLING_THREADS) * vocab;
-    device->draws.values = plan_array(plan, candidates, sizeof(float));
-    device->draws.tokens = plan_array(plan, candidates, sizeof(uint32_t));
-    device->draws.masses = plan_array(plan, candidates, sizeof(uint64_t));
-}
-
-static size_t scratch_bytes(const lks_limits *limits) {
-    scratch_plan plan = {0};
-    lks_device unused;
-    plan_scratch(&plan, limits, &unused);
-    return plan.bytes;
-}
-
-static bool check_shape(lks_shape shape, lks_fault *fault) {
-    if (shape.head_dim == 0 || shape.head_dim % 2 != 0 || shape.head_dim > LKS_MAX_HEAD_DIM)
-        return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED,
-                             "cpu: a head is %u wide, need an even width up to %d", shape.head_dim,
-                             LKS_MAX_HEAD_DIM);
-    if (shape.n_heads == 0 || shape.n_kv_heads == 0 || shape.n_heads % shape.n_kv_heads != 0)
-        return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED, "cpu: %u heads cannot share %u KV heads evenly",
-                             shape.n_heads, shape.n_kv_heads);
-    if (shape.vocab == 0 || shape.vocab > LKS_MAX_VOCAB)
-        return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED, "cpu: the vocabulary has %u tokens, need 1 to %u",
-                             shape.vocab, LKS_MAX_VOCAB);
-    return true;
-}
-
-static bool reserve(lks_device *device, const lks_limits *limits, lks_fault *fault) {
-    if (!check_shape(lks_shape_of(limits, false), fault) ||
-        (limits->draft.n_heads && !check_shape(limits->draft, fault)))
-        return false;
-    scratch_plan plan = {.memory = &device->memory, .fault = fault};
-    plan_scratch(&plan, limits, device);
-    device->limits = *limits;
-    device->reserved = !plan.failed;
-    return device->reserved;
 }
 
 static float *new_floats(lks_device *device, size_t count, const float *initial, lks_fault *fault) {
@@ -202,7 +128,7 @@ static bool write_rows(lks_device *device, lks_matrix *matrix, uint32_t first_ro
 
 static bool attach_pages(lks_device *device, void *arena, size_t page_bytes, uint32_t n_slots,
                          lks_fault *fault) {
-    if (!arena && n_slots > 0)
+    if (!arena && n_slots > 0 && page_bytes > 0)
         return lks_fault_set(fault, LKS_STATUS_FAULT, "cpu: %u pages were given without an arena", n_slots);
     device->arena = arena;
     device->page_bytes = page_bytes;
@@ -226,7 +152,7 @@ static bool check_step(const lks_device *device, const lks_step *step, lks_fault
         return lks_fault_set(fault, LKS_STATUS_FAULT,
                              "cpu: a step has %u rows and %u outputs, with room for %u and %u", step->n_rows,
                              step->n_outputs, limits->max_rows, limits->max_outputs);
-    if (step->is_draft && limits->draft.n_heads == 0)
+    if (step->is_draft && limits->draft.vocab == 0)
         return lks_fault_set(fault, LKS_STATUS_FAULT,
                              "cpu: a step is a drafter's, but no room was reserved for one");
     const uint32_t vocab = lks_shape_of(limits, step->is_draft).vocab;
@@ -264,6 +190,7 @@ static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *m
     device->shape = lks_shape_of(&device->limits, step->is_draft);
     device->kernels = step->path.plain ? device->plain_kernels : device->fast_kernels;
     device->samples = samples;
+    device->can_expand = device->slots_checked = device->writers_checked = false;
     device->fault.status = LKS_STATUS_OK;
     pass(model, step);
     device->step = NULL;
@@ -284,12 +211,16 @@ const lks_backend *lks_backend_get(void) {
         .close = close_device,
         .describe = describe,
         .matrix_bytes = matrix_bytes,
-        .scratch_bytes = scratch_bytes,
-        .reserve = reserve,
+        .bank_bytes = lks_cpu_bank_bytes,
+        .scratch_bytes = lks_cpu_scratch_bytes,
+        .reserve = lks_cpu_reserve,
         .floats = new_floats,
         .matrix = new_matrix,
         .write_rows = write_rows,
+        .bank = lks_cpu_bank,
+        .write_bank_rows = lks_cpu_write_bank_rows,
         .attach_pages = attach_pages,
+        .attach_state = lks_cpu_attach_state,
         .run = run,
         .read_floats = copy_floats,
         .write_floats = copy_floats,
@@ -297,12 +228,23 @@ const lks_backend *lks_backend_get(void) {
         .rope = lks_cpu_rope,
         .rms_norm = lks_cpu_rms_norm,
         .swiglu = lks_cpu_swiglu,
+        .rms_norm_columns = lks_cpu_rms_norm_columns,
+        .swiglu_columns = lks_cpu_swiglu_columns,
         .attention = lks_cpu_attention,
         .store_kv = lks_cpu_store_kv,
         .take_rows = lks_cpu_take_rows,
         .copy_rows = lks_cpu_copy_rows,
         .matmul = lks_cpu_matmul,
         .sample = lks_cpu_sample,
+        .experts = lks_cpu_experts,
+        .collapse_streams = lks_cpu_collapse_streams,
+        .expand_streams = lks_cpu_expand_streams,
+        .average_streams = lks_cpu_average_streams,
+        .compress = lks_cpu_compress,
+        .choose_rows = lks_cpu_choose_rows,
+        .attend_latent = lks_cpu_attend_latent,
+        .previous_rows = lks_cpu_previous_rows,
+        .keep_rows = lks_cpu_keep_rows,
     };
     return &backend;
 }

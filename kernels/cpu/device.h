@@ -2,6 +2,7 @@
 #ifndef LKS_KERNELS_CPU_DEVICE_H
 #define LKS_KERNELS_CPU_DEVICE_H
 
+#include "kernels/cpu/bank.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/memory.h"
 #include "kernels/cpu/pool.h"
@@ -9,6 +10,7 @@
 #define LKS_SPLIT_ROWS 4 /* steps up to this size also share out each row's keys */
 #define LKS_SPLIT_PARTIALS 8192
 #define LKS_SAMPLING_THREADS 8
+#define LKS_INDEX_BATCH 32 /* rows whose scores are held at once */
 
 /* The operand rounded to int8 for one block width, when a matmul first needs it. */
 typedef struct {
@@ -27,6 +29,15 @@ typedef struct {
     uint32_t first, count;
 } lks_query_range;
 
+typedef struct {
+    lks_pick *picks;         /* [row][slot] */
+    uint32_t *sorted;        /* indices of picks, by expert */
+    uint8_t *int8_inputs[2]; /* [row], for blocks of 32 and of 256 */
+    float *activations;      /* in sorted order, as are their int8 forms */
+    uint8_t *int8_activations;
+    float *outputs; /* [row][slot][hidden] */
+} lks_moe_scratch;
+
 struct lks_device {
     lks_pool *pool;
     lks_memory memory;
@@ -38,6 +49,8 @@ struct lks_device {
     uint8_t *arena;
     size_t page_bytes;
     uint32_t n_slots;
+    lks_state_room state;
+    uint8_t *seats;
 
     /* Scratch. */
     float *operand;
@@ -47,6 +60,10 @@ struct lks_device {
     lks_query_range *ranges;
     lks_partial *partials;
     lks_draw draws; /* the scratch of all sampling threads */
+    lks_moe_scratch moe;
+    lks_stream_gates *gates; /* [row] */
+    lks_index_queries *index_queries;
+    uint32_t *index_ranks;
 
     /* The running step. */
     const lks_step *step;
@@ -54,6 +71,7 @@ struct lks_device {
     const lks_cpu_kernels *kernels;
     lks_sample *samples;
     uint32_t operand_rows, operand_cols;
+    bool can_expand, slots_checked, writers_checked;
     lks_fault fault; /* after the first, operations do nothing */
 };
 
@@ -70,10 +88,30 @@ static inline bool lks_cpu_failed(const lks_device *device) {
     return device->fault.status != LKS_STATUS_OK;
 }
 
+size_t lks_cpu_scratch_bytes(const lks_limits *limits);
+bool lks_cpu_reserve(lks_device *device, const lks_limits *limits, lks_fault *fault);
+bool lks_cpu_attach_state(lks_device *device, const lks_state_room *room, lks_fault *fault);
+
+/* Fails the step, unless it has already failed, and returns false. */
+bool lks_cpu_fail(lks_device *device, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* Runs a loop on the step's threads; loop.threads, unless 0, is a further limit. */
 void lks_cpu_parallel(const lks_device *device, lks_loop loop);
 /* Gives the operand a new shape. False if the step has failed or the shape does not fit. */
 bool lks_cpu_begin_operand(lks_device *device, uint32_t rows, uint32_t cols);
+
+/* These fail the step if they return false. */
+
+/* The ring has rows of at least `width` words and fits, and every span's seat and checkpoints exist. */
+bool lks_cpu_check_ring(lks_device *device, const lks_ring *ring, size_t width);
+/* The span can read the ring from position `first` on. */
+bool lks_cpu_check_reach(lks_device *device, const lks_ring *ring, const lks_span *span, uint32_t first);
+bool lks_cpu_check_form(lks_device *device, const lks_latent_form *form, uint32_t dim);
+/* Fills in all of `rows` but a span's pages. */
+bool lks_cpu_find_paged_rows(lks_device *device, size_t page_offset, uint32_t ratio, uint32_t width,
+                             lks_paged_rows *rows);
+
+/* For the span that holds this row of the step. */
+lks_ring_view lks_cpu_view_ring(const lks_device *device, const lks_ring *ring, size_t row);
 
 void lks_cpu_embed(lks_device *device, float *y, const lks_matrix *table);
 void lks_cpu_rope(lks_device *device, const float *frequencies, float gain);
@@ -87,5 +125,20 @@ void lks_cpu_copy_rows(lks_device *device, float *y, uint32_t y_stride, const fl
                        uint32_t dim);
 void lks_cpu_matmul(lks_device *device, float *y, const lks_matmul *matmul);
 void lks_cpu_sample(lks_device *device, const float *logits);
+void lks_cpu_rms_norm_columns(lks_device *device, lks_columns x, const float *weight, uint32_t dim,
+                              float eps);
+void lks_cpu_swiglu_columns(lks_device *device, lks_columns gate_up, uint32_t dim, float limit);
+void lks_cpu_experts(lks_device *device, float *y, const lks_router *router, const lks_experts *experts);
+void lks_cpu_collapse_streams(lks_device *device, const float *streams, const lks_mixer *mixer);
+void lks_cpu_expand_streams(lks_device *device, float *streams, const float *y, uint32_t dim);
+void lks_cpu_average_streams(lks_device *device, float *y, uint32_t y_stride, const float *streams,
+                             uint32_t dim);
+void lks_cpu_compress(lks_device *device, const lks_latent_form *form, const lks_compressor *compressors,
+                      uint32_t count);
+void lks_cpu_choose_rows(lks_device *device, const lks_latent_form *form, const lks_indexer *indexer);
+void lks_cpu_attend_latent(lks_device *device, const lks_latent_form *form,
+                           const lks_latent_attention *attention);
+void lks_cpu_previous_rows(lks_device *device, float *y, const lks_ring *ring);
+void lks_cpu_keep_rows(lks_device *device, const lks_ring *rings, uint32_t count);
 
 #endif

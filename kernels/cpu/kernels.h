@@ -3,7 +3,9 @@
 #ifndef LKS_KERNELS_CPU_KERNELS_H
 #define LKS_KERNELS_CPU_KERNELS_H
 
+#include "kernels/cpu/cached_rows.h"
 #include "kernels/cpu/matrix.h"
+#include "kernels/rounding.h"
 
 #define LKS_TILE_ROWS 32     /* operand rows that meet a strip at once */
 #define LKS_CHAIN_ROWS 6     /* of them, with float weights, in registers at once */
@@ -11,6 +13,8 @@
 #define LKS_BLOCK_ROWS 4     /* with quantized weights, in registers at once */
 #define LKS_PART_KEYS 256
 #define LKS_BLOCK_QUERIES 48
+#define LKS_BLOCK_HEADS 16 /* of latent attention, that meet a tile at once */
+#define LKS_MOST_POOLED 128
 
 static inline size_t lks_min_size(size_t a, size_t b) {
     return a < b ? a : b;
@@ -32,7 +36,59 @@ LKS_INLINE size_t lks_sums_per_block(size_t block_weights) {
     return block_weights == LKS_WIDE_BLOCK ? 24 : 2;
 }
 
+/* Room for a tile of one row with either width of block, so that experts can take any set of rows. */
+static inline size_t lks_int8_row_bytes(size_t cols) {
+    return (cols + cols / LKS_GROUP_WEIGHTS * 12 + 63) / 64 * 64;
+}
+
+LKS_INLINE lks_int8_tile lks_int8_row(void *room, size_t cols) {
+    float *scales = (float *)((int8_t *)room + cols);
+    return (lks_int8_tile){room, scales, (int16_t *)(scales + cols / LKS_GROUP_WEIGHTS), 1};
+}
+
 typedef float lks_strip_sums[LKS_STRIP_ROWS];
+
+/* LKS_STRIP_ROWS rows of an expert, in the file's layout, and the rows that they meet. */
+typedef struct {
+    const lks_type_info *info;
+    const uint8_t *weights;
+    size_t row_bytes, cols;
+    void *x[LKS_TILE_ROWS]; /* floats, or for quantized weights what lks_int8_row takes */
+    size_t n_rows;
+} lks_bank_product;
+
+typedef struct {
+    uint32_t expert;
+    float weight;
+} lks_pick;
+
+/* `collapse` turns the projections in `values` into gates. */
+typedef struct {
+    float values[LKS_STREAM_GATES];
+    float squares;
+} lks_stream_gates;
+
+typedef struct {
+    const float *values, *gates, *biases;
+} lks_pooled_slot;
+
+/* One row's queries, as index rows meet them. */
+typedef struct {
+    _Alignas(64) float columns[LKS_INDEX_DIM * LKS_MAX_INDEX_HEADS]; /* [element][head] */
+    float weights[LKS_MAX_INDEX_HEADS];
+    size_t n_lanes;
+    lks_type row_type;
+} lks_index_queries;
+
+/* Up to LKS_BLOCK_HEADS heads of one row. */
+typedef struct {
+    const lks_latent_form *form;
+    const float *queries, *sinks;
+    size_t n_heads, dim;
+    uint32_t position;
+    float score_scale;
+    lks_latent_list list;
+} lks_latent_heads;
 
 /* The attention of one query over some keys. */
 typedef struct {
@@ -72,8 +128,9 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    void (*rms_norm)(float *y, const float *x, const float *weight, size_t dim, float eps);
-    void (*swiglu)(float *y, const float *gate, const float *up, size_t dim);
+    float (*dot)(const float *a, const float *b, size_t dim);
+    void (*rms_norm)(float *y, const float *x, const float *weight, size_t dim, float eps); /* y may be x */
+    void (*swiglu)(float *y, const float *gate, const float *up, size_t dim, float limit);
     void (*rope_angles)(float *angles, uint32_t position, const float *frequencies, size_t count, float gain);
     void (*rotate)(float *y, const float *x, const lks_rotation *rotation, float scale);
     void (*store_f16)(uint16_t *row, const float *x, size_t head_dim);
@@ -88,6 +145,27 @@ typedef struct {
     void (*attend_part)(const lks_query_block *block, uint32_t part, lks_partial *partials);
     void (*fold)(lks_partial *total, const lks_partial *part, size_t head_dim);
     void (*sample)(const lks_draw *draw, lks_sample *sample);
+
+    /* `fixed` is the token's row of the router's table, or NULL. */
+    void (*route)(const lks_router *router, const float *logits, const float *fixed, lks_pick *picks);
+    void (*multiply_bank_floats)(const lks_bank_product *product, lks_strip_sums *totals);
+    void (*multiply_bank_blocks)(const lks_bank_product *product, lks_strip_sums *totals);
+    void (*add_picks)(float *y, const float *outputs, const lks_pick *picks, size_t n_picks, size_t dim,
+                      bool accumulate);
+
+    void (*collapse)(float *y, const float *streams, const lks_mixer *mixer, lks_stream_gates *gates);
+    void (*expand)(float *streams, const float *y, const lks_stream_gates *gates, size_t dim);
+
+    void (*pool)(float *y, const lks_pooled_slot *slots, size_t n_slots, size_t dim);
+    /* Normalizes, turns and rounds x in place, and stores it. */
+    void (*store_latent)(void *row, float *x, const lks_latent_form *form, const lks_compressor *compressor,
+                         uint32_t position);
+    void (*prepare_index_queries)(lks_index_queries *queries, const lks_latent_form *form,
+                                  const lks_indexer *indexer, size_t row, uint32_t position);
+    /* Sets ranks [first, end) to whole numbers that are ordered as the scores are. */
+    void (*rank_index_rows)(uint32_t *ranks, const lks_index_queries *queries, const lks_paged_rows *rows,
+                            uint32_t first, uint32_t end);
+    void (*attend_latent)(float *y, const lks_latent_heads *heads);
 } lks_cpu_kernels;
 
 static inline void lks_partial_clear(lks_partial *partial, size_t head_dim) {

@@ -15,12 +15,13 @@ typedef struct {
     size_t y_cols;
 } product;
 
-static lks_int8_tile int8_tile(const lks_device *device, size_t block_weights, size_t first_row) {
+static lks_int8_tile int8_tile(const lks_device *device, size_t block_weights, size_t first_row,
+                               size_t first_col) {
     const lks_int8_tile *all = &device->int8[block_weights == LKS_WIDE_BLOCK].all;
-    size_t blocks = first_row * (device->operand_cols / block_weights);
+    size_t n_rows = lks_min_size(LKS_TILE_ROWS, device->operand_rows - first_row);
+    size_t blocks = first_row * (device->operand_cols / block_weights) + first_col / block_weights * n_rows;
     return (lks_int8_tile){all->codes + blocks * block_weights, all->scales + blocks,
-                           all->sums + blocks * lks_sums_per_block(block_weights),
-                           lks_min_size(LKS_TILE_ROWS, device->operand_rows - first_row)};
+                           all->sums + blocks * lks_sums_per_block(block_weights), n_rows};
 }
 
 static void round_tiles(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
@@ -28,7 +29,7 @@ static void round_tiles(const void *context, uint32_t begin, uint32_t end, uint3
     const rounding *job = context;
     const lks_device *device = job->device;
     for (size_t index = begin; index < end; index++) {
-        lks_int8_tile tile = int8_tile(device, job->block_weights, index * LKS_TILE_ROWS);
+        lks_int8_tile tile = int8_tile(device, job->block_weights, index * LKS_TILE_ROWS, 0);
         for (size_t row = 0; row < tile.n_rows; row++)
             device->kernels->quantize(&tile, row, lks_operand_row(device, index * LKS_TILE_ROWS + row),
                                       device->operand_cols, job->block_weights);
@@ -69,14 +70,15 @@ static void multiply_tile(const product *job, size_t strip, size_t first_row) {
     size_t n_cols = lks_min_size(LKS_STRIP_ROWS, matrix->rows - strip * LKS_STRIP_ROWS);
     float *y = job->y + first_row * job->y_cols;
     col += strip * LKS_STRIP_ROWS;
+    size_t first_input = job->matmul->is_grouped ? (size_t)(part - job->matmul->parts) * matrix->cols : 0;
 
     _Alignas(64) lks_strip_sums totals[LKS_TILE_ROWS];
     memset(totals, 0, n_rows * sizeof totals[0]);
     if (matrix->info->block_weights == 1) {
-        device->kernels->multiply_floats(matrix, weights, lks_operand_row(device, first_row),
-                                         lks_operand_stride(matrix->cols), n_rows, totals);
+        device->kernels->multiply_floats(matrix, weights, lks_operand_row(device, first_row) + first_input,
+                                         lks_operand_stride(device->operand_cols), n_rows, totals);
     } else {
-        lks_int8_tile tile = int8_tile(device, matrix->info->block_weights, first_row);
+        lks_int8_tile tile = int8_tile(device, matrix->info->block_weights, first_row, first_input);
         device->kernels->multiply_blocks(matrix, weights, &tile, totals);
     }
     for (size_t row = 0; row < n_rows; row++)
@@ -97,12 +99,17 @@ void lks_cpu_matmul(lks_device *device, float *y, const lks_matmul *matmul) {
         return;
     product job = {.device = device, .matmul = matmul};
     job.y = y;
+    if (matmul->n_parts > LKS_MAX_MATMUL_PARTS) {
+        lks_cpu_fail(device, "a matmul has %u parts, the most is %d", matmul->n_parts, LKS_MAX_MATMUL_PARTS);
+        return;
+    }
+    const uint32_t n_groups = matmul->is_grouped && matmul->n_parts > 0 ? matmul->n_parts : 1;
     uint32_t n_strips = 0;
     for (uint32_t i = 0; i < matmul->n_parts; i++) {
         const lks_matrix *matrix = matmul->parts[i];
-        if (matrix->cols != device->operand_cols) {
-            lks_fault_set(&device->fault, LKS_STATUS_FAULT, "cpu: a matrix has %u columns and its operand %u",
-                          matrix->cols, device->operand_cols);
+        if ((size_t)matrix->cols * n_groups != device->operand_cols) {
+            lks_cpu_fail(device, "a matrix has %u columns and its operand %u%s", matrix->cols,
+                         device->operand_cols, n_groups > 1 ? " for all its groups" : "");
             return;
         }
         if (matrix->info->block_weights > 1)
@@ -110,6 +117,6 @@ void lks_cpu_matmul(lks_device *device, float *y, const lks_matmul *matmul) {
         job.y_cols += matrix->rows;
         n_strips += lks_count_strips(matrix->rows);
     }
-    size_t strip_cost = ((size_t)device->operand_rows + 3) * device->operand_cols;
+    size_t strip_cost = ((size_t)device->operand_rows + 3) * device->operand_cols / n_groups;
     lks_cpu_parallel(device, (lks_loop){multiply_strips, &job, n_strips, strip_cost, 0});
 }

@@ -1,4 +1,7 @@
 /* The operations that take each row by itself. */
+#include <stdarg.h>
+#include <stdio.h>
+
 #include "kernels/cpu/device.h"
 
 typedef struct row_job row_job;
@@ -9,9 +12,20 @@ struct row_job {
     float *y;
     const lks_matrix *table;
     const uint32_t *chosen_rows; /* NULL for all */
-    float eps, gain;
-    size_t dim, x_stride, y_stride; /* of a copy */
+    float eps, gain, limit;
+    size_t dim, x_stride, y_stride;
 };
+
+bool lks_cpu_fail(lks_device *device, const char *format, ...) {
+    if (lks_cpu_failed(device))
+        return false;
+    char text[sizeof device->fault.text];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    return lks_fault_set(&device->fault, LKS_STATUS_FAULT, "cpu: %s", text);
+}
 
 void lks_cpu_parallel(const lks_device *device, lks_loop loop) {
     uint32_t threads = device->step->path.threads ? device->step->path.threads : device->threads;
@@ -72,28 +86,40 @@ void lks_cpu_rope(lks_device *device, const float *frequencies, float gain) {
 
 static void norm_row(const row_job *job, size_t row) {
     size_t dim = job->device->operand_cols, source = job->chosen_rows ? job->chosen_rows[row] : row;
-    job->device->kernels->rms_norm(lks_operand_row(job->device, row), job->x + source * dim, job->weight, dim,
-                                   job->eps);
+    job->device->kernels->rms_norm(lks_operand_row(job->device, row), job->x + source * job->x_stride,
+                                   job->weight, dim, job->eps);
 }
 
 void lks_cpu_rms_norm(lks_device *device, const float *x, const float *weight, uint32_t dim, float eps,
                       lks_row_set rows) {
     const lks_step *step = device->step;
-    row_job job = {norm_row, device, x, weight, .eps = eps};
+    row_job job = {norm_row, device, x, weight, .eps = eps, .x_stride = dim};
     job.chosen_rows = rows == LKS_OUTPUT_ROWS ? step->output_rows : NULL;
     if (lks_cpu_begin_operand(device, rows == LKS_OUTPUT_ROWS ? step->n_outputs : step->n_rows, dim))
         for_each_row(&job, device->operand_rows, dim);
 }
 
+void lks_cpu_rms_norm_columns(lks_device *device, lks_columns x, const float *weight, uint32_t dim,
+                              float eps) {
+    if (lks_cpu_begin_operand(device, device->step->n_rows, dim))
+        for_each_row(&(row_job){norm_row, device, x.first, weight, .eps = eps, .x_stride = x.stride},
+                     device->operand_rows, dim);
+}
+
 static void swiglu_row(const row_job *job, size_t row) {
     size_t dim = job->device->operand_cols;
-    const float *gate = job->x + row * 2 * dim;
-    job->device->kernels->swiglu(lks_operand_row(job->device, row), gate, gate + dim, dim);
+    const float *gate = job->x + row * job->x_stride;
+    job->device->kernels->swiglu(lks_operand_row(job->device, row), gate, gate + dim, dim, job->limit);
+}
+
+void lks_cpu_swiglu_columns(lks_device *device, lks_columns gate_up, uint32_t dim, float limit) {
+    row_job job = {swiglu_row, device, gate_up.first, .limit = limit, .x_stride = gate_up.stride};
+    if (lks_cpu_begin_operand(device, device->step->n_rows, dim))
+        for_each_row(&job, device->operand_rows, (size_t)2 * dim);
 }
 
 void lks_cpu_swiglu(lks_device *device, const float *gate_up, uint32_t dim) {
-    if (lks_cpu_begin_operand(device, device->step->n_rows, dim))
-        for_each_row(&(row_job){swiglu_row, device, .x = gate_up}, device->operand_rows, (size_t)2 * dim);
+    lks_cpu_swiglu_columns(device, (lks_columns){gate_up, 2 * dim}, dim, 0.0f);
 }
 
 static void copy_row(const row_job *job, size_t row) {

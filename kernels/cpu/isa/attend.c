@@ -1,18 +1,16 @@
 /* A block of queries against one part of the keys. A tile is one page, whose K is transposed so that a lane
  * is a key; V already has a lane for each output. */
-#include "kernels/cpu/isa/lanes.h"
+#include "kernels/cpu/isa/softmax.h"
 
-#define TILE_KEYS LKS_KV_PAGE_ROWS
 #define TURN_KEYS 16 /* transposed at once, 8 elements of each */
-#define SCORE_LIMIT 1e30f
 
 typedef struct {
     size_t begin, end;
 } key_range;
 
 typedef struct {
-    uint16_t keys[LKS_MAX_HEAD_DIM][TILE_KEYS];
-    float scores[LKS_BLOCK_QUERIES][TILE_KEYS];
+    uint16_t keys[LKS_MAX_HEAD_DIM][LKS_TILE_KEYS];
+    float scores[LKS_BLOCK_QUERIES][LKS_TILE_KEYS];
     lks_lanes masses[LKS_BLOCK_QUERIES];
 } workspace;
 
@@ -36,21 +34,21 @@ LKS_INLINE void turn_keys(uint16_t *to, const uint16_t *from, size_t width) {
     }
     LKS_UNROLL
     for (size_t i = 0; i < 8; i++)
-        _mm256_storeu_si256((__m256i *)(to + i * TILE_KEYS), rows[i]);
+        _mm256_storeu_si256((__m256i *)(to + i * LKS_TILE_KEYS), rows[i]);
 }
 #else
 LKS_INLINE void turn_keys(uint16_t *restrict to, const uint16_t *restrict from, size_t width) {
     for (size_t i = 0; i < 8; i++)
         for (size_t key = 0; key < TURN_KEYS; key++)
-            to[i * TILE_KEYS + key] = from[key * width + i];
+            to[i * LKS_TILE_KEYS + key] = from[key * width + i];
 }
 #endif
 
 /* The keys of a tile that lie in [first, end), counted from the tile's start. */
 static key_range clip(size_t tile, size_t first, size_t end) {
-    size_t start = tile * TILE_KEYS;
+    size_t start = tile * LKS_TILE_KEYS;
     return (key_range){first > start ? first - start : 0,
-                       end > start ? lks_min_size(end - start, TILE_KEYS) : 0};
+                       end > start ? lks_min_size(end - start, LKS_TILE_KEYS) : 0};
 }
 
 /* Scores of hidden keys, which may be NaN, are computed too; `weigh` drops them. */
@@ -71,40 +69,22 @@ static void score_tile(const lks_query_block *block, size_t page, key_range visi
                          .upcoming = block->values + page + first * width * sizeof(uint16_t),
                          .x = (const float *)block->q,
                          .sums = (float *)work->scores + first,
-                         .weight_stride = TILE_KEYS,
+                         .weight_stride = LKS_TILE_KEYS,
                          .x_stride = sizeof block->q[0] / sizeof(float),
-                         .sums_stride = TILE_KEYS,
+                         .sums_stride = LKS_TILE_KEYS,
                          .depth = block->head_dim,
                          .n_rows = block->n_queries,
                          .n_lanes = key - first};
     LKS_ISA(run_chains)(LKS_TYPE_F16, &chains);
 }
 
-/* Turns one query's scores into weights, 0 for hidden keys, and moves its sums to the new top. */
 static void weigh(float *restrict scores, key_range visible, lks_partial *restrict partial, lks_lanes *masses,
                   size_t width) {
     if (visible.begin >= visible.end) {
-        memset(scores, 0, TILE_KEYS * sizeof *scores);
+        memset(scores, 0, LKS_TILE_KEYS * sizeof *scores);
         return;
     }
-    const int begin = (int)visible.begin, end = (int)visible.end;
-    for (int key = 0; key < TILE_KEYS; key++) {
-        float score = scores[key] > -SCORE_LIMIT ? scores[key] : -SCORE_LIMIT;
-        score = score < SCORE_LIMIT ? score : SCORE_LIMIT;
-        scores[key] = key >= begin && key < end ? score : -INFINITY;
-    }
-    float top = ceilf(lks_largest(scores, TILE_KEYS));
-    if (top > partial->top) {
-        float shrink = lks_exp2(partial->top - top);
-        *masses *= shrink;
-        for (size_t i = 0; i < width; i++)
-            partial->out[i] *= shrink;
-        partial->top = top;
-    }
-    for (size_t key = 0; key < TILE_KEYS; key++)
-        scores[key] = lks_exp2(scores[key] - partial->top);
-    for (size_t key = 0; key < TILE_KEYS; key += LKS_LANES)
-        *masses += lks_lanes_load(scores + key);
+    lks_weigh_tile(scores, (int)visible.begin, (int)visible.end, &partial->top, masses, partial->out, width);
 }
 
 /* Reads only the values that some query of the block sees. Those have been written, and so are finite. */
@@ -118,14 +98,14 @@ static void attend_tile(const lks_query_block *block, size_t tile, workspace *wo
     for (size_t query = 0; query < block->n_queries; query++)
         weigh(work->scores[query], clip(tile, block->first_key[query], block->end_key[query]),
               &partials[query], &work->masses[query], width);
-    const bool is_last = (tile + 1) * TILE_KEYS >= block->end_key[block->n_queries - 1];
+    const bool is_last = (tile + 1) * LKS_TILE_KEYS >= block->end_key[block->n_queries - 1];
     lks_chains chains = {.weights = block->values + page + visible.begin * width * sizeof(uint16_t),
                          .upcoming =
                              is_last ? NULL : block->keys + block->pages[tile + 1] * block->page_bytes,
                          .x = (const float *)work->scores + visible.begin,
                          .sums = (float *)partials,
                          .weight_stride = width,
-                         .x_stride = TILE_KEYS,
+                         .x_stride = LKS_TILE_KEYS,
                          .sums_stride = sizeof *partials / sizeof(float),
                          .depth = visible.end - visible.begin,
                          .n_rows = block->n_queries,
@@ -134,7 +114,7 @@ static void attend_tile(const lks_query_block *block, size_t tile, workspace *wo
 }
 
 void LKS_ISA(attend_part)(const lks_query_block *block, uint32_t part, lks_partial *partials) {
-    const size_t part_tiles = LKS_PART_KEYS / TILE_KEYS;
+    const size_t part_tiles = LKS_PART_KEYS / LKS_TILE_KEYS;
     _Alignas(64) workspace work;
     for (size_t query = 0; query < block->n_queries; query++) {
         lks_partial_clear(&partials[query], block->head_dim);
@@ -147,12 +127,6 @@ void LKS_ISA(attend_part)(const lks_query_block *block, uint32_t part, lks_parti
 }
 
 void LKS_ISA(fold)(lks_partial *restrict total, const lks_partial *restrict part, size_t head_dim) {
-    if (part->mass == 0.0f)
-        return;
-    float top = part->top > total->top ? part->top : total->top;
-    float total_shrink = lks_exp2(total->top - top), part_shrink = lks_exp2(part->top - top);
-    total->top = top;
-    total->mass = fmaf(part->mass, part_shrink, total->mass * total_shrink);
-    for (size_t i = 0; i < head_dim; i++)
-        total->out[i] = fmaf(part->out[i], part_shrink, total->out[i] * total_shrink);
+    if (part->mass != 0.0f)
+        lks_fold_part(&total->top, &total->mass, total->out, part->top, part->mass, part->out, head_dim);
 }

@@ -29,18 +29,6 @@ LKS_INLINE size_t quads_per_run(lks_type_info type) {
     return lks_min_size(fitting, type.scale_weights / 4);
 }
 
-LKS_INLINE __m256i broadcast_word(const void *from) {
-    int32_t word;
-    memcpy(&word, from, sizeof word);
-    return _mm256_set1_epi32(word);
-}
-
-/* Keeps the compiler from regrouping whole-number sums, which costs it more registers than there are. */
-LKS_INLINE __m256i settled(__m256i sum) {
-    __asm__("" : "+x"(sum));
-    return sum;
-}
-
 LKS_INLINE __m256i plane_bits(const uint8_t *plane, unsigned width, unsigned quad, unsigned to) {
     __m256i bytes = _mm256_loadu_si256((const __m256i *)plane + quad % width);
     if (width == 8)
@@ -90,13 +78,13 @@ LKS_INLINE void dot_group(lks_type_info type, const group_registers *group, cons
         __m256i w = group->quads[quad], magnitude = is_signed(type) ? _mm256_abs_epi8(w) : w;
         LKS_UNROLL
         for (size_t row = 0; row < count; row++) {
-            __m256i x = broadcast_word(codes + row * LKS_GROUP_WEIGHTS + 4 * quad);
+            __m256i x = lks_broadcast_word(codes + row * LKS_GROUP_WEIGHTS + 4 * quad);
             if (is_signed(type))
                 x = group->flips ? _mm256_xor_si256(x, group->negative[quad]) : _mm256_sign_epi8(x, w);
             __m256i pairs = _mm256_maddubs_epi16(magnitude, x);
-            narrow[row] = settled(quad % run == 0 ? pairs : _mm256_add_epi16(narrow[row], pairs));
+            narrow[row] = lks_settled(quad % run == 0 ? pairs : _mm256_add_epi16(narrow[row], pairs));
             if ((quad + 1) % run == 0)
-                sums[row] = settled(
+                sums[row] = lks_settled(
                     _mm256_add_epi32(sums[row], _mm256_madd_epi16(narrow[row], group->scales[quad / 4])));
         }
     }
@@ -164,8 +152,8 @@ LKS_INLINE lks_lanes finish_block(lks_type_info type, const block_factors *facto
     __m256i weighted = _mm256_setzero_si256();
     LKS_UNROLL
     for (size_t pair = 0; pair < count_pairs(type); pair++)
-        weighted = _mm256_add_epi32(weighted,
-                                    _mm256_madd_epi16(factors->pairs[pair], broadcast_word(sums + 2 * pair)));
+        weighted = _mm256_add_epi32(
+            weighted, _mm256_madd_epi16(factors->pairs[pair], lks_broadcast_word(sums + 2 * pair)));
     if (!type.has_min)
         products = _mm256_sub_epi32(products, weighted);
     lks_lanes scale = lks_lanes_all(tile->scales[entry]);

@@ -1,6 +1,6 @@
 /* Float weights against f32 rows: matrix products, and both halves of attention.
  * A lane holds one chain from end to end, so the shape of a register tile changes no bit. */
-#include "kernels/cpu/isa/lanes.h"
+#include "kernels/cpu/isa/floats.h"
 
 #define MAX_VECTORS 4
 
@@ -87,12 +87,6 @@ static void run_f16(const lks_chains *chains) {
     run_typed(LKS_TYPE_F16, chains);
 }
 #else
-/* lks_f16_to_f32 without branches. Moved into place, an f16 is 2^112 too small, unless it is not finite. */
-LKS_INLINE float widen(uint16_t half) {
-    uint32_t bits = (uint32_t)(int16_t)half << 13 & 0x8FFFE000u;
-    return lks_f32_from_bits((bits & 0x0F800000u) == 0x0F800000u ? bits | 0x70000000u : bits) * lks_pow2(112);
-}
-
 /* Widening is slow in plain C, so it is done once for all rows, a piece at a time. */
 static void run_f16(const lks_chains *chains) {
     _Alignas(64) float wide[16 * LKS_MAX_HEAD_DIM];
@@ -107,7 +101,7 @@ static void run_f16(const lks_chains *chains) {
         const uint16_t *halves = (const uint16_t *)chains->weights + first * chains->weight_stride;
         for (size_t k = 0; k < piece.depth; k++, halves += chains->weight_stride)
             for (size_t lane = 0; lane < n_lanes; lane++)
-                wide[k * n_lanes + lane] = widen(halves[lane]);
+                wide[k * n_lanes + lane] = lks_widen_f16(halves[lane]);
         run_f32(&piece);
     }
 }

@@ -23,8 +23,9 @@ typedef struct {
 void LKS_ISA(run_chains)(lks_type type, const lks_chains *chains);
 
 /* The members of lks_cpu_kernels. */
+float LKS_ISA(dot)(const float *a, const float *b, size_t dim);
 void LKS_ISA(rms_norm)(float *y, const float *x, const float *weight, size_t dim, float eps);
-void LKS_ISA(swiglu)(float *y, const float *gate, const float *up, size_t dim);
+void LKS_ISA(swiglu)(float *y, const float *gate, const float *up, size_t dim, float limit);
 void LKS_ISA(rope_angles)(float *angles, uint32_t position, const float *frequencies, size_t count,
                           float gain);
 void LKS_ISA(rotate)(float *y, const float *x, const lks_rotation *rotation, float scale);
@@ -38,5 +39,20 @@ void LKS_ISA(multiply_blocks)(const lks_matrix *matrix, const uint8_t *strip, co
 void LKS_ISA(attend_part)(const lks_query_block *block, uint32_t part, lks_partial *partials);
 void LKS_ISA(fold)(lks_partial *total, const lks_partial *part, size_t head_dim);
 void LKS_ISA(sample)(const lks_draw *draw, lks_sample *sample);
+void LKS_ISA(route)(const lks_router *router, const float *logits, const float *fixed, lks_pick *picks);
+void LKS_ISA(multiply_bank_floats)(const lks_bank_product *product, lks_strip_sums *totals);
+void LKS_ISA(multiply_bank_blocks)(const lks_bank_product *product, lks_strip_sums *totals);
+void LKS_ISA(add_picks)(float *y, const float *outputs, const lks_pick *picks, size_t n_picks, size_t dim,
+                        bool accumulate);
+void LKS_ISA(collapse)(float *y, const float *streams, const lks_mixer *mixer, lks_stream_gates *gates);
+void LKS_ISA(expand)(float *streams, const float *y, const lks_stream_gates *gates, size_t dim);
+void LKS_ISA(pool)(float *y, const lks_pooled_slot *slots, size_t n_slots, size_t dim);
+void LKS_ISA(store_latent)(void *row, float *x, const lks_latent_form *form, const lks_compressor *compressor,
+                           uint32_t position);
+void LKS_ISA(prepare_index_queries)(lks_index_queries *queries, const lks_latent_form *form,
+                                    const lks_indexer *indexer, size_t row, uint32_t position);
+void LKS_ISA(rank_index_rows)(uint32_t *ranks, const lks_index_queries *queries, const lks_paged_rows *rows,
+                              uint32_t first, uint32_t end);
+void LKS_ISA(attend_latent)(float *y, const lks_latent_heads *heads);
 
 #endif

@@ -9,6 +9,7 @@
 #endif
 
 #define LKS_LANES ((size_t)8)
+#define LKS_WARP_LANES 32 /* the chains of a long sum, as a GPU would have them */
 /* How far ahead weights are requested; the hardware alone does not keep one core's memory bus busy. */
 #define LKS_PREFETCH_BYTES 2048
 
@@ -32,6 +33,25 @@ LKS_INLINE float lks_lanes_halve(lks_lanes v) {
     return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
 }
 
+LKS_INLINE float lks_warp_halve(const float *lanes) {
+    return lks_lanes_halve((lks_lanes_load(lanes) + lks_lanes_load(lanes + 16)) +
+                           (lks_lanes_load(lanes + 8) + lks_lanes_load(lanes + 24)));
+}
+
+LKS_INLINE size_t lks_whole_lanes(size_t count) {
+    return (count + LKS_LANES - 1) / LKS_LANES * LKS_LANES;
+}
+
+LKS_INLINE float lks_inverse_rms(float squares, size_t dim, float eps) {
+    return 1.0f / sqrtf(squares / (float)dim + eps);
+}
+
+/* A whole number above 0 that is ordered as the scores are. NaN counts as -infinity, and -0 as +0. */
+LKS_INLINE uint32_t lks_rank_of(float score) {
+    const uint32_t bits = lks_f32_bits(score > -INFINITY ? score + 0.0f : -INFINITY);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
 #ifdef LKS_ISA_AVX2
 LKS_INLINE lks_lanes lks_lanes_fma(lks_lanes a, lks_lanes b, lks_lanes c) {
     return _mm256_fmadd_ps(a, b, c);
@@ -39,6 +59,18 @@ LKS_INLINE lks_lanes lks_lanes_fma(lks_lanes a, lks_lanes b, lks_lanes c) {
 
 LKS_INLINE lks_lanes lks_lanes_max(lks_lanes a, lks_lanes b) {
     return _mm256_max_ps(a, b);
+}
+
+LKS_INLINE __m256i lks_broadcast_word(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return _mm256_set1_epi32(word);
+}
+
+/* Keeps the compiler from regrouping whole-number sums, which costs it more registers than there are. */
+LKS_INLINE __m256i lks_settled(__m256i sum) {
+    __asm__("" : "+x"(sum));
+    return sum;
 }
 
 LKS_INLINE lks_lanes lks_lanes_load_f16(const void *from) {

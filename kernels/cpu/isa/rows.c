@@ -1,27 +1,27 @@
 /* Kernels over one row. The loops are written so that the compiler vectorises them. */
 #include "kernels/cpu/isa/lanes.h"
 
-#define NORM_CHAINS 32
-
-void LKS_ISA(rms_norm)(float *restrict y, const float *restrict x, const float *restrict weight, size_t dim,
-                       float eps) {
-    float squares[NORM_CHAINS] = {0};
-    size_t whole = dim / NORM_CHAINS * NORM_CHAINS;
-    for (size_t first = 0; first < whole; first += NORM_CHAINS)
-        for (size_t i = 0; i < NORM_CHAINS; i++)
-            squares[i] = fmaf(x[first + i], x[first + i], squares[i]);
+float LKS_ISA(dot)(const float *a, const float *b, size_t dim) {
+    float sums[LKS_WARP_LANES] = {0};
+    size_t whole = dim / LKS_WARP_LANES * LKS_WARP_LANES;
+    for (size_t first = 0; first < whole; first += LKS_WARP_LANES)
+        for (size_t i = 0; i < LKS_WARP_LANES; i++)
+            sums[i] = fmaf(a[first + i], b[first + i], sums[i]);
     for (size_t i = whole; i < dim; i++)
-        squares[i - whole] = fmaf(x[i], x[i], squares[i - whole]);
-    float total = lks_lanes_halve((lks_lanes_load(squares) + lks_lanes_load(squares + 16)) +
-                                  (lks_lanes_load(squares + 8) + lks_lanes_load(squares + 24)));
-    float inverse = 1.0f / sqrtf(total / (float)dim + eps);
+        sums[i - whole] = fmaf(a[i], b[i], sums[i - whole]);
+    return lks_warp_halve(sums);
+}
+
+void LKS_ISA(rms_norm)(float *y, const float *x, const float *restrict weight, size_t dim, float eps) {
+    float inverse = lks_inverse_rms(LKS_ISA(dot)(x, x, dim), dim, eps);
     for (size_t i = 0; i < dim; i++)
         y[i] = x[i] * inverse * weight[i];
 }
 
-void LKS_ISA(swiglu)(float *restrict y, const float *restrict gate, const float *restrict up, size_t dim) {
+void LKS_ISA(swiglu)(float *restrict y, const float *restrict gate, const float *restrict up, size_t dim,
+                     float limit) {
     for (size_t i = 0; i < dim; i++)
-        y[i] = lks_swiglu(gate[i], up[i]);
+        y[i] = lks_clamped_swiglu(gate[i], up[i], limit);
 }
 
 void LKS_ISA(rope_angles)(float *angles, uint32_t position, const float *frequencies, size_t count,

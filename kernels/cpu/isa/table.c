@@ -5,6 +5,7 @@
 
 const lks_cpu_kernels LKS_ISA(kernels) = {
     .name = TEXT_OF(LKS_ISA_NAME),
+    .dot = LKS_ISA(dot),
     .rms_norm = LKS_ISA(rms_norm),
     .swiglu = LKS_ISA(swiglu),
     .rope_angles = LKS_ISA(rope_angles),
@@ -16,4 +17,15 @@ const lks_cpu_kernels LKS_ISA(kernels) = {
     .attend_part = LKS_ISA(attend_part),
     .fold = LKS_ISA(fold),
     .sample = LKS_ISA(sample),
+    .route = LKS_ISA(route),
+    .multiply_bank_floats = LKS_ISA(multiply_bank_floats),
+    .multiply_bank_blocks = LKS_ISA(multiply_bank_blocks),
+    .add_picks = LKS_ISA(add_picks),
+    .collapse = LKS_ISA(collapse),
+    .expand = LKS_ISA(expand),
+    .pool = LKS_ISA(pool),
+    .store_latent = LKS_ISA(store_latent),
+    .prepare_index_queries = LKS_ISA(prepare_index_queries),
+    .rank_index_rows = LKS_ISA(rank_index_rows),
+    .attend_latent = LKS_ISA(attend_latent),
 };

@@ -1,0 +1,221 @@
+/* A mixture of experts. A pick is one of a row's chosen experts. Picks are sorted by expert, and threads
+ * share out strips of the experts that have any, so a step reads each weight once. */
+#include "kernels/cpu/device.h"
+
+typedef struct {
+    uint32_t expert;
+    uint32_t first, count; /* of the sorted picks */
+} team;
+
+typedef struct {
+    const lks_device *device;
+    const lks_router *router;
+    const lks_experts *experts;
+    float *y;
+    size_t hidden, ffn;
+    team teams[LKS_MAX_EXPERTS];
+    uint32_t n_teams;
+} mixing;
+
+static bool is_quantized(const lks_bank *bank) {
+    return bank->info->block_weights > 1;
+}
+
+/* An operand row as `bank` takes it. Gate and up share it if their blocks are equally wide. */
+static uint8_t *int8_input(const mixing *job, const lks_bank *bank, size_t row) {
+    uint8_t *rows = job->device->moe.int8_inputs[bank->info->block_weights == LKS_WIDE_BLOCK];
+    return rows + row * lks_int8_row_bytes(job->hidden);
+}
+
+static uint8_t *int8_activation(const mixing *job, size_t sorted) {
+    return job->device->moe.int8_activations + sorted * lks_int8_row_bytes(job->ffn);
+}
+
+static float *activation(const mixing *job, size_t sorted) {
+    return job->device->moe.activations + sorted * lks_operand_stride(job->ffn);
+}
+
+static void round_row(const mixing *job, const lks_bank *bank, uint8_t *codes, const float *x) {
+    lks_int8_tile tile = lks_int8_row(codes, bank->cols);
+    job->device->kernels->quantize(&tile, 0, x, bank->cols, bank->info->block_weights);
+}
+
+static void route_rows(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
+    (void)thread;
+    const mixing *job = context;
+    const lks_device *device = job->device;
+    const lks_router *router = job->router;
+    const lks_bank *gate = job->experts->gate, *up = job->experts->up;
+    for (size_t row = begin; row < end; row++) {
+        const float *fixed =
+            router->table ? router->table + (size_t)device->step->tokens[row] * router->n_chosen : NULL;
+        device->kernels->route(router, lks_columns_row(router->logits, row), fixed,
+                               device->moe.picks + row * router->n_chosen);
+        if (is_quantized(gate))
+            round_row(job, gate, int8_input(job, gate, row), lks_operand_row(device, row));
+        if (is_quantized(up) && up->info->block_weights != gate->info->block_weights)
+            round_row(job, up, int8_input(job, up, row), lks_operand_row(device, row));
+    }
+}
+
+static void form_teams(mixing *job, uint32_t n_picks) {
+    const lks_moe_scratch *moe = &job->device->moe;
+    uint32_t next[LKS_MAX_EXPERTS] = {0};
+    for (uint32_t pick = 0; pick < n_picks; pick++)
+        next[moe->picks[pick].expert]++;
+    for (uint32_t expert = 0, first = 0; expert < job->router->n_experts; expert++) {
+        uint32_t count = next[expert];
+        if (count > 0)
+            job->teams[job->n_teams++] = (team){expert, first, count};
+        next[expert] = first;
+        first += count;
+    }
+    for (uint32_t pick = 0; pick < n_picks; pick++)
+        moe->sorted[next[moe->picks[pick].expert]++] = pick;
+}
+
+/* One strip of one expert against up to LKS_TILE_ROWS of its picks. */
+typedef struct {
+    uint32_t expert;
+    size_t first_output, first, count;
+} tile_place;
+
+static void multiply(const mixing *job, const lks_bank *bank, bool is_down, tile_place place,
+                     lks_strip_sums *totals) {
+    const lks_device *device = job->device;
+    lks_bank_product product;
+    product.info = bank->info;
+    product.weights = bank->experts[place.expert] + place.first_output * bank->row_bytes;
+    product.row_bytes = bank->row_bytes;
+    product.cols = bank->cols;
+    product.n_rows = place.count;
+    for (size_t i = 0; i < place.count; i++) {
+        size_t sorted = place.first + i, row = device->moe.sorted[sorted] / job->router->n_chosen;
+        if (is_quantized(bank))
+            product.x[i] = is_down ? int8_activation(job, sorted) : int8_input(job, bank, row);
+        else
+            product.x[i] = is_down ? activation(job, sorted) : lks_operand_row(device, row);
+    }
+    memset(totals, 0, place.count * sizeof *totals);
+    (is_quantized(bank) ? device->kernels->multiply_bank_blocks
+                        : device->kernels->multiply_bank_floats)(&product, totals);
+}
+
+static void activate_tile(const mixing *job, tile_place place) {
+    _Alignas(64) lks_strip_sums gates[LKS_TILE_ROWS], ups[LKS_TILE_ROWS];
+    multiply(job, job->experts->gate, false, place, gates);
+    multiply(job, job->experts->up, false, place, ups);
+    for (size_t i = 0; i < place.count; i++)
+        job->device->kernels->swiglu(activation(job, place.first + i) + place.first_output, gates[i], ups[i],
+                                     LKS_STRIP_ROWS, job->experts->limit);
+}
+
+static void project_tile(const mixing *job, tile_place place) {
+    const lks_moe_scratch *moe = &job->device->moe;
+    _Alignas(64) lks_strip_sums totals[LKS_TILE_ROWS];
+    multiply(job, job->experts->down, true, place, totals);
+    for (size_t i = 0; i < place.count; i++)
+        memcpy(moe->outputs + moe->sorted[place.first + i] * job->hidden + place.first_output, totals[i],
+               sizeof totals[i]);
+}
+
+typedef struct {
+    const mixing *job;
+    void (*do_tile)(const mixing *job, tile_place place);
+    size_t n_strips; /* of an expert */
+} strip_loop;
+
+static void do_strips(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
+    (void)thread;
+    const strip_loop *loop = context;
+    for (size_t item = begin; item < end; item++) {
+        const team *picks = &loop->job->teams[item / loop->n_strips];
+        for (size_t done = 0; done < picks->count; done += LKS_TILE_ROWS)
+            loop->do_tile(loop->job, (tile_place){picks->expert, item % loop->n_strips * LKS_STRIP_ROWS,
+                                                  picks->first + done,
+                                                  lks_min_size(LKS_TILE_ROWS, picks->count - done)});
+    }
+}
+
+static void for_each_tile(const mixing *job, const lks_bank *bank,
+                          void (*do_tile)(const mixing *, tile_place)) {
+    const uint32_t n_strips = bank->rows / LKS_STRIP_ROWS;
+    lks_cpu_parallel(job->device, (lks_loop){do_strips, &(strip_loop){job, do_tile, n_strips},
+                                             job->n_teams * n_strips, (size_t)4 * bank->cols, 0});
+}
+
+static void round_activations(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
+    (void)thread;
+    const mixing *job = context;
+    for (size_t sorted = begin; sorted < end; sorted++)
+        round_row(job, job->experts->down, int8_activation(job, sorted), activation(job, sorted));
+}
+
+static void add_outputs(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
+    (void)thread;
+    const mixing *job = context;
+    const lks_moe_scratch *moe = &job->device->moe;
+    const size_t n_chosen = job->router->n_chosen;
+    for (size_t row = begin; row < end; row++)
+        job->device->kernels->add_picks(
+            job->y + row * job->hidden, moe->outputs + row * n_chosen * job->hidden,
+            moe->picks + row * n_chosen, n_chosen, job->hidden, job->experts->accumulate);
+}
+
+static bool has_shape(const lks_bank *bank, uint32_t n_experts, uint32_t rows, uint32_t cols) {
+    return bank->n_experts == n_experts && bank->rows == rows && bank->cols == cols;
+}
+
+static bool check_shapes(lks_device *device, const lks_router *router, const lks_experts *experts) {
+    const lks_expert_limits *room = &device->limits.experts;
+    const uint32_t n_experts = router->n_experts, hidden = device->operand_cols, ffn = experts->gate->rows;
+    if (!has_shape(experts->gate, n_experts, ffn, hidden) ||
+        !has_shape(experts->up, n_experts, ffn, hidden) || !has_shape(experts->down, n_experts, hidden, ffn))
+        return lks_cpu_fail(device, "the banks are not %u experts of width %u for an operand of %u columns",
+                            n_experts, ffn, hidden);
+    if (router->n_chosen == 0 || router->n_chosen > n_experts)
+        return lks_cpu_fail(device, "cannot choose %u of %u experts", router->n_chosen, n_experts);
+    if (n_experts > room->n_experts || router->n_chosen > room->n_chosen || hidden > room->hidden ||
+        ffn > room->ffn)
+        return lks_cpu_fail(device,
+                            "a layer chooses %u of %u experts of %u x %u, with room for %u of %u of %u x %u",
+                            router->n_chosen, n_experts, ffn, hidden, room->n_chosen, room->n_experts,
+                            room->ffn, room->hidden);
+    if (device->operand_rows != device->step->n_rows)
+        return lks_cpu_fail(device, "experts need an operand of all %u rows, not %u", device->step->n_rows,
+                            device->operand_rows);
+    return true;
+}
+
+static bool check_table(lks_device *device, const lks_router *router) {
+    for (uint32_t row = 0; router->table && row < device->step->n_rows; row++) {
+        uint32_t token = device->step->tokens[row];
+        if (token >= device->shape.vocab)
+            return lks_cpu_fail(device, "token %u is not among the %u of a routing table", token,
+                                device->shape.vocab);
+        for (size_t slot = 0; slot < router->n_chosen; slot++) {
+            float expert = router->table[(size_t)token * router->n_chosen + slot];
+            if (!(expert >= 0.0f && expert < (float)router->n_experts))
+                return lks_cpu_fail(device, "a routing table gives token %u expert %g of %u", token, expert,
+                                    router->n_experts);
+        }
+    }
+    return true;
+}
+
+void lks_cpu_experts(lks_device *device, float *y, const lks_router *router, const lks_experts *experts) {
+    const uint32_t n_rows = device->step->n_rows, n_picks = n_rows * router->n_chosen;
+    if (lks_cpu_failed(device) || n_rows == 0 || !check_shapes(device, router, experts) ||
+        !check_table(device, router))
+        return;
+    mixing job = {device, router, experts, .hidden = experts->gate->cols, .ffn = experts->gate->rows};
+    job.y = y;
+    lks_cpu_parallel(device,
+                     (lks_loop){route_rows, &job, n_rows, job.hidden + (size_t)16 * router->n_experts, 0});
+    form_teams(&job, n_picks);
+    for_each_tile(&job, experts->gate, activate_tile);
+    if (is_quantized(experts->down))
+        lks_cpu_parallel(device, (lks_loop){round_activations, &job, n_picks, job.ffn / 2, 0});
+    for_each_tile(&job, experts->down, project_tile);
+    lks_cpu_parallel(device, (lks_loop){add_outputs, &job, n_rows, job.hidden * router->n_chosen / 4, 0});
+}
