@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "worker/format/identity.h"
 #include "worker/format/text.h"
@@ -98,7 +99,7 @@ static bool open_model(lks_model *model, const lks_model_options *options, lks_e
         info->checkpoint_bytes += layer->checkpoint_bytes;
     }
     info->stamp = lks_source_stamp(model->source);
-    model->limits.max_cols = lks_weights_max_cols(&model->weights);
+    model->limits.max_cols = MAX(model->limits.max_cols, lks_weights_max_cols(&model->weights));
     model->limits.vocab = info->vocab;
     return true;
 }

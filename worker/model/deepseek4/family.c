@@ -39,6 +39,7 @@ static bool v4_open(void **state, const char *architecture, const lks_model_opti
     info->vocab = config->vocab;
     info->context = config->context;
     info->rounds_kv = config->rounds;
+    limits->max_cols = config->n_heads * config->head_dim; /* No matrix is as wide as this operand. */
     limits->stream_dim = config->hidden;
     limits->experts = config->experts;
     limits->latent =
