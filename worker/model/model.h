@@ -50,6 +50,7 @@ typedef struct {
     size_t page_bytes;                   /* of one KV page, with every layer */
     size_t seat_bytes, checkpoint_bytes; /* likewise; 0 where pages hold all of a sequence's state */
     bool rounds_kv;
+    uint32_t selects_from;    /* the first position at which an indexer leaves rows out, or 0 without one */
     uint64_t weight_bytes;    /* in the back end's layout */
     uint64_t bytes_per_token; /* of weights that one decoding step reads, in the file's layout */
     const lks_layer_info *layers;

@@ -39,6 +39,9 @@ static bool v4_open(void **state, const char *architecture, const lks_model_opti
     info->vocab = config->vocab;
     info->context = config->context;
     info->rounds_kv = config->rounds;
+    for (uint32_t i = 0; i < config->n_layers; i++)
+        if (config->layers[i].ratio == LKS_INDEXED_RATIO)
+            info->selects_from = (config->index_chosen + 1) * LKS_INDEXED_RATIO - 1;
     limits->max_cols = config->n_heads * config->head_dim; /* No matrix is as wide as this operand. */
     limits->stream_dim = config->hidden;
     limits->experts = config->experts;
