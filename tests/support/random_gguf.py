@@ -1,15 +1,18 @@
-"""Write a GGUF with the shape of Qwen3 or its DFlash drafter and random weights, for speed measurements.
+"""Write a GGUF with the shape of Qwen3, its DFlash drafter or DeepSeek V4 Flash, and random weights.
 
 Run it from tests/ as `python -m support.random_gguf`. Blocks are written directly, so the three types are
 independent draws and not quantizations of one model. Every matrix has mean 0 and a standard deviation of
 about 0.02. The file depends only on the shape and type, and has no tokenizer. Prints its byte counts as JSON.
+`flashN q2` is the first N layers of Flash, in the types of ds4's q2 file: all 43 take 87 GB.
 """
 
 import argparse
 import json
 import math
 import os
-from collections.abc import Callable
+import re
+import shutil
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import NormalDist
@@ -19,7 +22,7 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from support import gguf_writer
+from support import gguf_writer, random_flash
 from support.gguf_writer import Tensor, Typed, byte_count
 
 Array = NDArray[Any]
@@ -48,6 +51,7 @@ FILE_TYPES = {"Q8_0": 7, "Q4_K_M": 15, "BF16": 32}
 DRAFT_BLOCK_SIZE, MASK_TOKEN = 16, 151669
 STD = 0.02
 CHUNK_WEIGHTS = 1 << 22
+EXPERT_STRIDE = 257 * 256  # weights: an odd number of blocks, so that rows seldom line up
 
 
 def _quantiles(count: int) -> Array:
@@ -63,6 +67,7 @@ def _byte_pairs(values: Array) -> Array:
 _INT8 = np.clip(np.rint(_quantiles(256) * 50), -127, 127).astype(np.int8)
 _NIBBLES = np.clip(np.rint(_quantiles(16) * 3.7 + 7.5), 0, 15).astype(np.uint8)
 _BF16_TABLE = (((_quantiles(65536) * STD).view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
+_F16_TABLE = (_quantiles(65536) * STD).astype(np.float16)
 _INT8_TABLE = _byte_pairs(_INT8)
 _NIBBLE_TABLE = _byte_pairs((_NIBBLES[:, None] | _NIBBLES[None, :] << 4).ravel())
 
@@ -87,8 +92,34 @@ def _bf16(rng: Generator, weights: int) -> Array:
     return _table_bytes(rng, _BF16_TABLE, 2 * weights)
 
 
-def _q8_0(rng: Generator, weights: int) -> Array:
-    d = _scales(rng, weights // 32, STD / _INT8.std())
+def _f16(rng: Generator, weights: int) -> Array:
+    return _table_bytes(rng, _F16_TABLE, 2 * weights)
+
+
+def _hash_routes(rng: Generator, weights: int) -> Array:
+    """Distinct experts for each token: an odd stride cannot come round so soon."""
+    experts, chosen = random_flash.FLASH.experts, random_flash.FLASH.chosen
+    first, stride = rng.integers(0, experts, (2, weights // chosen, 1))
+    return np.asarray((first + (stride | 1) * np.arange(chosen)) % experts, np.int32)
+
+
+def _iq2_xxs(rng: Generator, weights: int) -> Array:
+    """Any payload is valid, and gives values of about 50 d."""
+    d = _scales(rng, weights // 256, STD / 50)
+    return np.hstack([d.view(np.uint8), _uniform_bytes(rng, weights // 4).reshape(-1, 64)])
+
+
+def _q2_k(rng: Generator, weights: int) -> Array:
+    """A weight is d * scale * code - dmin * minimum: dmin = 1.5 d and minimum = scale centre it."""
+    d = _scales(rng, weights // 256, STD / 13)
+    scales = (_uniform_bytes(rng, weights // 16).reshape(-1, 16) & 7 | 8) * 17
+    codes = _uniform_bytes(rng, weights // 4).reshape(-1, 64)
+    dmin = (d.astype(np.float32) * 1.5).astype(np.float16)
+    return np.hstack([scales, codes, d.view(np.uint8), dmin.view(np.uint8)])
+
+
+def _q8_0(rng: Generator, weights: int, std: float = STD) -> Array:
+    d = _scales(rng, weights // 32, std / _INT8.std())
     return np.hstack([d.view(np.uint8), _table_bytes(rng, _INT8_TABLE, weights).reshape(-1, 32)])
 
 
@@ -125,6 +156,10 @@ _PAYLOADS: dict[str, Callable[[Generator, int], Array]] = {
     "Q8_0": _q8_0,
     "Q4_K": _q4_k,
     "Q6_K": _q6_k,
+    "F16": _f16,
+    "I32": _hash_routes,
+    "IQ2_XXS": _iq2_xxs,
+    "Q2_K": _q2_k,
 }
 
 
@@ -191,44 +226,84 @@ def _metadata(size: str, file_type: str) -> dict[str, Any]:
     return metadata | {f"{architecture}.{key}": value for key, value in keys.items()}
 
 
+def _fill(path: Path, tensors: dict[str, Tensor], offsets: Sequence[int], threads: int) -> None:
+    """Through a mapping, since writes to one file take turns."""
+    file = np.memmap(path, np.uint8, "r+")
+    entries = list(tensors.items())
+
+    def fill_chunk(index: int, first: int) -> None:
+        name, (kind, shape, _) = entries[index]
+        rng, weights = np.random.default_rng((index, first)), min(CHUNK_WEIGHTS, math.prod(shape) - first)
+        if name.endswith("attn_output_b.weight"):
+            data = _q8_0(rng, weights, STD * random_flash.ATTENTION_GAIN)
+        else:
+            data = _PAYLOADS[kind](rng, weights)
+        file[offsets[index] + byte_count(kind, first) :][: data.nbytes] = data.reshape(-1).view(np.uint8)
+
+    def fill_bank(index: int) -> None:
+        """Each expert is another stretch of one run of blocks, so a bank costs little more than its copy."""
+        _, (kind, (experts, rows, columns), _) = entries[index]
+        run = _PAYLOADS[kind](np.random.default_rng(index), rows * columns + experts * EXPERT_STRIDE)
+        size, stride = byte_count(kind, rows * columns), byte_count(kind, EXPERT_STRIDE)
+        for i in range(experts):
+            file[offsets[index] + i * size :][:size] = run.reshape(-1)[i * stride :][:size]
+
+    with ThreadPoolExecutor(threads) as pool:
+        jobs = []
+        for i, (_, (_, shape, _)) in enumerate(entries):
+            if len(shape) == 3:
+                jobs.append(pool.submit(fill_bank, i))
+            else:
+                jobs += [pool.submit(fill_chunk, i, at) for at in range(0, math.prod(shape), CHUNK_WEIGHTS)]
+        for job in jobs:
+            job.result()
+
+
+def _bytes_per_token(tensors: dict[str, Tensor]) -> int:
+    total = 0
+    for name, (kind, shape, _) in tensors.items():
+        if len(shape) == 3:
+            shape = (random_flash.FLASH.chosen, *shape[1:])
+        elif kind == "I32" or (name == "token_embd.weight" and "output.weight" in tensors):
+            shape = shape[1:]
+        total += byte_count(kind, math.prod(shape))
+    return total
+
+
 def write(path: Path, size: str, file_type: str, threads: int | None = None) -> dict[str, Any]:
     """Writes the file and returns its parameter and byte counts."""
-    tensors = _tensors(SHAPES[size], file_type)
-    head, offsets = gguf_writer.header(_metadata(size, file_type), tensors)
-    counts = [(tensor.type, math.prod(tensor.shape)) for tensor in tensors.values()]
-    with path.open("wb", buffering=0) as file, ThreadPoolExecutor(threads or os.cpu_count()) as pool:
-        file.write(head)
-        file.truncate(offsets[-1])
-
-        def write_chunk(chunk: tuple[int, int]) -> None:
-            index, first = chunk
-            kind, weights = counts[index]
-            data = _PAYLOADS[kind](np.random.default_rng(chunk), min(CHUNK_WEIGHTS, weights - first))
-            if os.pwrite(file.fileno(), data.data, offsets[index] + byte_count(kind, first)) != data.nbytes:
-                raise OSError(f"{path}: short write")
-
-        chunks = [(i, first) for i, (_, n) in enumerate(counts) for first in range(0, n, CHUNK_WEIGHTS)]
-        list(pool.map(write_chunk, chunks))
-    per_token = sum(byte_count(*count) for count in counts)
-    if not SHAPES[size].tied and not SHAPES[size].taps:  # A step reads one row of the embedding.
-        kind, weights = counts[0]
-        per_token -= byte_count(kind, weights - SHAPES[size].hidden)
+    if file_type == "q2" and (flash := re.fullmatch(r"flash([1-9]\d*)", size)):
+        metadata, tensors = random_flash.layout(int(flash[1]))
+    elif size in SHAPES and file_type in FILE_TYPES:
+        metadata, tensors = _metadata(size, file_type), _tensors(SHAPES[size], file_type)
+    else:
+        raise ValueError(f"there is no {size} in {file_type}")
+    head, offsets = gguf_writer.header(metadata, tensors)
+    path.write_bytes(head)
+    if shutil.disk_usage(path).free < offsets[-1]:  # A mapping would end in SIGBUS.
+        path.unlink()
+        raise OSError(f"{path}: no room for {offsets[-1]} bytes")
+    os.truncate(path, offsets[-1])
+    _fill(path, tensors, offsets, threads or os.cpu_count() or 1)
     return {
         "model": f"{size}-{file_type}",
-        "params": sum(weights for _, weights in counts),
+        "params": sum(math.prod(tensor.shape) for tensor in tensors.values()),
         "tensor_bytes": offsets[-1] - offsets[0],
-        "weight_bytes_per_token": per_token,
+        "weight_bytes_per_token": _bytes_per_token(tensors),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("size", choices=SHAPES)
-    parser.add_argument("type", choices=FILE_TYPES)
+    parser.add_argument("size", help=f"{', '.join(SHAPES)} or flashN")
+    parser.add_argument("type", choices=[*FILE_TYPES, "q2"])
     parser.add_argument("out", type=Path)
     parser.add_argument("threads", type=int, nargs="?")
     args = parser.parse_args()
-    print(json.dumps(write(args.out, args.size, args.type, args.threads)))
+    try:
+        print(json.dumps(write(args.out, args.size, args.type, args.threads)))
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

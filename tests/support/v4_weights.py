@@ -243,7 +243,7 @@ def official_tensors(spec: Spec, parts: Iterable[Part], experts: str = "FP4") ->
     return tensors
 
 
-def _gguf_type(spec: Spec, part: Part, writer: str) -> str:
+def gguf_type(spec: Spec, part: Part, writer: str) -> str:
     if part.kind == "FP4":
         return spec.expert_types["ffn_down" in part.gguf]
     if part.kind == "I64":
@@ -260,7 +260,7 @@ def gguf_tensors(spec: Spec, parts: Iterable[Part], writer: str = "llama.cpp") -
     """With the types that the writer, "llama.cpp" or "ds4", chooses."""
     tensors = {}
     for part in parts:
-        kind = _gguf_type(spec, part, writer)
+        kind = gguf_type(spec, part, writer)
         if kind in (*FLOAT_TYPES, "I32", "MXFP4"):
             tensors[part.gguf] = plain_tensor(kind, values(spec, part))
         else:
