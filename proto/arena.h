@@ -1,5 +1,5 @@
-/* proto/arena.h: the host memory that holds KV pages. It is a memfd that the daemon owns and workers map,
- * with slot s at s * page_bytes. Memory is taken only as slots are first written. */
+/* proto/arena.h: the host memory that holds KV pages and checkpoints. It is a memfd that the daemon owns and
+ * workers map. Memory is taken only as slots are first written. */
 #ifndef LKS_PROTO_ARENA_H
 #define LKS_PROTO_ARENA_H
 

@@ -7,10 +7,14 @@
 
 /* The worker asserts that these equal the kernels' own. */
 #define LKS_PAGE_ROWS 64
+#define LKS_CHECKPOINT_ROWS 128
 #define LKS_TOP_LOGPROBS 20
 #define LKS_THRESHOLDS 16
 #define LKS_MAX_DRAFTS 31 /* in one job */
 #define LKS_TOKEN_NONE UINT32_MAX
+
+/* What a slot of the cache holds: the rows of some positions, or the state at one that no page has. */
+typedef enum { LKS_PAGES, LKS_CHECKPOINTS, LKS_SLOT_CLASSES } lks_slot_class;
 
 typedef struct {
     float temperature; /* 0 is greedy */

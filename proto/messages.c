@@ -31,7 +31,7 @@ RECORD(digest, PLAIN(low, U64), PLAIN(high, U64));
 #define OWNER lks_open_message
 RECORD(opening, U32(device_index), U32(threads), ENUM(log_level, LKS_LOG_DEBUG), U32(n_sharing), TEXT(math),
        TEXT(model), TEXT(quant), TEXT(draft), U32(chunk), U32(context), U32(parallel),
-       PLAIN(want_vocabulary, BOOL));
+       PLAIN(want_vocabulary, BOOL), PLAIN(skips_kv_rounding, BOOL));
 #undef OWNER
 
 #define OWNER lks_device_message
@@ -68,9 +68,10 @@ RECORD(vocabulary, ENUM(kind, LKS_VOCABULARY_GGUF), BLOB(tokenizer_json, char),
 #undef OWNER
 
 #define OWNER lks_drafter_facts
-RECORD(drafter, ENUM(kind, LKS_DRAFTER_MODEL), TEXT(name), ENUM(most_drafts, LKS_MAX_DRAFTS), U32(context),
+RECORD(drafter, ENUM(kind, LKS_DRAFTER_MTP), TEXT(name), ENUM(most_drafts, LKS_MAX_DRAFTS), U32(context),
        PLAIN(reads_features, BOOL), PLAIN(is_sequential, BOOL), PLAIN(page_bytes, U64),
-       PLAIN(weight_bytes, U64), PLAIN(borrows_tables, BOOL));
+       PLAIN(weight_bytes, U64), PLAIN(borrows_tables, BOOL), PLAIN(seat_bytes, U64),
+       PLAIN(checkpoint_bytes, U64));
 #undef OWNER
 
 #define OWNER lks_model_message
@@ -78,13 +79,14 @@ RECORD(model, TEXT(name), TEXT(family), TEXT(weight_type), U32(n_layers), U32(vo
        U32(chunk), PLAIN(parameters, U64), PLAIN(page_bytes, U64), PLAIN(weight_bytes, U64),
        PLAIN(bytes_per_token, U64), BLOB(layers, lks_layer_size), PLAIN(first_bytes, U64),
        PLAIN(last_bytes, U64), PLAIN(tied_bytes, U64), PLAIN(scratch_bytes, U64),
-       PLAIN(handoff_row_bytes, U64), NESTED(stamp, digest), NESTED(drafter, drafter),
-       NESTED(vocabulary, vocabulary));
+       PLAIN(handoff_row_bytes, U64), NESTED(stamp, digest), PLAIN(checkpoint_bytes, U64),
+       PLAIN(rounds_kv, BOOL), U32(selects_from), NESTED(drafter, drafter), NESTED(vocabulary, vocabulary));
 #undef OWNER
 
 #define OWNER lks_load_message
 RECORD(load, U32(first_layer), U32(n_layers), PLAIN(has_drafter, BOOL), U32(arena_slots), U32(device_slots),
-       PLAIN(arena_bytes, U64), U32(context), PLAIN(pins_all, BOOL), TEXT(hash_folder));
+       PLAIN(arena_bytes, U64), U32(context), PLAIN(pins_all, BOOL), TEXT(hash_folder), U32(n_seats),
+       U32(arena_checkpoints), U32(device_checkpoints), PLAIN(checkpoints_offset, U64));
 #undef OWNER
 
 #define OWNER lks_ready_message
@@ -97,12 +99,16 @@ RECORD(sampling, PLAIN(temperature, F32), U32(top_k), PLAIN(top_p, F32), PLAIN(m
        PLAIN(presence_penalty, F32));
 #undef OWNER
 
+#define OWNER lks_job_state
+RECORD(state, U32(seat), PLAIN(restores, BOOL), U32(from), U32(save_at), U32(to));
+#undef OWNER
+
 #define OWNER lks_job
 RECORD(job, U32(position), U32(n_rows), U32(feedback), U32(n_outputs), U32(next_token), U32(n_uses),
        NESTED(sampling, sampling), PLAIN(logprobs, BOOL), ENUM(n_top, LKS_TOP_LOGPROBS),
        ENUM(logits, LKS_LOGITS_FULL), ENUM(n_drafts, LKS_MAX_DRAFTS), PLAIN(drafter_reads, BOOL),
        U32(n_lagging), PLAIN(defers_reading, BOOL), ENUM(n_wanted, LKS_MAX_DRAFTS), U32(n_kept), U32(anchor),
-       PLAIN(shows_draft_logits, BOOL));
+       PLAIN(shows_draft_logits, BOOL), NESTED(state, state));
 #undef OWNER
 
 #define OWNER lks_kernel_path

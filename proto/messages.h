@@ -55,7 +55,7 @@ typedef struct {
     char draft[LKS_PATH_BYTES]; /* a drafter's files, or empty */
     uint32_t chunk, context;    /* 0: the device's default, the model's limit */
     uint32_t parallel;
-    bool want_vocabulary;
+    bool want_vocabulary, skips_kv_rounding;
 } lks_open_message;
 
 typedef struct {
@@ -67,13 +67,21 @@ typedef struct {
 } lks_device_message;
 
 typedef struct {
-    uint64_t weight_bytes; /* in the back end's layout */
-    uint64_t page_bytes;   /* a page holds its layers in order */
+    uint64_t weight_bytes;                 /* in the back end's layout */
+    uint64_t page_bytes;                   /* a page holds its layers in order */
+    uint64_t seat_bytes, checkpoint_bytes; /* and so do these, in a model with rings */
 } lks_layer_size;
 
-typedef enum { LKS_DRAFTER_NONE, LKS_DRAFTER_DFLASH, LKS_DRAFTER_MODEL } lks_drafter_kind;
+typedef enum {
+    LKS_DRAFTER_NONE,
+    LKS_DRAFTER_DFLASH,
+    LKS_DRAFTER_MODEL,
+    LKS_DRAFTER_DSPARK,
+    LKS_DRAFTER_MTP
+} lks_drafter_kind;
 
-/* Its K and V lie at the end of every page, so they are cached, copied and restored with the target's. */
+/* Its state lies at the end of every page and checkpoint, so it is cached, copied and restored with the
+ * target's. */
 typedef struct {
     lks_drafter_kind kind;
     char name[256];
@@ -84,10 +92,11 @@ typedef struct {
     uint64_t page_bytes, weight_bytes;
     /* It needs the target's embedding and head, and loads those that its worker does not hold anyway. */
     bool borrows_tables;
+    uint64_t seat_bytes, checkpoint_bytes;
 } lks_drafter_facts;
 
-/* The whole model, as this device would hold it. page_bytes, scratch_bytes, handoff_row_bytes and the stamp
- * include the drafter's share. */
+/* The whole model, as this device would hold it. The sizes of state, scratch_bytes, handoff_row_bytes and the
+ * stamp include the drafter's share. */
 typedef struct {
     char name[256], family[32], weight_type[16];
     uint32_t n_layers, vocab, context;
@@ -100,12 +109,15 @@ typedef struct {
     uint64_t scratch_bytes;     /* all device memory but weights and pages */
     uint64_t handoff_row_bytes; /* what one row takes from a layer range to the next */
     lks_digest stamp;           /* of the files' identities, sizes and times */
+    uint64_t checkpoint_bytes;  /* lks_padded_checkpoint of its layers'; 0 where pages hold all state */
+    bool rounds_kv;
+    uint32_t selects_from; /* the first position at which attention leaves out some rows, or 0 */
     lks_drafter_facts drafter;
     lks_vocabulary vocabulary;
 } lks_model_message;
 
-/* The arena holds arena_slots whole pages, and hand-off buffers from there to arena_bytes. A device slot
- * holds only this worker's layers of a page. */
+/* The arena holds arena_slots whole pages, then any checkpoints, and hand-off buffers from there to
+ * arena_bytes. A device slot holds only this worker's layers. */
 typedef struct {
     uint32_t first_layer, n_layers;
     /* With the last layer, or with none. A worker with neither layers nor this gets no step or copy. */
@@ -116,6 +128,9 @@ typedef struct {
     bool pins_all; /* the whole arena from the start; otherwise it keeps a little ahead of the slots in use */
     /* Not empty: hash the model's files in the background, or find the hash remembered in this folder. */
     char hash_folder[LKS_PATH_BYTES];
+    /* Only for a model with rings. */
+    uint32_t n_seats, arena_checkpoints, device_checkpoints;
+    uint64_t checkpoints_offset; /* in the arena */
 } lks_load_message;
 
 typedef struct {
@@ -131,6 +146,15 @@ typedef struct {
     uint32_t in_prompt, in_reply; /* how often it occurs */
     float bias;
 } lks_token_use;
+
+/* Where a job's sequence keeps its rings, as in lks_span_state. Zero for a model without any. No two jobs of
+ * a step have one seat, and nothing else in it names a checkpoint that one saves. */
+typedef struct {
+    uint32_t seat;
+    bool restores; /* then its position is that of checkpoint `from`, and it has no lagging rows */
+    uint32_t from;
+    uint32_t save_at, to; /* a job that saves does not defer */
+} lks_job_state;
 
 /* Consecutive rows of one sequence. The jobs of a step take their tokens, pages and uses from the step's
  * lists, in order. */
@@ -160,13 +184,16 @@ typedef struct {
     uint32_t n_wanted;       /* position + n_rows + n_wanted + 1 is within its context */
     uint32_t n_kept, anchor; /* only for a worker without layers; others find them out */
     bool shows_draft_logits; /* for comparing a drafter with its reference */
+
+    lks_job_state state;
 } lks_job;
 
 typedef struct {
     uint32_t arena_slot, device_slot;
+    uint32_t slot_class; /* lks_slot_class */
 } lks_page_copy;
 
-/* Moves the worker's layers of some pages, and leaves the other layers in the arena alone. */
+/* Moves the worker's layers of some pages and checkpoints, and leaves the other layers in the arena alone. */
 typedef struct {
     bool to_arena;
     lks_buffer pages; /* lks_page_copy */
@@ -212,6 +239,11 @@ typedef struct {
 
 static inline uint32_t lks_pages_for(uint32_t positions) {
     return positions / LKS_PAGE_ROWS + (positions % LKS_PAGE_ROWS != 0);
+}
+
+/* In whole pages of the system, so that the arena can be pinned a few checkpoints at a time. */
+static inline uint64_t lks_padded_checkpoint(uint64_t bytes) {
+    return (bytes + 4095) / 4096 * 4096;
 }
 
 /* A drafter keeps its guesses in the rows that follow the job's. */

@@ -17,6 +17,7 @@ void lks_options_init(lks_options *options, lks_command command) {
     *options = (lks_options){
         .command = command,
         .graphs = true,
+        .kv_rounding = true,
         .log_level = LKS_LOG_INFO,
         .port = -1,
         .temperature = -1,

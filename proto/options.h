@@ -68,6 +68,7 @@ typedef struct {
     uint32_t threads;
     uint32_t parallel; /* requests that run at once */
     bool graphs;       /* true by default */
+    bool kv_rounding;  /* likewise */
     uint64_t kv_size, kv_device_size;
     const char *draft;    /* "ngram", "off" or a drafter's files; NULL is "ngram" */
     uint32_t draft_width; /* the tokens drafted for every step; 0 is "auto" */

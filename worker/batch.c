@@ -37,11 +37,38 @@ static bool drafting_fits(const lks_session *session, const lks_job *job) {
                                    (uint64_t)job->position + job->n_rows + job->n_wanted < facts->context));
 }
 
+static bool overwrites(const lks_job_state *saver, const lks_job_state *reader) {
+    return saver->save_at && reader->restores && saver->to == reader->from;
+}
+
+static bool states_clash(const lks_job_state *a, const lks_job_state *b) {
+    return a->seat == b->seat || (a->save_at && b->save_at && a->to == b->to) || overwrites(a, b) ||
+           overwrites(b, a);
+}
+
+/* The jobs from `first` up to this one have been checked. */
+static bool state_fits(const lks_session *session, const lks_job *first, const lks_job *job) {
+    const lks_job_state *state = &job->state;
+    uint32_t n_slots = lks_session_slots(session, LKS_CHECKPOINTS);
+    if (session->shelves[LKS_CHECKPOINTS].slot_bytes == 0)
+        return !state->restores && !state->save_at;
+    for (const lks_job *other = first; other < job; other++)
+        if (states_clash(state, &other->state))
+            return false;
+    bool can_restore = state->from < n_slots && job->position > 0 &&
+                       job->position % LKS_CHECKPOINT_ROWS == 0 && job->n_lagging == 0;
+    bool can_save = state->to < n_slots && state->save_at > job->position &&
+                    state->save_at - job->position <= job->n_rows &&
+                    state->save_at % LKS_CHECKPOINT_ROWS == 0 && !job->defers_reading;
+    return state->seat < session->sizes.n_seats && (!state->restores || can_restore) &&
+           (!state->save_at || can_save) && !overwrites(state, state);
+}
+
 static bool job_fits(const lks_session *session, const lks_step_message *step, const lks_job *job,
                      cursor at) {
     uint64_t end = (uint64_t)job->position + job->n_rows;
     return job->n_rows > 0 && end <= session->sizes.context && job->n_outputs <= job->n_rows &&
-           drafts_fit(job) && drafting_fits(session, job) &&
+           drafts_fit(job) && drafting_fits(session, job) && state_fits(session, job - at.job, job) &&
            job->n_rows <= LKS_N_ITEMS(step->tokens, uint32_t) - at.row &&
            job->n_lagging <= LKS_N_ITEMS(step->lagging, uint32_t) - at.lagging &&
            lks_job_pages(job->position, job->n_rows, job->n_wanted) <=
@@ -113,7 +140,9 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
             return false;
         lks_span span = {.n_rows = job->n_rows,
                          .position = job->position,
-                         .pages = LKS_ITEMS(step->slots, uint32_t) + at.slot};
+                         .pages = LKS_ITEMS(step->slots, uint32_t) + at.slot,
+                         .state = {job->state.seat, job->state.restores, job->state.from, job->state.save_at,
+                                   job->state.to}};
         lks_buffer_append(&batch->spans, &span, sizeof span);
         lks_draft_job draft_job = {
             .asked = job,
@@ -121,6 +150,7 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
             .lagging = job->n_lagging ? LKS_ITEMS(step->lagging, uint32_t) + at.lagging : NULL,
             .uses = job->n_uses ? LKS_ITEMS(step->uses, lks_token_use) + at.use : NULL,
             .pages = span.pages,
+            .state = span.state,
             .first_row = at.row,
             .n_kept = !session->has_last && job->n_drafts ? job->n_kept : job->n_rows - job->n_drafts,
             .anchor = job->anchor,
@@ -134,7 +164,7 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
     return at.job > 0 && at.row == LKS_N_ITEMS(step->tokens, uint32_t) &&
            at.row <= session->capacity.max_rows && at.lagging == LKS_N_ITEMS(step->lagging, uint32_t) &&
            all_below(LKS_ITEMS(step->lagging, uint32_t), at.lagging, session->vocab) &&
-           all_below(LKS_ITEMS(step->slots, uint32_t), at.slot, lks_session_slots(session));
+           all_below(LKS_ITEMS(step->slots, uint32_t), at.slot, lks_session_slots(session, LKS_PAGES));
 }
 
 bool lks_batch_build(lks_batch *batch, const lks_session *session, lks_step_message *step,
@@ -144,7 +174,8 @@ bool lks_batch_build(lks_batch *batch, const lks_session *session, lks_step_mess
     for (size_t i = 0; i < LKS_COUNT(lists); i++)
         lks_buffer_truncate(lists[i], 0);
     if (!add_jobs(batch, session, step, sampled, n_sampled))
-        return lks_fail(err, LKS_EFORMAT, "damaged step: a row, token or page is out of range");
+        return lks_fail(err, LKS_EFORMAT,
+                        "damaged step: a row, token, page, seat or checkpoint is out of range");
     for (size_t i = 0; i < LKS_COUNT(lists); i++)
         if (lists[i]->failed)
             return lks_fail(err, LKS_ENOMEM, "no host memory for a step");

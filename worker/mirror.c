@@ -12,28 +12,34 @@ struct lks_mirror {
     lks_buffer moves; /* lks_page_move */
 };
 
+static bool add_move(lks_mirror *mirror, lks_page_copy page, lks_error *err) {
+    const lks_shelf *shelf =
+        page.slot_class < LKS_SLOT_CLASSES ? &mirror->session->shelves[page.slot_class] : NULL;
+    if (!shelf || page.arena_slot >= shelf->arena_slots || page.device_slot >= shelf->device_slots)
+        return lks_fail(err, LKS_EFORMAT, "damaged copy: arena slot %u or device slot %u does not exist",
+                        page.arena_slot, page.device_slot);
+    if (shelf->own_bytes == 0)
+        return true;
+    lks_page_move move = {
+        .slot = page.device_slot,
+        .is_checkpoint = page.slot_class == LKS_CHECKPOINTS,
+        .is_pinned = lks_pinner_note_use(mirror->pinner, page.slot_class, page.arena_slot),
+        .host = shelf->view.base + page.arena_slot * shelf->slot_bytes + shelf->offset,
+    };
+    return lks_buffer_append(&mirror->moves, &move, sizeof move) ||
+           lks_fail(err, LKS_ENOMEM, "no host memory to copy pages");
+}
+
 static bool copy_pages(lks_mirror *mirror, const lks_copy_message *copy, lks_error *err) {
     const lks_session *session = mirror->session;
-    uint32_t n_pages = LKS_N_ITEMS(copy->pages, lks_page_copy);
-    uint32_t n_pinned = lks_pinner_slots(mirror->pinner), highest = 0;
     lks_buffer_truncate(&mirror->moves, 0);
-    for (uint32_t i = 0; i < n_pages; i++) {
-        lks_page_copy page = LKS_ITEMS(copy->pages, lks_page_copy)[i];
-        if (page.arena_slot >= session->sizes.arena_slots || page.device_slot >= session->sizes.device_slots)
-            return lks_fail(err, LKS_EFORMAT, "damaged copy: arena slot %u or device slot %u does not exist",
-                            page.arena_slot, page.device_slot);
-        lks_page_move move = {
-            .slot = page.device_slot,
-            .is_pinned = page.arena_slot < n_pinned,
-            .host = session->arena.base + page.arena_slot * session->page_bytes + session->layers_offset,
-        };
-        if (!lks_buffer_append(&mirror->moves, &move, sizeof move))
-            return lks_fail(err, LKS_ENOMEM, "no host memory to copy %u pages", n_pages);
-        highest = page.arena_slot > highest ? page.arena_slot : highest;
-    }
-    lks_pinner_note_use(mirror->pinner, highest);
+    for (uint32_t i = 0; i < LKS_N_ITEMS(copy->pages, lks_page_copy); i++)
+        if (!add_move(mirror, LKS_ITEMS(copy->pages, lks_page_copy)[i], err))
+            return false;
+    uint32_t n_moves = LKS_N_ITEMS(mirror->moves, lks_page_move);
     lks_fault fault = {0};
-    return session->backend->copy_pages(session->device, LKS_ITEMS(mirror->moves, lks_page_move), n_pages,
+    return n_moves == 0 ||
+           session->backend->copy_pages(session->device, LKS_ITEMS(mirror->moves, lks_page_move), n_moves,
                                         copy->to_arena, &fault) ||
            lks_session_fail(&fault, err);
 }

@@ -1,5 +1,5 @@
-/* worker/mirror.h: moves pages between the arena and a device with its own memory. Copies have their own
- * thread and link, so no step waits for one. */
+/* worker/mirror.h: moves pages and checkpoints between the arena and a device with its own memory. Copies
+ * have their own thread and link, so no step waits for one. */
 #ifndef LKS_WORKER_MIRROR_H
 #define LKS_WORKER_MIRROR_H
 

@@ -13,16 +13,21 @@
 #define SLAB_SLOTS 64
 #define AHEAD_BYTES ((size_t)2 << 30)
 #define AHEAD_SLOTS 256
+#define AHEAD_CHECKPOINTS 16
 #define REST_MICROSECONDS 1000 /* between slabs, so that a waiting step gets the driver's lock */
+
+/* In slots of one class. */
+typedef struct {
+    uint32_t slab, ahead, total;
+    uint32_t pinned, wanted; /* under the background's lock */
+} progress;
 
 struct lks_pinner {
     const lks_session *session;
     lks_link *link;
     size_t system_page;
-    uint32_t slab_slots, ahead_slots;
-    atomic_uint pinned;
+    progress classes[LKS_SLOT_CLASSES];
     lks_background background;
-    uint32_t wanted; /* under the background's lock */
 };
 
 /* A slab ends where a slot and a page of the system both do, so that no copy spans two. */
@@ -33,13 +38,24 @@ static uint32_t slots_per_slab(size_t page_bytes, size_t system_page) {
     return (uint32_t)MAX(MIN(SLAB_BYTES / page_bytes, SLAB_SLOTS) / unit * unit, unit);
 }
 
-static bool await_demand(lks_pinner *pinner, uint32_t pinned) {
+/* Of the classes that want more, the one with the lesser share pinned. LKS_SLOT_CLASSES if there is none. */
+static lks_slot_class most_behind(const lks_pinner *pinner) {
+    const progress *pages = &pinner->classes[LKS_PAGES], *checkpoints = &pinner->classes[LKS_CHECKPOINTS];
+    bool wants_pages = pages->pinned < MIN(pages->wanted, pages->total);
+    if (checkpoints->pinned >= MIN(checkpoints->wanted, checkpoints->total))
+        return wants_pages ? LKS_PAGES : LKS_SLOT_CLASSES;
+    bool are_pages_behind =
+        (uint64_t)pages->pinned * checkpoints->total <= (uint64_t)checkpoints->pinned * pages->total;
+    return wants_pages && are_pages_behind ? LKS_PAGES : LKS_CHECKPOINTS;
+}
+
+static bool await_demand(lks_pinner *pinner, lks_slot_class *class) {
     lks_background *background = &pinner->background;
     pthread_mutex_lock(&background->lock);
-    while (pinner->wanted <= pinned && !atomic_load(&background->stop))
+    while ((*class = most_behind(pinner)) == LKS_SLOT_CLASSES && !atomic_load(&background->stop))
         pthread_cond_wait(&background->changed, &background->lock);
     pthread_mutex_unlock(&background->lock);
-    return !atomic_load(&background->stop);
+    return *class != LKS_SLOT_CLASSES && !atomic_load(&background->stop);
 }
 
 /* Allocating the memory is most of the cost, and the driver would do it under its lock. Reading a memfd's
@@ -53,30 +69,32 @@ static bool fault_in(const lks_pinner *pinner, const volatile char *start, size_
     return true;
 }
 
-static bool pin_slots(const lks_pinner *pinner, uint32_t first, uint32_t count) {
+static bool pin_slots(const lks_pinner *pinner, const lks_shelf *shelf, uint32_t first, uint32_t count) {
     const lks_session *session = pinner->session;
-    char *start = session->arena.base + first * session->page_bytes;
-    size_t bytes = howmany(count * session->page_bytes, pinner->system_page) * pinner->system_page;
+    char *start = shelf->view.base + first * shelf->slot_bytes;
+    size_t bytes = howmany(count * shelf->slot_bytes, pinner->system_page) * pinner->system_page;
     lks_fault fault = {0};
     if (!fault_in(pinner, start, bytes))
         return false;
     if (session->backend->pin(session->device, start, bytes, &fault))
         return true;
     lks_log(LKS_LOG_WARN, "cannot pin the KV arena past %zu MiB, so pages there are copied more slowly: %s",
-            first * session->page_bytes >> 20, fault.text);
+            first * shelf->slot_bytes >> 20, fault.text);
     return false;
 }
 
 static void *pin_slabs(void *context) {
     lks_pinner *pinner = context;
-    uint32_t n_slots = pinner->session->sizes.arena_slots;
-    for (uint32_t pinned = 0; pinned < n_slots && await_demand(pinner, pinned);) {
-        uint32_t count = MIN(pinner->slab_slots, n_slots - pinned);
-        if (!pin_slots(pinner, pinned, count))
+    for (lks_slot_class class; await_demand(pinner, &class);) {
+        progress *at = &pinner->classes[class];
+        uint32_t count = MIN(at->slab, at->total - at->pinned);
+        if (!pin_slots(pinner, &pinner->session->shelves[class], at->pinned, count))
             break;
-        pinned += count;
-        atomic_store(&pinner->pinned, pinned);
-        lks_link_send(pinner->link, LKS_MESSAGE_PINNED, &(lks_pinned_message){pinned}, NULL);
+        pthread_mutex_lock(&pinner->background.lock);
+        at->pinned += count;
+        pthread_mutex_unlock(&pinner->background.lock);
+        if (class == LKS_PAGES)
+            lks_link_send(pinner->link, LKS_MESSAGE_PINNED, &(lks_pinned_message){at->pinned}, NULL);
         usleep(REST_MICROSECONDS);
     }
     return NULL;
@@ -89,9 +107,18 @@ bool lks_pinner_open(lks_pinner **out, const lks_session *session, lks_link *lin
     pinner->session = session;
     pinner->link = link;
     pinner->system_page = (size_t)sysconf(_SC_PAGESIZE);
-    pinner->slab_slots = slots_per_slab(session->page_bytes, pinner->system_page);
-    pinner->ahead_slots = (uint32_t)MIN(AHEAD_BYTES / session->page_bytes, AHEAD_SLOTS);
-    pinner->wanted = session->sizes.pins_all ? UINT32_MAX : 1;
+    for (size_t i = 0; i < LKS_SLOT_CLASSES; i++) {
+        const lks_shelf *shelf = &session->shelves[i];
+        if (shelf->own_bytes == 0)
+            continue;
+        pinner->classes[i] = (progress){
+            .slab = slots_per_slab(shelf->slot_bytes, pinner->system_page),
+            .ahead = (uint32_t)MIN(AHEAD_BYTES / shelf->slot_bytes,
+                                   i == LKS_PAGES ? AHEAD_SLOTS : AHEAD_CHECKPOINTS),
+            .total = shelf->arena_slots,
+            .wanted = session->sizes.pins_all ? UINT32_MAX : 1,
+        };
+    }
     if (lks_background_start(&pinner->background, pin_slabs, pinner, "pin the KV arena", err))
         return true;
     free(pinner);
@@ -99,18 +126,17 @@ bool lks_pinner_open(lks_pinner **out, const lks_session *session, lks_link *lin
     return false;
 }
 
-uint32_t lks_pinner_slots(const lks_pinner *pinner) {
-    return atomic_load(&pinner->pinned);
-}
-
-void lks_pinner_note_use(lks_pinner *pinner, uint32_t slot) {
-    uint32_t wanted = (uint32_t)MIN((uint64_t)slot + 1 + pinner->ahead_slots, UINT32_MAX);
+bool lks_pinner_note_use(lks_pinner *pinner, lks_slot_class class, uint32_t slot) {
+    progress *at = &pinner->classes[class];
+    uint32_t wanted = (uint32_t)MIN((uint64_t)slot + 1 + at->ahead, UINT32_MAX);
     pthread_mutex_lock(&pinner->background.lock);
-    if (wanted > pinner->wanted) {
-        pinner->wanted = wanted;
+    bool is_pinned = slot < at->pinned;
+    if (wanted > at->wanted) {
+        at->wanted = wanted;
         pthread_cond_signal(&pinner->background.changed);
     }
     pthread_mutex_unlock(&pinner->background.lock);
+    return is_pinned;
 }
 
 bool lks_pinner_close(lks_pinner *pinner) {

@@ -1,4 +1,4 @@
-/* worker/pinner.h: pins the arena from slot 0 upwards, a slab at a time, and says so with PINNED.
+/* worker/pinner.h: pins each class of slot from 0 upwards, a slab at a time, and counts pages with PINNED.
  * Pinning commits memory and is slow, so it has a thread of its own and stays just ahead of what is used. */
 #ifndef LKS_WORKER_PINNER_H
 #define LKS_WORKER_PINNER_H
@@ -10,9 +10,8 @@ typedef struct lks_pinner lks_pinner;
 
 /* The session is loaded; it and the link outlive the pinner. */
 bool lks_pinner_open(lks_pinner **out, const lks_session *session, lks_link *link, lks_error *err);
-/* Each slot below this lies in one pinned range. Neither of these two waits for pinning. */
-uint32_t lks_pinner_slots(const lks_pinner *pinner);
-void lks_pinner_note_use(lks_pinner *pinner, uint32_t slot);
+/* Returns whether the slot lies in one pinned range. It does not wait for pinning. */
+bool lks_pinner_note_use(lks_pinner *pinner, lks_slot_class class, uint32_t slot);
 /* Accepts NULL. False if its thread is still in the driver, and so still uses the session and the link. */
 bool lks_pinner_close(lks_pinner *pinner);
 

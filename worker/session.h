@@ -6,6 +6,14 @@
 #include "proto/messages.h"
 #include "worker/draft/drafter.h"
 
+/* The slots of one class. */
+typedef struct {
+    lks_arena_view view;      /* each is mapped apart, so that pinning its end cannot pin what follows */
+    size_t slot_bytes;        /* in the arena, with every layer */
+    size_t offset, own_bytes; /* of this worker's part of one */
+    uint32_t arena_slots, device_slots;
+} lks_shelf;
+
 /* Starts zeroed. */
 typedef struct {
     const lks_backend *backend;
@@ -14,10 +22,10 @@ typedef struct {
     lks_model *model;
     lks_drafter *drafter; /* or NULL. Every worker opens it, and sizes.has_drafter says which holds it. */
     lks_model_capacity capacity;
-    lks_arena_view arena; /* its pages */
-    /* The rest of it. Mapped apart, so that pinning the last page cannot pin a part of a hand-off. */
-    lks_arena_view handoffs;
-    size_t page_bytes, layers_offset; /* a whole page, and where this worker's part begins in one */
+    uint32_t context; /* an upper bound until it is loaded */
+    lks_shelf shelves[LKS_SLOT_CLASSES];
+    lks_arena_view handoffs; /* the rest of the arena */
+    uint64_t handoffs_offset;
     /* A hand-off holds every row's residual, and then every row's features. */
     size_t handoff_row_bytes;
     uint32_t residual_width, feature_width;
@@ -42,7 +50,7 @@ const lks_source *lks_session_drafter_files(const lks_session *session);
 /* Whether it holds layers or the drafter. */
 bool lks_session_works(const lks_session *session);
 /* The slots that a step may name: the device's own, or else the arena's. */
-uint32_t lks_session_slots(const lks_session *session);
+uint32_t lks_session_slots(const lks_session *session, lks_slot_class class);
 /* The hand-off buffer for n_rows at this offset of the arena, or NULL if there can be none. */
 float *lks_session_handoff(const lks_session *session, uint64_t offset, uint32_t n_rows);
 /* Turns a back end's fault into an error, and returns false. */

@@ -85,6 +85,8 @@ void lks_dispatch_to_stage(lks_engine *engine, const lks_sched_step *step) {
     lks_step_message *message = &engine->sent[step->index].message;
     lks_buffer_truncate(&message->slots, 0);
     lks_buffer_append(&message->slots, step->slots, step->n_slots * sizeof *step->slots);
+    for (uint32_t j = 0; j < LKS_N_ITEMS(message->jobs, lks_job); j++)
+        lks_jobs_of(engine, step)[j].state = step->states[j];
     lks_supervisor_send(engine->supervisor, step->worker, LKS_CHANNEL_JOBS, LKS_MESSAGE_STEP, message);
     if (step == lks_sched_step_at(engine->sched, step->worker, 0))
         lks_dispatch_expect_step(engine, step->worker);

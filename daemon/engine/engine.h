@@ -50,7 +50,7 @@ typedef struct {
     uint64_t weight_bytes;            /* on the device */
     uint64_t bytes_per_token;         /* of weights that one decode step reads */
     uint64_t kv_bytes_per_token;      /* of cache that one position holds */
-    const char *drafter;              /* "ngram", "dflash", "model" or "off" */
+    const char *drafter;              /* "ngram", "dflash", "dspark", "mtp", "model" or "off" */
     const char *drafter_name;         /* of its files, or NULL */
     uint32_t most_drafts;             /* that it proposes at once */
     const lks_vocabulary *vocabulary; /* never NULL, even for a file without a tokenizer */

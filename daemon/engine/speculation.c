@@ -29,7 +29,11 @@ void lks_speculation_describe(lks_engine *engine) {
     const lks_drafter_facts *drafter = drafter_of(engine);
     lks_engine_model *model = &engine->model;
     if (default_source(engine) == LKS_FROM_WORKER) {
-        model->drafter = drafter->kind == LKS_DRAFTER_DFLASH ? "dflash" : "model";
+        static const char *const kinds[] = {[LKS_DRAFTER_DFLASH] = "dflash",
+                                            [LKS_DRAFTER_MODEL] = "model",
+                                            [LKS_DRAFTER_DSPARK] = "dspark",
+                                            [LKS_DRAFTER_MTP] = "mtp"};
+        model->drafter = kinds[drafter->kind];
         model->drafter_name = drafter->name;
         model->most_drafts = drafter->most_drafts < LKS_MAX_DRAFTS ? drafter->most_drafts : LKS_MAX_DRAFTS;
     } else {

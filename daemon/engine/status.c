@@ -89,7 +89,9 @@ static lks_disk_status describe_disk(const lks_engine *engine) {
 void lks_engine_get_status(const lks_engine *engine, lks_engine_status *status) {
     *status = (lks_engine_status){
         .n_workers = lks_supervisor_count(engine->supervisor),
-        .parallel = engine->options->parallel ? engine->options->parallel : LKS_DEFAULT_PARALLEL,
+        .parallel = engine->layout              ? engine->layout->parallel
+                    : engine->options->parallel ? engine->options->parallel
+                                                : LKS_DEFAULT_PARALLEL,
         .page_rows = LKS_PAGE_ROWS,
         .prompt_tokens = engine->prompt_tokens,
         .generated_tokens = engine->generated_tokens,

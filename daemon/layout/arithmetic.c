@@ -77,6 +77,8 @@ lks_digest lks_arithmetic_identity(const lks_demand *demand, const lks_layout *l
     snprintf(settings, sizeof settings, "quant %s, f16 pages of %d rows",
              demand->options->quant ? demand->options->quant : "none", LKS_PAGE_ROWS);
     lks_digest name = extend(content, settings);
+    if (demand->models[0]->rounds_kv)
+        name = extend(name, "rounded to FP8 and FP4");
     const lks_lane *lane = &layout->lanes[0];
     for (const uint32_t *stage = lane->stages; stage < lane->stages + lane->n_stages; stage++)
         for (uint32_t i = 0; i < layout->workers[*stage].n_layers; i++)

@@ -18,10 +18,13 @@ bool lks_arrange_check_flags(const lks_worker_list *workers, lks_error *err) {
 }
 
 static bool is_whole(const lks_model_message *model, bool has_drafter) {
-    return model->page_bytes && model->vocab && model->context && model->chunk &&
-           LKS_N_ITEMS(model->layers, lks_layer_size) == model->n_layers &&
-           has_drafter == (model->drafter.page_bytes > 0) &&
-           lks_size_of_range(model, 0, model->n_layers, has_drafter).page_bytes == model->page_bytes;
+    if (!(model->page_bytes || model->checkpoint_bytes) || !model->vocab || !model->context ||
+        !model->chunk || LKS_N_ITEMS(model->layers, lks_layer_size) != model->n_layers ||
+        has_drafter != (model->drafter.page_bytes || model->drafter.checkpoint_bytes))
+        return false;
+    lks_range_size all = lks_size_of_range(model, 0, model->n_layers, has_drafter);
+    return all.page_bytes == model->page_bytes &&
+           lks_padded_checkpoint(all.checkpoint_bytes) == model->checkpoint_bytes;
 }
 
 static bool check_models(const lks_demand *demand, lks_error *err) {
@@ -33,7 +36,8 @@ static bool check_models(const lks_demand *demand, lks_error *err) {
             return lks_fail(err, LKS_EFORMAT, "%s: %s describes an empty model", demand->options->model,
                             lks_name_worker(demand->workers, i).text);
         if (!lks_same_digest(model->stamp, first->stamp) || model->n_layers != first->n_layers ||
-            model->page_bytes != first->page_bytes || model->handoff_row_bytes != first->handoff_row_bytes)
+            model->page_bytes != first->page_bytes || model->checkpoint_bytes != first->checkpoint_bytes ||
+            model->handoff_row_bytes != first->handoff_row_bytes)
             return lks_fail(
                 err, LKS_EFORMAT, "%s%s changed while it was opened: %s and %s found different files",
                 demand->options->model, has_drafter ? " or its drafter" : "",

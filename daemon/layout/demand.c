@@ -6,11 +6,14 @@ lks_range_size lks_size_of_range(const lks_model_message *model, uint32_t first_
                                  bool has_drafter) {
     lks_range_size size = {0};
     if (has_drafter)
-        size = (lks_range_size){model->drafter.weight_bytes, model->drafter.page_bytes};
+        size = (lks_range_size){model->drafter.weight_bytes, model->drafter.page_bytes,
+                                model->drafter.seat_bytes, model->drafter.checkpoint_bytes};
     const lks_layer_size *layers = LKS_ITEMS(model->layers, lks_layer_size);
     for (uint32_t i = first_layer; i < first_layer + n_layers; i++) {
         size.weight_bytes += layers[i].weight_bytes;
         size.page_bytes += layers[i].page_bytes;
+        size.seat_bytes += layers[i].seat_bytes;
+        size.checkpoint_bytes += layers[i].checkpoint_bytes;
     }
     bool borrows = has_drafter && model->drafter.borrows_tables;
     bool has_embedding = borrows || (n_layers && first_layer == 0);

@@ -15,9 +15,7 @@ typedef struct {
     lks_host_memory host;
 } lks_demand;
 
-typedef struct {
-    uint64_t weight_bytes, page_bytes;
-} lks_range_size;
+typedef lks_layer_size lks_range_size;
 
 /* What a worker needs for these layers, with the embedding and the head where they belong to them or its
  * drafter borrows them. */

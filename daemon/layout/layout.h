@@ -18,6 +18,7 @@ typedef struct {
     bool has_drafter;               /* then it has the last layer, or none */
     lks_segments segments;          /* none: it idles */
     uint32_t device_slots;          /* 0: it computes in the arena */
+    uint32_t device_checkpoints;
 } lks_layout_worker;
 
 /* Workers that hold every layer once, in order: the way that a step goes. A worker that holds only some
@@ -46,7 +47,24 @@ typedef struct {
     uint32_t context;  /* every pool that a worker computes in holds a sequence this long */
     uint32_t parallel; /* sequences in one lane */
     bool has_drafter, drafter_reads_features;
+    /* Zero unless the model has rings. Then every pool has room for at least one checkpoint. */
+    uint32_t arena_checkpoints, retained_checkpoints;
+    uint32_t checkpoint_interval; /* in positions */
+    uint64_t checkpoint_bytes, checkpoints_offset;
 } lks_layout;
+
+static inline bool lks_has_rings(const lks_layout *layout) {
+    return layout->checkpoint_bytes > 0;
+}
+
+/* A worker has `parallel` seats for each of its lanes. These are its seats for the first n_lanes of the
+ * layout. */
+static inline uint32_t lks_seats_of(const lks_layout *layout, uint32_t worker, uint32_t n_lanes) {
+    uint32_t n_seats = 0;
+    for (uint32_t l = 0; lks_has_rings(layout) && l < n_lanes; l++)
+        n_seats += (layout->lanes[l].workers >> worker & 1) * layout->parallel;
+    return n_seats;
+}
 
 /* None without a drafter. */
 static inline lks_segments lks_drafter_segment(const lks_layout *layout) {

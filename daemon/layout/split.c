@@ -5,6 +5,8 @@
 
 #include "daemon/layout/drafter.h"
 
+#define PAGES_PER_CHECKPOINT 32 /* about what the budget gives a real model */
+
 /* The best way found for some stages to hold the layers before a cut. */
 typedef struct {
     double pages;         /* that the tightest of them has room for; negative if its weights do not fit */
@@ -43,6 +45,12 @@ bool lks_split_check_flags(const lks_worker_list *workers, lks_error *err) {
     return true;
 }
 
+/* What a worker in one lane needs whatever the size of its cache. */
+static double fixed_bytes(const lks_demand *demand, lks_range_size size) {
+    uint32_t parallel = demand->options->parallel ? demand->options->parallel : LKS_DEFAULT_PARALLEL;
+    return (double)size.weight_bytes + (double)size.seat_bytes * parallel;
+}
+
 /* For weights and pages: an equal share of what the workers with fixed layers leave. */
 static double room_of(const lks_demand *demand, const lks_layout *layout, uint32_t worker) {
     bool is_card = demand->devices[worker]->own_memory;
@@ -59,20 +67,20 @@ static double room_of(const lks_demand *demand, const lks_layout *layout, uint32
         if (is_auto(demand->workers, i))
             n_sharing++;
         else
-            room -=
-                (double)lks_size_of_range(demand->models[i], other->first_layer, other->n_layers, has_drafter)
-                    .weight_bytes;
+            room -= fixed_bytes(demand, lks_size_of_range(demand->models[i], other->first_layer,
+                                                          other->n_layers, has_drafter));
     }
     return room / n_sharing;
 }
 
 /* before[cut] is what the earlier stages achieve with the layers up to the cut. */
-static partial_split best_ending_at(const lks_model_message *model, double room, bool has_drafter,
+static partial_split best_ending_at(const lks_demand *demand, uint32_t worker, double room, bool has_drafter,
                                     const partial_split *before, uint32_t end) {
     partial_split best = {-INFINITY, 0};
     for (uint32_t first = 0; first < end; first++) {
-        lks_range_size size = lks_size_of_range(model, first, end - first, has_drafter);
-        double pages = (room - (double)size.weight_bytes) / (double)size.page_bytes;
+        lks_range_size size = lks_size_of_range(demand->models[worker], first, end - first, has_drafter);
+        double pages = (room - fixed_bytes(demand, size)) /
+                       ((double)size.page_bytes + (double)size.checkpoint_bytes / PAGES_PER_CHECKPOINT);
         if (before[first].pages < pages)
             pages = before[first].pages;
         if (pages > best.pages)
@@ -100,7 +108,7 @@ static bool divide(const lks_demand *demand, lks_worker_set split, lks_layout *l
         bool has_drafter = i + 1 == n_stages && lks_may_host_drafter(demand, stages[i]);
         for (uint32_t cut = 0; cut < n_cuts; cut++)
             table[(i + 1) * n_cuts + cut] =
-                best_ending_at(demand->models[stages[i]], room, has_drafter, &table[i * n_cuts], cut);
+                best_ending_at(demand, stages[i], room, has_drafter, &table[i * n_cuts], cut);
     }
     for (uint32_t i = n_stages, end = n_layers; i > 0; i--) {
         lks_layout_worker *worker = &layout->workers[stages[i - 1]];

@@ -94,7 +94,7 @@ bool lks_sched_begin_copy(lks_sched *sched, uint32_t worker, lks_sched_copy *cop
     copy->n_pages = lks_smaller(queue->count, LKS_COPY_PAGES);
     for (uint32_t i = 0; i < copy->n_pages; i++) {
         lks_transfer transfer = copier->sent[copier->n_sent].pages[i] = pop(queue);
-        copy->pages[i] = (lks_page_copy){transfer.arena_slot, transfer.device_slot};
+        copy->pages[i] = (lks_page_copy){transfer.arena_slot, transfer.device_slot, LKS_PAGES};
     }
     copier->sent[copier->n_sent].to_arena = copy->to_arena;
     copier->sent[copier->n_sent++].n_pages = copy->n_pages;

@@ -33,7 +33,7 @@ static bool store(lks_sched *sched, const lks_slot *entry, const uint32_t slots[
     }
     for (uint32_t w = 0; w < sched->layout->n_workers; w++)
         if (slots[w] != LKS_NO_SLOT && lks_kv_pool_at(sched->pools[w], slots[w])->valid)
-            lks_copies_add(sched, w, true, (lks_page_copy){target, slots[w]});
+            lks_copies_add(sched, w, true, (lks_page_copy){target, slots[w], LKS_PAGES});
     lks_copies_offer(sched, target);
     lks_kv_pool_drop(arena, target);
     return true;

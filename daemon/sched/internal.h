@@ -23,17 +23,19 @@ typedef struct {
     lks_pool_set computes_in;
     uint32_t n_target_stages; /* all but one that only drafts */
     uint64_t last_step;
-    uint32_t first_step; /* of its lks_lane_depth steps */
+    uint32_t first_step;    /* of its lks_lane_depth steps */
+    lks_seq **seat_holders; /* [parallel], or NULL for a model without rings */
 } lks_lane_state;
 
 typedef struct {
     lks_sched_step shown;
     uint32_t stage;
-    uint64_t arrival; /* at its present worker; 0 while the step is not under way */
-    uint32_t *tables; /* shown.n_slots for each stage */
-    bool starts_one;  /* it has a sequence's first job in the lane */
-    bool is_solo;     /* nothing else may run on its workers */
-    bool is_void;     /* another stage was lost */
+    uint64_t arrival;      /* at its present worker; 0 while the step is not under way */
+    uint32_t *tables;      /* shown.n_slots for each stage */
+    lks_job_state *states; /* `parallel` for each stage */
+    bool starts_one;       /* it has a sequence's first job in the lane */
+    bool is_solo;          /* nothing else may run on its workers */
+    bool is_void;          /* another stage was lost */
 } lks_step_state;
 
 typedef struct {
@@ -123,6 +125,12 @@ bool lks_pages_are_in_arena(const lks_seq *seq);
 /* Where its lane does not compute in the arena. It writes them through again when there is room. */
 void lks_pages_release_copies(lks_sched *sched, lks_seq *seq);
 void lks_pages_release(lks_sched *sched, lks_seq *seq);
+
+/* seats.c: these do nothing for a model without rings. Fewer than `parallel` sequences run in the lane. */
+/* If no seat is free, preempts a paused sequence and returns true. */
+bool lks_seats_vacate(lks_sched *sched, uint32_t lane);
+void lks_seats_take(lks_sched *sched, lks_seq *seq);
+void lks_seats_leave(lks_sched *sched, const lks_seq *seq);
 
 /* copies.c */
 bool lks_copies_open(lks_sched *sched);

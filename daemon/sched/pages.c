@@ -47,8 +47,8 @@ static bool locate(const lks_sched *sched, const lks_lane_state *lane, lks_diges
 
 static bool can_use(const lks_sched *sched, const lks_seq *seq, const lks_lane_state *lane, uint32_t page,
                     whereabouts *at) {
-    return page < seq->next_output / LKS_PAGE_ROWS && locate(sched, lane, seq->keys[page], at) &&
-           !(at->needs_load && lks_shuns_loads(seq));
+    return !lks_has_rings(sched->layout) && page < seq->next_output / LKS_PAGE_ROWS &&
+           locate(sched, lane, seq->keys[page], at) && !(at->needs_load && lks_shuns_loads(seq));
 }
 
 bool lks_pages_can_find(const lks_sched *sched, const lks_seq *seq, uint32_t lane, uint32_t page) {
@@ -123,7 +123,7 @@ typedef enum { LOST, COMING, THERE } progress;
 static progress fetch_to(lks_sched *sched, const lks_seq *seq, uint32_t page, uint32_t home) {
     const lks_lane_state *lane = &sched->lanes[seq->lane];
     lks_segments segments = lane->homes[home].segments;
-    lks_page_copy copy = {lks_table(seq, 0)[page], lks_table(seq, home)[page]};
+    lks_page_copy copy = {lks_table(seq, 0)[page], lks_table(seq, home)[page], LKS_PAGES};
     if (!segments ||
         lks_covers(lks_kv_pool_at(pool_of(sched, lane, home), copy.device_slot)->valid, segments))
         return THERE;
@@ -167,7 +167,8 @@ static bool write_through(lks_sched *sched, lks_seq *seq, uint32_t page) {
             lks_kv_pool_hold(arena, found);
     }
     for (uint32_t h = 1; h < lane->n_homes; h++)
-        lks_copies_add(sched, lane->homes[h].pool, true, (lks_page_copy){*slot, lks_table(seq, h)[page]});
+        lks_copies_add(sched, lane->homes[h].pool, true,
+                       (lks_page_copy){*slot, lks_table(seq, h)[page], LKS_PAGES});
     lks_copies_offer(sched, *slot);
     return true;
 }

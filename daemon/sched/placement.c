@@ -230,6 +230,7 @@ static void seat(lks_sched *sched, lks_seq *seq, const offer *taken) {
         seq->n_from_arena = taken->survey.n_loads;
         seq->n_from_disk = taken->survey.n_reads;
     }
+    lks_seats_take(sched, seq);
     lks_pages_claim(sched, seq, taken->survey.n_found);
     lks_pages_grow(sched, seq, taken->n_pages);
 }
@@ -264,6 +265,8 @@ static void admit(lks_sched *sched, size_t index, pass *state) {
         if (!find_offer(sched, seq, &state->older, loads_of(sched, state), &best) ||
             should_follow(sched, seq, best.survey.n_found))
             return;
+        if (lks_seats_vacate(sched, best.lane))
+            continue;
         if (!best.lacking) {
             seat(sched, seq, &best);
             state->are_loads_known = false;

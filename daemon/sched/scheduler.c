@@ -28,6 +28,9 @@ static bool set_up(lks_sched *sched, lks_error *err) {
     }
     for (uint32_t l = 0; l < layout->n_lanes; l++) {
         describe_lane(&sched->lanes[l], layout, &layout->lanes[l]);
+        if (lks_has_rings(layout) &&
+            !(sched->lanes[l].seat_holders = calloc(layout->parallel, sizeof(lks_seq *))))
+            return lks_fail(err, LKS_ENOMEM, "no host memory for %u seats", layout->parallel);
         if (sched->lanes[l].n_homes > sched->most_homes)
             sched->most_homes = sched->lanes[l].n_homes;
     }
@@ -62,6 +65,8 @@ void lks_sched_close(lks_sched *sched) {
         free_seq(sched->seqs[i]);
     for (size_t p = 0; p < LKS_POOLS; p++)
         lks_kv_pool_close(sched->pools[p]);
+    for (size_t l = 0; l < LKS_MAX_LANES; l++)
+        free(sched->lanes[l].seat_holders);
     lks_steps_close(sched);
     lks_copies_close(sched);
     free(sched->seqs);
@@ -156,6 +161,7 @@ void lks_unseat(lks_sched *sched, lks_seq *seq) {
         return;
     lks_steps_discard_jobs(sched, seq);
     lks_pages_release(sched, seq);
+    lks_seats_leave(sched, seq);
     lks_drafts_stop_deferring(sched, seq);
     seq->lane = LKS_NO_LANE;
     seq->is_unsettled = false;

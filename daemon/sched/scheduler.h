@@ -80,6 +80,7 @@ typedef struct {
     bool samples_here, is_at_last_stage; /* a stage after the one that samples only drafts */
     const uint32_t *slots;               /* each job's, lks_job_pages from position 0 on */
     uint32_t n_slots;
+    const lks_job_state *states; /* each job's */
 } lks_sched_step;
 
 uint32_t lks_sched_most_steps(const lks_sched *sched);

@@ -39,6 +39,7 @@ typedef struct {
     lks_digest *keys; /* of the n_known / LKS_PAGE_ROWS full pages */
 
     uint32_t lane;               /* without one it waits, and holds no page */
+    uint32_t seat;               /* among its lane's, for a model with rings */
     uint32_t stop;               /* the row at which it leaves this lane */
     uint32_t n_sent, n_computed; /* rows */
     uint32_t n_read;             /* of those sent, the rows that the drafter is sent too */

@@ -26,6 +26,8 @@ bool lks_steps_open(lks_sched *sched) {
             step->shown.handoff = shape->handoff_offset + i * shape->handoff_bytes;
             step->shown.lane = l;
             if (!(step->shown.jobs = calloc(sched->layout->parallel, sizeof *step->shown.jobs)) ||
+                !(step->states =
+                      calloc((size_t)sched->layout->parallel * shape->n_stages, sizeof *step->states)) ||
                 !(step->tables = calloc(most_slots(sched) * shape->n_stages, sizeof *step->tables)))
                 return false;
         }
@@ -37,6 +39,7 @@ void lks_steps_close(lks_sched *sched) {
     for (uint32_t i = 0; i < sched->n_steps; i++) {
         free(sched->steps[i].shown.jobs);
         free(sched->steps[i].tables);
+        free(sched->steps[i].states);
     }
     free(sched->steps);
 }
@@ -66,6 +69,10 @@ static uint32_t *table_at(const lks_sched *sched, const lks_step_state *step, ui
     return step->tables + stage * most_slots(sched);
 }
 
+static lks_job_state *states_at(const lks_sched *sched, const lks_step_state *step, uint32_t stage) {
+    return step->states + (size_t)stage * sched->layout->parallel;
+}
+
 static void enter_stage(lks_sched *sched, lks_step_state *step, uint32_t stage) {
     const lks_lane_state *lane = &sched->lanes[step->shown.lane];
     step->stage = stage;
@@ -74,6 +81,7 @@ static void enter_stage(lks_sched *sched, lks_step_state *step, uint32_t stage) 
     step->shown.samples_here = stage + 1 == lane->n_target_stages;
     step->shown.is_at_last_stage = stage + 1 == lane->shape->n_stages;
     step->shown.slots = table_at(sched, step, stage);
+    step->shown.states = states_at(sched, step, stage);
     uint32_t busy = 0;
     for (uint32_t i = lane->first_step; i < lane->first_step + lks_lane_depth(lane->shape); i++)
         busy |= sched->steps[i].arrival ? 1u << sched->steps[i].stage : 0;
@@ -183,6 +191,8 @@ static void add_job(lks_sched *sched, lks_step_state *step, lks_seq *seq, uint32
         lks_kv_pool *pool = pool_at(sched, step, stage);
         for (uint32_t page = 0; page < n_pages; page++)
             lks_kv_pool_pin(pool, named[page] = slots[page]);
+        states_at(sched, step, stage)[seq->last_job] = (lks_job_state){
+            .seat = lks_seats_of(sched->layout, lane->shape->stages[stage], seq->lane) + seq->seat};
     }
     shown->n_slots += n_pages;
 }

@@ -100,6 +100,9 @@ static void explain_layout(const lks_supervisor *group) {
             lks_log(LKS_LOG_INFO, "%s holds layers %u-%u", name, place->first_layer,
                     place->first_layer + place->n_layers - 1);
     }
+    if (!group->demand.options->parallel && group->layout.parallel < LKS_DEFAULT_PARALLEL)
+        lks_log(LKS_LOG_INFO, "memory is short, so --parallel is %u, not %d", group->layout.parallel,
+                LKS_DEFAULT_PARALLEL);
     if (group->demand.options->kv_device_size && !has_mirror)
         lks_log(LKS_LOG_WARN, "--kv-device-size has no effect on %s, whose cache is set by --kv-size",
                 group->workers[group->first_holder].view.device);

@@ -35,8 +35,9 @@ static bool take_device(lks_worker *self, lks_link *link, lks_error *err) {
 static bool is_same_model(const lks_model_message *a, const lks_model_message *b) {
     return a->parameters == b->parameters && a->weight_bytes == b->weight_bytes &&
            a->n_layers == b->n_layers && a->page_bytes == b->page_bytes &&
-           a->handoff_row_bytes == b->handoff_row_bytes && a->vocab == b->vocab && a->context == b->context &&
-           a->chunk == b->chunk && strcmp(a->name, b->name) == 0;
+           a->checkpoint_bytes == b->checkpoint_bytes && a->handoff_row_bytes == b->handoff_row_bytes &&
+           a->vocab == b->vocab && a->context == b->context && a->chunk == b->chunk &&
+           strcmp(a->name, b->name) == 0;
 }
 
 static bool is_same_drafter(const lks_drafter_facts *a, const lks_drafter_facts *b) {
@@ -88,6 +89,10 @@ void lks_worker_load(lks_worker *worker, lks_digest stamp) {
         .arena_bytes = group->layout.arena_bytes,
         .context = group->layout.context,
         .pins_all = group->demand.options->kv_size > 0,
+        .n_seats = lks_seats_of(&group->layout, worker->index, group->layout.n_lanes),
+        .arena_checkpoints = group->layout.arena_checkpoints,
+        .device_checkpoints = place->device_checkpoints,
+        .checkpoints_offset = group->layout.checkpoints_offset,
     };
     worker->is_hashing = should_hash(worker, stamp);
     if (worker->is_hashing)
@@ -258,6 +263,7 @@ static void send_open(lks_worker *self) {
         .context = options->ctx,
         .parallel = options->parallel ? options->parallel : LKS_DEFAULT_PARALLEL,
         .want_vocabulary = !group->has_started && self->index == group->first_holder,
+        .skips_kv_rounding = !options->kv_rounding,
     };
     for (uint32_t i = 0; i < group->flags.count; i++)
         request.n_sharing += i != self->index && (drafter || lks_holds_layers(&group->flags.items[i])) &&

@@ -36,8 +36,10 @@ typedef struct pinned_range {
 } pinned_range;
 
 static uint32_t device_index;
-static char *pages;
-static size_t bytes_per_page;
+static struct {
+    char *base;
+    size_t slot_bytes;
+} shelves[2]; /* by is_checkpoint */
 static pinned_range *pinned;
 static pthread_mutex_t pinned_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -100,8 +102,9 @@ static bool open_device(lks_device **out, uint32_t index, uint32_t threads, uint
 
 static void close_device(lks_device *device) {
     __real_lks_backend_get()->close(device);
-    free(pages);
-    pages = NULL;
+    free(shelves[false].base);
+    free(shelves[true].base);
+    memset(shelves, 0, sizeof shelves);
     while (pinned) {
         pinned_range *range = pinned;
         pinned = range->next;
@@ -118,16 +121,29 @@ static void describe(lks_device *device, lks_device_info *info) {
     read_control("free-bytes", &info->free_bytes);
 }
 
+static bool allocate(bool is_checkpoint, size_t slot_bytes, uint32_t n_slots, lks_fault *fault) {
+    char *base = shelves[is_checkpoint].base = malloc(slot_bytes * n_slots + 1);
+    shelves[is_checkpoint].slot_bytes = slot_bytes;
+    if (!base)
+        return lks_fault_set(fault, LKS_STATUS_NO_MEMORY, "no memory for %u slots", n_slots);
+    memset(base, 0xFF, slot_bytes * n_slots); /* NaN, so that reading an unwritten slot shows */
+    return true;
+}
+
 static bool attach_pages(lks_device *device, void *arena, size_t page_bytes, uint32_t n_slots,
                          lks_fault *fault) {
     (void)arena;
     wait_while("hold-load");
-    bytes_per_page = page_bytes;
-    pages = malloc(page_bytes * n_slots);
-    if (!pages)
-        return lks_fault_set(fault, LKS_STATUS_NO_MEMORY, "no memory for %u pages", n_slots);
-    memset(pages, 0xFF, page_bytes * n_slots); /* NaN, so that reading an unwritten slot shows */
-    return __real_lks_backend_get()->attach_pages(device, pages, page_bytes, n_slots, fault);
+    return allocate(false, page_bytes, n_slots, fault) &&
+           __real_lks_backend_get()->attach_pages(device, shelves[false].base, page_bytes, n_slots, fault);
+}
+
+static bool attach_state(lks_device *device, const lks_state_room *room, lks_fault *fault) {
+    if (!allocate(true, room->checkpoint_bytes, room->n_checkpoints, fault))
+        return false;
+    lks_state_room own = *room;
+    own.arena = shelves[true].base;
+    return __real_lks_backend_get()->attach_state(device, &own, fault);
 }
 
 typedef enum { UNPINNED, PARTLY_PINNED, IN_ONE_RANGE } pinning;
@@ -166,13 +182,14 @@ static bool copy_pages(lks_device *device, const lks_page_move *moves, uint32_t 
     bool spoils = to_host && read_control("spoil-stores", NULL);
     uint32_t n_pinned = 0;
     for (uint32_t i = 0; i < n_moves; i++) {
-        char *page = pages + moves[i].slot * bytes_per_page, *host = moves[i].host;
-        if (moves[i].is_pinned && pinning_of(host, bytes_per_page) != IN_ONE_RANGE)
+        size_t bytes = shelves[moves[i].is_checkpoint].slot_bytes;
+        char *page = shelves[moves[i].is_checkpoint].base + moves[i].slot * bytes, *host = moves[i].host;
+        if (moves[i].is_pinned && pinning_of(host, bytes) != IN_ONE_RANGE)
             return lks_fault_set(fault, LKS_STATUS_FAULT, "a page is not in one pinned range");
         n_pinned += moves[i].is_pinned;
-        memcpy(to_host ? host : page, to_host ? page : host, bytes_per_page);
+        memcpy(to_host ? host : page, to_host ? page : host, bytes);
         if (spoils)
-            memset(host, 0, bytes_per_page);
+            memset(host, 0, bytes);
     }
     FILE *log = open_log("copies");
     if (log) {
@@ -226,6 +243,7 @@ const lks_backend *__wrap_lks_backend_get(void) {
     backend.close = close_device;
     backend.describe = describe;
     backend.attach_pages = attach_pages;
+    backend.attach_state = attach_state;
     backend.copy_pages = copy_pages;
     backend.pin = pin;
     backend.read_floats = read_floats;

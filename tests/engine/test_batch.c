@@ -35,7 +35,8 @@ static const lks_session whole = {
     .has_last = true,
     .vocab = 10,
     .capacity = {.max_rows = 4},
-    .sizes = {.arena_slots = 4, .context = 128},
+    .shelves = {{.arena_slots = 4}},
+    .sizes = {.context = 128},
 };
 
 static bool build(lks_batch *batch, const lks_session *session, step_lists *lists) {
@@ -99,7 +100,7 @@ static void test_jobs_may_name_more_pages_than_there_are_slots(void **state) {
     lks_batch batch = {0};
     lks_session session = whole;
     step_lists lists = sound;
-    session.sizes.arena_slots = 2;
+    session.shelves[LKS_PAGES].arena_slots = 2;
     lists.slots[1] = lists.slots[0];
     EXPECT(build(&batch, &session, &lists), "refused");
     lks_batch_free(&batch);
@@ -132,7 +133,7 @@ static void test_a_handoff_lies_between_the_pages_and_the_end(void **state) {
     };
     float room[8];
     lks_session session = {
-        .arena.bytes = 1000, .handoffs = {(char *)room, sizeof room}, .handoff_row_bytes = 8};
+        .handoffs_offset = 1000, .handoffs = {(char *)room, sizeof room}, .handoff_row_bytes = 8};
     for (size_t i = 0; i < LKS_COUNT(cases); i++)
         EXPECT(lks_session_handoff(&session, cases[i].offset, cases[i].n_rows) ==
                    (cases[i].fits ? room + (cases[i].offset - 1000) / sizeof(float) : NULL),

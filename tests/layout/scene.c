@@ -31,7 +31,7 @@ void set_scene(scene *self, const char *line) {
     *self = (scene){.demand = {&self->options, &self->options.workers, .host = {80 * GIB, 80 * GIB}}};
     read_flags(self, line);
     for (size_t i = 0; i < SCENE_LAYERS; i++)
-        self->layers[i] = (lks_layer_size){448 * MIB, MIB};
+        self->layers[i] = (lks_layer_size){.weight_bytes = 448 * MIB, .page_bytes = MIB};
     for (uint32_t i = 0; i < self->options.workers.count; i++) {
         const lks_worker_option *flag = &self->options.workers.items[i];
         self->devices[i] = strcmp(flag->backend, "cpu") == 0 ? cpu : gpu;

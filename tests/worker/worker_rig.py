@@ -23,15 +23,17 @@ from support.daemon import Programs, assert_no_sanitizer_report
 from support.tiny_drafters import DraftSpec
 from support.tiny_models import Spec
 
-VERSION = 2
+VERSION = 3
 KINDS = "FAILURE OPEN DEVICE MODEL LOAD READY STEP RESULT COPY COPIED PINNED HASHED QUIT".split()  # noqa: SIM905
 DEVICE_FIELDS = "name architecture math kernel_version threads own_memory graphs plain free_bytes thresholds"
 MODEL_FIELDS = (
     "name family weight_type n_layers vocab context chunk parameters page_bytes weight_bytes bytes_per_token "
-    "layers first_bytes last_bytes tied_bytes scratch_bytes handoff_row_bytes stamp drafter vocabulary"
+    "layers first_bytes last_bytes tied_bytes scratch_bytes handoff_row_bytes stamp "
+    "checkpoint_bytes rounds_kv selects_from drafter vocabulary"
 )
 DRAFTER_FIELDS = (
-    "kind name most_drafts context reads_features is_sequential page_bytes weight_bytes borrows_tables"
+    "kind name most_drafts context reads_features is_sequential page_bytes weight_bytes borrows_tables "
+    "seat_bytes checkpoint_bytes"
 )
 PAIR0_GREETING = b"\0SP\0\0\x10\0\0"
 NONE = 2**32 - 1
@@ -93,13 +95,18 @@ class Job:
     n_wanted: int = 0
     n_kept: int = 0
     anchor: int = 0
+    seat: int = 0
+    restores: int | None = None  # a checkpoint's slot
+    saves: tuple[int, int] = (0, 0)  # a position, and a checkpoint's slot
 
     def fields(self) -> list[Any]:
         n_outputs = self.n_drafts + 1 if self.n_outputs is None else self.n_outputs
         rows = [self.position, len(self.tokens), self.feedback, n_outputs, self.next_token, len(self.uses)]
         reading = [self.drafter_reads, len(self.lagging), self.defers_reading]
         drafting = [*reading, self.n_wanted, self.n_kept, self.anchor]
-        return [*rows, self.sampling, False, 0, FULL_LOGITS, self.n_drafts, *drafting, self.n_wanted > 0]
+        outputs = [self.sampling, False, 0, FULL_LOGITS]
+        state = [self.seat, self.restores is not None, self.restores or 0, *self.saves]
+        return [*rows, *outputs, self.n_drafts, *drafting, self.n_wanted > 0, state]
 
 
 @dataclass
@@ -113,8 +120,16 @@ class Result:
 
 
 class Arena:
-    def __init__(self, n_slots: int, page_bytes: int, handoff_bytes: int = 1 << 17) -> None:
+    """`checkpoints` is their number and the bytes of each, as a worker's MODEL gives them."""
+
+    def __init__(
+        self, n_slots: int, page_bytes: int, handoff_bytes: int, checkpoints: tuple[int, int]
+    ) -> None:
         self.n_slots, self.page_bytes, self.handoff = n_slots, page_bytes, n_slots * page_bytes
+        self.n_checkpoints, self.checkpoint_bytes = checkpoints
+        self.checkpoints_offset = -(-self.handoff // 65536) * 65536
+        if self.n_checkpoints:
+            self.handoff = self.checkpoints_offset + self.n_checkpoints * self.checkpoint_bytes
         self.fd = os.memfd_create("arena", os.MFD_ALLOW_SEALING)
         os.ftruncate(self.fd, self.handoff + handoff_bytes)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
@@ -122,6 +137,10 @@ class Arena:
 
     def page(self, slot: int) -> bytes:
         return self.bytes[slot * self.page_bytes : (slot + 1) * self.page_bytes]
+
+    def checkpoint(self, slot: int) -> bytes:
+        start = self.checkpoints_offset + slot * self.checkpoint_bytes
+        return self.bytes[start : start + self.checkpoint_bytes]
 
     def resident_slots(self) -> float:
         return os.fstat(self.fd).st_blocks * 512 / self.page_bytes
@@ -196,9 +215,11 @@ class Worker:
         quant: str = "",
         chunk: int = 128,
         parallel: int = 4,
+        kv_rounding: bool = True,
     ) -> Worker:
         files = (str(model), quant, str(draft))
-        self.jobs.send("OPEN", index, threads, 3, n_sharing, "", *files, chunk, 0, parallel, False)
+        sizes = (chunk, 0, parallel)
+        self.jobs.send("OPEN", index, threads, 3, n_sharing, "", *files, *sizes, False, not kv_rounding)
         self.device = named(DEVICE_FIELDS, self.jobs.expect("DEVICE"))
         self.model = named(MODEL_FIELDS, self.jobs.expect("MODEL"))
         self.drafter = named(DRAFTER_FIELDS, self.model["drafter"])
@@ -211,12 +232,16 @@ class Worker:
         hash_folder: Path | str = "",
         has_drafter: bool = False,
         device_slots: int = 8,
+        n_seats: int = 4,
+        device_checkpoints: int = 4,
     ) -> Worker:
         layers = range(self.model["n_layers"]) if layers is None else layers
         slots = (self.arena.n_slots, device_slots if self.device["own_memory"] else 0)
         sizes = (len(self.arena.bytes), self.model["context"])
         held = (layers.start, len(layers), has_drafter)
-        self.jobs.send("LOAD", *held, *slots, *sizes, pins_all, str(hash_folder))
+        checkpoints = (self.arena.n_checkpoints, device_checkpoints if self.device["own_memory"] else 0)
+        state = (n_seats, *checkpoints, self.arena.checkpoints_offset)
+        self.jobs.send("LOAD", *held, *slots, *sizes, pins_all, str(hash_folder), *state)
         _, self.loaded, has_hash, digest = self.jobs.expect("READY")
         self.hash = digest if has_hash else None
         return self
@@ -244,9 +269,14 @@ class Worker:
         assert bool(result.tokens) == bool(result.logits)
         return result.logits
 
-    def start_copy(self, to_arena: bool, pages: dict[int, int]) -> None:
-        """pages maps arena slots to device slots."""
-        self.copies.send("COPY", to_arena, b"".join(map(words, pages.items())))
+    def start_copy(
+        self, to_arena: bool, pages: dict[int, int], checkpoints: dict[int, int] | None = None
+    ) -> None:
+        """Both map arena slots to device slots."""
+        moves = [
+            (*pair, kind) for kind, pairs in enumerate((pages, checkpoints or {})) for pair in pairs.items()
+        ]
+        self.copies.send("COPY", to_arena, b"".join(map(words, moves)))
 
     def next_on_copies(self) -> str:
         kind, fields = self.copies.receive()
@@ -262,8 +292,8 @@ class Worker:
         while self.next_on_copies() != "COPIED":
             pass
 
-    def copy(self, to_arena: bool, pages: dict[int, int]) -> None:
-        self.start_copy(to_arena, pages)
+    def copy(self, to_arena: bool, pages: dict[int, int], checkpoints: dict[int, int] | None = None) -> None:
+        self.start_copy(to_arena, pages, checkpoints)
         self.await_copy()
 
     def await_pinned(self, n_slots: int) -> None:
@@ -299,8 +329,26 @@ class Rig(contextlib.ExitStack):
         super().__init__()
         self.programs, self.controls = programs, controls
 
-    def arena(self, n_slots: int, page_bytes: int, handoff_bytes: int = 1 << 17) -> Arena:
-        return self.enter_context(contextlib.closing(Arena(n_slots, page_bytes, handoff_bytes)))
+    def arena(
+        self,
+        n_slots: int,
+        page_bytes: int,
+        handoff_bytes: int = 1 << 17,
+        checkpoints: tuple[int, int] = (0, 0),
+    ) -> Arena:
+        return self.enter_context(contextlib.closing(Arena(n_slots, page_bytes, handoff_bytes, checkpoints)))
+
+    def arena_for(
+        self, model: Path, n_slots: int, n_checkpoints: int = 4, handoff_bytes: int = 1 << 20, **opening: Any
+    ) -> Arena:
+        """With the sizes that a worker finds for the model. `opening` is for Worker.open."""
+        with contextlib.closing(
+            Worker(self.programs.worker("cpu"), self.arena(1, 1), self.controls)
+        ) as probe:
+            facts = probe.open(model, **opening).model
+        return self.arena(
+            n_slots, facts["page_bytes"], handoff_bytes, (n_checkpoints, facts["checkpoint_bytes"])
+        )
 
     def start(self, device: str, arena: Arena) -> Worker:
         """device is "mirror", or a value for --worker."""
