@@ -1,2 +1,4 @@
 add_executable(model_probe model_probe.c)
 target_link_libraries(model_probe PRIVATE lks_model lks_backend_cpu)
+add_executable(weights_dump weights_dump.c)
+target_link_libraries(weights_dump PRIVATE lks_model)

@@ -17,23 +17,6 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" 
 
 
 @pytest.fixture
-def refused(lockstep, tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("run")
-    (scratch / "ids").write_text("1 2 3")
-
-    def check(model, *words, flags=()):
-        files = ("--ids", scratch / "ids", "--out", scratch / "out.npy")
-        done = lockstep("logits", model, *files, "--worker", "cpu", *flags, status=1)
-        assert len(done.stderr.splitlines()) == 1, done.stderr
-        for word in words:
-            assert str(word) in done.stderr
-        assert not done.stdout
-        assert not (scratch / "out.npy").exists()
-
-    return check
-
-
-@pytest.fixture
 def folder(tmp_path):
     return tiny_models.write_folder(tmp_path / "model", SPEC)
 

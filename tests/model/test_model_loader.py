@@ -8,19 +8,10 @@ import pytest
 
 from oracle.cases import edit_config
 from support import gguf_writer, random_gguf, tiny_models
-from support.daemon import run_program
 from support.gguf_writer import Typed
 from support.tiny_models import Spec
 
 SMALL = Spec(layers=1, hidden=32, ffn=32, heads=2, kv_heads=1, vocab=262, tokenizer=True)
-
-
-@pytest.fixture
-def probe(programs):
-    def run(*args, status=0):
-        return json.loads(run_program(programs.test_tool("model_probe"), *args, status=status).stdout)
-
-    return run
 
 
 @pytest.fixture
