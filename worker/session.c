@@ -82,6 +82,10 @@ static lks_limits limits_of(const lks_session *session, bool with_drafter) {
         const lks_drafter_info *drafter = lks_drafter_describe(session->drafter);
         limits.draft = drafter->shape;
         limits.max_cols = MAX(limits.max_cols, drafter->max_cols);
+        lks_expert_limits own = limits.experts, other = drafter->experts;
+        limits.experts =
+            (lks_expert_limits){MAX(own.n_experts, other.n_experts), MAX(own.n_chosen, other.n_chosen),
+                                MAX(own.hidden, other.hidden), MAX(own.ffn, other.ffn)};
     }
     return limits;
 }

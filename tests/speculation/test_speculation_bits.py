@@ -1,20 +1,25 @@
 """No drafter, width or accepted length changes a token, a logprob or a logit."""
 
+from dataclasses import replace
+
 import pytest
 
 from engine.engine_rig import run_together, sequence
 from speculation.speculation_rig import (
     DRAFTERS,
     SAMPLINGS,
+    STRANGER,
     TARGET,
     bits,
     complete,
     counts,
+    pool_flags,
     repetitive,
     run,
     with_fields,
     wrong,
 )
+from support.tiny_models import write_gguf
 
 each_drafter = pytest.mark.parametrize("drafter", DRAFTERS)
 each_sampling = pytest.mark.parametrize("sampling", SAMPLINGS.values(), ids=SAMPLINGS)
@@ -125,6 +130,15 @@ def test_the_target_as_its_own_drafter_is_always_right(daemon_with, sampling, wi
 @pytest.mark.parametrize("drafter", ["ngram", "dflash", "stranger"])
 def test_other_drafters_are_right_and_wrong(daemon_with, drafter):
     result = run(daemon_with(drafter), repetitive(100, 200, **SAMPLINGS["seeded"]), draft_width=4)
+    assert result["accepted"] > 0 < result["rejected"]
+
+
+def test_a_drafter_with_experts_for_a_dense_target(serve, files, worker, plain, tmp_path):
+    drafter = write_gguf(tmp_path / "experts.gguf", replace(STRANGER, family="qwen3_moe"))
+    daemon = serve(files.target, f"--worker={worker}", f"--draft={drafter}", *pool_flags(worker))
+    request = repetitive(100, 60, **SAMPLINGS["seeded"])
+    result = run(daemon, request, draft_width=4)
+    assert bits([result]) == bits([run(plain, request)])
     assert result["accepted"] > 0 < result["rejected"]
 
 

@@ -12,6 +12,7 @@ typedef struct {
     lks_taps taps; /* none unless it reads features */
     lks_shape shape;
     uint32_t max_cols;
+    lks_expert_limits experts;           /* unless they are the target's */
     size_t seat_bytes, checkpoint_bytes; /* of its rings, which follow the target's last layer's */
     const lks_source *files;             /* NULL once it is loaded */
 } lks_drafter_info;

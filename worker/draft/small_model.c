@@ -31,6 +31,7 @@ static bool small_open(void **state, const lks_backend *backend, const lks_model
                   .weight_bytes = own->weight_bytes},
         .shape = {own->vocab, limits->n_heads, limits->n_kv_heads, limits->head_dim},
         .max_cols = limits->max_cols,
+        .experts = limits->experts,
         .files = lks_model_files(self->model),
     };
     return lks_check_same_vocabulary(target, info->files, own->vocab, err);
