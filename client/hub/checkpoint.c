@@ -100,7 +100,8 @@ bool lks_hub_checkpoint_has_text_files(const lks_hub_repository *repository, con
 bool lks_hub_checkpoint_generates_text(const char *folder) {
     json_t *config = load_json(folder, CONFIG);
     const char *architecture = json_string_value(json_array_get(json_object_get(config, "architectures"), 0));
-    bool generates = !architecture || strstr(architecture, "ForCausalLM") || strstr(architecture, "DFlash");
+    bool generates = !architecture || strstr(architecture, "ForCausalLM") || strstr(architecture, "DFlash") ||
+                     strstr(architecture, "DSpark");
     json_decref(config);
     return generates;
 }

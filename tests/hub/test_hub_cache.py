@@ -130,6 +130,14 @@ def test_ls_shows_complete_text_models_under_names_that_resolve(user):
     assert len({user.resolve(name, HF_HUB_OFFLINE="1") for name in expected}) == len(expected)
 
 
+def test_ls_shows_drafters(user):
+    drafters = {"a/dflash": "DFlashDraftModel", "a/dspark": "Qwen3DSparkModel"}
+    for name, architecture in drafters.items():
+        user.hub.publish(name, checkpoint(architecture))
+        user.pull(name)
+    assert list(user.listed()) == list(drafters)
+
+
 def test_rm_removes_one_model_and_follows_no_link(user):
     for name in (NAME, f"{NAME}2"):
         user.hub.publish(name, checkpoint())

@@ -4,7 +4,8 @@
     write_drafter(tmp_path / "drafter.gguf", Spec("qwen3"), DraftSpec(block_size=8), form="lucebox")
 
 "folder" is z-lab's safetensors, "gguf" is llama.cpp's file and "lucebox" is lucebox's. All hold the same
-weights. These are random, so hardly a draft is accepted.
+weights. These are random, so hardly a draft is accepted. With `predicts_next`, a folder is DeepSpec's, and a
+`markov_rank` makes it DSpark.
 """
 
 import json
@@ -23,6 +24,10 @@ _FEATURE_TENSORS = {
     "folder": ("fc.weight", "hidden_norm.weight"),
     "gguf": ("fc.weight", "enc.output_norm.weight"),
     "lucebox": ("dflash.fc.weight", "dflash.hidden_norm.weight"),
+}
+_DSPARK_MODULES = {
+    "folder": ("markov_head.markov_w1", "markov_head.markov_w2", "confidence_head.proj"),
+    "gguf": ("markov_w1", "markov_w2", "conf_proj"),
 }
 _TARGET_TABLES = ("model.embed_tokens.weight", "token_embd.weight")
 
@@ -47,6 +52,8 @@ class DraftSpec:
     types: tuple[str, ...] = ("F32",)  # dealt to the matrices in turn; a folder takes float types only
     sharpness: float = 1.0  # scales the attention scores, so that single keys matter more
     seed: int = 100
+    predicts_next: bool = False
+    markov_rank: int = 0
 
 
 def default_taps(target_layers: int, draft_layers: int) -> list[int]:
@@ -84,12 +91,29 @@ def _backbone(target: Spec, draft: DraftSpec) -> Spec:
     return replace(sized, tied=True, **{name: getattr(draft, name) for name in shared})
 
 
+def _dspark_tensors(target: Spec, draft: DraftSpec, form: str) -> dict[str, Tensor]:
+    table, projection, confidence = _DSPARK_MODULES[form]
+    rank, kind = draft.markov_rank, draft.types[0]
+    return {
+        f"{table}.weight": tiny_models.matrix(draft.seed, "w1", kind, (target.vocab, rank), 1),
+        f"{projection}.weight": tiny_models.matrix(draft.seed, "w2", kind, (target.vocab, rank), rank**-0.5),
+        f"{confidence}.weight": tiny_models.matrix(draft.seed, "c", "F32", (1, target.hidden + rank), 1),
+        f"{confidence}.bias": tiny_models.matrix(draft.seed, "b", "F32", (1,), 1),
+    }
+
+
 def tensors(target: Spec, draft: DraftSpec, form: str = "folder") -> dict[str, Tensor]:
     backbone = _backbone(target, draft)
     named = tiny_models.weights(backbone) if form == "folder" else tiny_models.gguf_tensors(backbone)
     own = {name.removeprefix("model."): t for name, t in named.items() if name not in _TARGET_TABLES}
     if draft.sharpness != 1:
         own |= {name: tiny_models.scaled(t, draft.sharpness) for name, t in own.items() if "q_norm" in name}
+    if draft.markov_rank:
+        own |= _dspark_tensors(target, draft, form)
+    if draft.predicts_next and form == "folder":
+        copied = tiny_models.weights(target)
+        own["embed_tokens.weight"] = copied["model.embed_tokens.weight"]
+        own["lm_head.weight"] = copied.get("lm_head.weight", own["embed_tokens.weight"])
     joined = len(taps(target, draft)) * target.hidden
     fc, norm = _FEATURE_TENSORS[form]
     return {
@@ -101,17 +125,30 @@ def tensors(target: Spec, draft: DraftSpec, form: str = "folder") -> dict[str, T
     }
 
 
+def _deepspec_keys(target: Spec, draft: DraftSpec) -> dict[str, Any]:
+    heads = {"markov_head_type": "vanilla", "confidence_head_with_markov": True} if draft.markov_rank else {}
+    return {
+        "architectures": ["Qwen3DSparkModel"],
+        "mask_token_id": mask_token(target, draft),
+        "target_layer_ids": taps(target, draft),
+        "num_anchors": 512,
+        "markov_rank": draft.markov_rank,
+        "enable_confidence_head": draft.markov_rank > 0,
+        **heads,
+    }
+
+
 def config(target: Spec, draft: DraftSpec) -> dict[str, Any]:
     own: dict[str, Any] = {"mask_token_id": mask_token(target, draft)}
     if not _relies_on_default_taps(target, draft):
         own["target_layer_ids"] = taps(target, draft)
+    z_lab = {"architectures": ["DFlashDraftModel"], "dflash_config": own}
     return {
         **tiny_models.config(_backbone(target, draft)),
-        "architectures": ["DFlashDraftModel"],
+        **(_deepspec_keys(target, draft) if draft.predicts_next else z_lab),
         "tie_word_embeddings": False,
         "block_size": draft.block_size,
         "num_target_layers": target.layers,
-        "dflash_config": own,
         "layer_types": [
             "sliding_attention" if i in draft.sliding_layers else "full_attention"
             for i in range(draft.layers)
@@ -135,6 +172,8 @@ def gguf_metadata(target: Spec, draft: DraftSpec, form: str = "gguf") -> dict[st
         keys |= {"block_size": draft.block_size, "target_layers": Typed("i", [i + 1 for i in ids])}
         metadata |= {k: v for k, v in tiny_models.gguf_metadata(target).items() if k.startswith("tokenizer.")}
         metadata["tokenizer.ggml.mask_token_id"] = mask_token(target, draft)
+        if draft.predicts_next and not draft.markov_rank:
+            keys["sample_from_anchor"] = True
         if target.tokenizer:
             del keys["vocab_size"]
     else:

@@ -54,15 +54,15 @@ def refused(start, path):
     return check
 
 
-def write_changed(path, form, settings=(), tensors=()):
+def write_changed(path, form, settings=(), tensors=(), draft=DRAFT):
     def changed(base, changes):
         return {key: value for key, value in {**base, **dict(changes)}.items() if value is not DROP}
 
-    weights = changed(tiny_drafters.tensors(TARGET, DRAFT, form), tensors)
+    weights = changed(tiny_drafters.tensors(TARGET, draft, form), tensors)
     if form != "folder":
-        metadata = changed(tiny_drafters.gguf_metadata(TARGET, DRAFT, form), settings)
+        metadata = changed(tiny_drafters.gguf_metadata(TARGET, draft, form), settings)
         return gguf_writer.write(path, metadata, weights)
-    edit_config(write_drafter(path, TARGET), dict(settings))
+    edit_config(write_drafter(path, TARGET, draft), dict(settings))
     tiny_models.write_safetensors(path / "model.safetensors", weights)
     return path
 
@@ -171,19 +171,18 @@ def test_a_drafter_that_does_not_suit(refused, path, form, made_for, spec, cause
         ("folder", {"dflash_config": {"mask_token_id": 5, "target_layer_ids": []}}, "must list 1 to"),
         ("folder", {"dflash_config": {"mask_token_id": 5, "target_layer_ids": [1, 2.5]}}, "layer 2.5"),
         ("folder", {"dflash_config": {"mask_token_id": 5, "target_layer_ids": [1]}}, "[96, 192]"),
-        ("folder", {"architectures": ["Qwen3DSparkModel"]}, '"Qwen3DSparkModel" is not supported'),
+        ("folder", {"architectures": ["Gemma4DSparkModel"]}, '"Gemma4DSparkModel" is not supported'),
         (
             "folder",
             {"architectures": ["LlamaForCausalLMEagle3"]},
             '"LlamaForCausalLMEagle3" is not supported',
         ),
         ("folder", {"architectures": ["MedusaModel"]}, '"MedusaModel" does not generate text'),
-        ("folder", {"sample_from_anchor": True}, "predict the next position"),
         ("folder", {"is_causal": True}, "causal mask"),
         ("gguf", {"dflash.attention.causal": True}, "causal mask"),
         ("gguf", {"dflash.target_layers": Typed("f", [2.5, 4])}, "layer 1.5"),
         ("gguf", {"tokenizer.ggml.mask_token_id": DROP}, "mask_token_id is missing"),
-        ("lucebox", {"general.architecture": "deepseek4-dflash-draft"}, '"deepseek4-dflash-draft" is not'),
+        ("lucebox", {"general.architecture": "gemma4-dflash-draft"}, '"gemma4-dflash-draft" is not'),
     ],
 )
 def test_bad_settings(refused, path, form, settings, cause):
@@ -198,13 +197,36 @@ def test_bad_settings(refused, path, form, settings, cause):
         ("gguf", {"enc.output_norm.weight": DROP}, "enc.output_norm.weight is missing"),
         ("lucebox", {"blk.1.attn_k_norm.weight": DROP}, "blk.1.attn_k_norm.weight is missing"),
         ("folder", {"lm_head.weight": zeros(100, 96)}, "lm_head.weight has no place"),
-        ("gguf", {"markov_w1.weight": zeros(331, 32)}, "a DSpark drafter"),
+        ("gguf", {"markov_w1.weight": zeros(331, 32)}, "markov_w2.weight is missing"),
         ("folder", {"norm.weight": Tensor("F32", (96,), b"\xff" * 384)}, "norm.weight"),
     ],
-    ids=["no-fc", "no-feature-norm", "no-key-norm", "own-head", "dspark", "nan"],
+    ids=["no-fc", "no-feature-norm", "no-key-norm", "own-head", "half-a-markov-head", "nan"],
 )
 def test_bad_tensors(refused, path, form, tensors, cause):
     write_changed(path, form, tensors=tensors)
+    refused(cause)
+
+
+@pytest.mark.parametrize(
+    ("form", "settings", "tensors", "cause"),
+    [
+        ("folder", {"markov_head_type": "rnn"}, {}, 'markov_head_type "rnn" is not supported'),
+        ("folder", {"markov_rank": DROP}, {}, "markov_rank is missing"),
+        ("folder", {"markov_rank": 0}, {}, "has no place"),
+        ("folder", {}, {"markov_head.markov_w1.weight": DROP}, "markov_w1.weight is missing"),
+        ("gguf", {"dflash.sample_from_anchor": False}, {}, "whose anchor gives no draft"),
+        (
+            "gguf",
+            {},
+            {"markov_w2.weight": zeros(331, 16)},
+            "[331, 16], but the model's settings need [331, 32]",
+        ),
+        ("gguf", {}, {"markov_w1.weight": zeros(331)}, "markov_w1.weight has shape [331]"),
+        ("gguf", {}, {"markov_w1.weight": zeros(300, 32)}, "need [331, 32]"),
+    ],
+)
+def test_a_bad_dspark(refused, path, form, settings, tensors, cause):
+    write_changed(path, form, settings, tensors, DraftSpec(predicts_next=True, markov_rank=32))
     refused(cause)
 
 

@@ -1,10 +1,12 @@
-/* DFlash: Qwen3 layers that attend to the target's features and draft a whole block in one pass. */
+/* DFlash: Qwen3 layers that attend to the target's features and draft a whole block in one pass. With a
+ * Markov head it is DSpark. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
 #include "worker/draft/dflash_config.h"
 #include "worker/draft/kind.h"
+#include "worker/draft/reader.h"
 #include "worker/format/identity.h"
 #include "worker/model/llama/llama.h"
 #include "worker/model/upload.h"
@@ -18,13 +20,27 @@ typedef struct {
     lks_llama stack; /* with the target's embedding and head */
     lks_matmul fc;
     const float *feature_norm;
-    uint32_t vocab, feature_width;
+    uint32_t vocab;
     lks_drafter_place place;
     float *logits;
-    float *deferred;       /* [LKS_PAGE_ROWS] rows of features, each at its place in a page */
-    const float *features; /* that the next pass takes; the step's first row between passes */
-    float *kept;           /* where the pass that defers puts them */
+    lks_feature_reader reader;
+    lks_markov_head markov;
 } dflash;
+
+/* Every layer takes its K and V from the same projection of the features, with no norm of its own. */
+static void read_pass(void *state, const lks_step *step) {
+    (void)step;
+    const dflash *self = state;
+    const lks_llama *stack = &self->stack;
+    self->backend->take_rows(stack->device, self->reader.rows, self->reader.width);
+    self->backend->matmul(stack->device, stack->residual, &self->fc);
+    lks_llama_store_context(stack, self->feature_norm, self->place.page_offset);
+}
+
+/* Of a block's first rows, those that give no draft. */
+static uint32_t silent_rows(const dflash *self) {
+    return self->config.predicts_next ? 0 : 1;
+}
 
 static bool request_weights(dflash *self, lks_error *err) {
     uint32_t hidden = self->stack.config.hidden;
@@ -32,9 +48,15 @@ static bool request_weights(dflash *self, lks_error *err) {
     snprintf(fc.name, sizeof fc.name, "%s", self->config.fc_name);
     snprintf(norm.name, sizeof norm.name, "%s", self->config.norm_name);
     self->fc.n_parts = 1;
-    lks_weights_matrix(&self->weights, fc, self->feature_width, false, &self->fc.parts[0]);
+    lks_weights_matrix(&self->weights, fc, self->reader.width, false, &self->fc.parts[0]);
     lks_weights_vector(&self->weights, &norm, 1, &self->feature_norm);
     lks_llama_request_tensors(&self->stack.config, &self->weights, &self->stack.tensors);
+    if (self->config.markov)
+        lks_markov_request(&self->markov, &self->weights, self->config.markov, self->vocab);
+    if (self->config.has_table_copies) {
+        lks_weights_ignore(&self->weights, "embed_tokens.weight");
+        lks_weights_ignore(&self->weights, "lm_head.weight");
+    }
     return lks_weights_finish(&self->weights, err);
 }
 
@@ -51,14 +73,17 @@ static bool dflash_open(void **state, const lks_backend *backend, const lks_mode
     self->backend = backend;
     self->target = target;
     self->vocab = lks_model_describe(target)->vocab;
-    self->feature_width = self->config.taps.count * layers->hidden;
+    self->reader = (lks_feature_reader){.pass = read_pass,
+                                        .drafter = self,
+                                        .width = self->config.taps.count * layers->hidden,
+                                        .context = layers->context};
     if (!lks_weights_start(&self->weights, self->source, quant, err) || !request_weights(self, err))
         return false;
     lks_model_info sizes = {0};
     lks_weights_measure(&self->weights, backend, &sizes, NULL);
     *info = (lks_drafter_info){
-        .facts = {.kind = LKS_DRAFTER_DFLASH,
-                  .most_drafts = MIN(self->config.block_size - 1, LKS_MAX_DRAFTS),
+        .facts = {.kind = self->config.markov ? LKS_DRAFTER_DSPARK : LKS_DRAFTER_DFLASH,
+                  .most_drafts = MIN(self->config.block_size - silent_rows(self), LKS_MAX_DRAFTS),
                   .context = layers->context,
                   .reads_features = true,
                   .page_bytes = layers->n_layers * lks_kv_layer_bytes(layers->n_kv_heads, layers->head_dim),
@@ -80,15 +105,11 @@ static size_t logit_count(const dflash *self, const lks_model_capacity *capacity
     return (size_t)capacity->max_outputs * self->vocab;
 }
 
-static size_t deferred_count(const dflash *self) {
-    return (size_t)LKS_PAGE_ROWS * self->feature_width;
-}
-
 static uint64_t dflash_activation_bytes(const void *state, const lks_model_capacity *capacity) {
     const dflash *self = state;
     return lks_llama_family.activation_bytes(&self->stack, capacity->max_rows) +
-           (residual_count(self, capacity) + logit_count(self, capacity) + deferred_count(self)) *
-               sizeof(float);
+           (residual_count(self, capacity) + logit_count(self, capacity)) * sizeof(float) +
+           lks_reader_bytes(&self->reader) + lks_markov_bytes(&self->markov, capacity);
 }
 
 static bool allocate_activations(dflash *self, lks_error *err) {
@@ -99,7 +120,8 @@ static bool allocate_activations(dflash *self, lks_error *err) {
     float *residual = backend->floats(device, residual_count(self, capacity), NULL, &fault);
     return (residual &&
             lks_llama_family.prepare(&self->stack, backend, device, capacity->max_rows, residual, &fault) &&
-            (self->deferred = backend->floats(device, deferred_count(self), NULL, &fault)) &&
+            lks_reader_prepare(&self->reader, backend, &self->place, &fault) &&
+            (!self->config.markov || lks_markov_prepare(&self->markov, backend, &self->place, &fault)) &&
             (self->logits = backend->floats(device, logit_count(self, capacity), NULL, &fault))) ||
            lks_upload_fault(self->source, "the drafter", &fault, err);
 }
@@ -115,7 +137,6 @@ static bool dflash_load(void *state, const lks_drafter_place *place, lks_digest 
     lks_model_load_options options = {.threads = place->threads};
     lks_model_tables tables = lks_model_lend_tables(self->target);
     self->place = *place;
-    self->features = place->features;
     self->stack.tensors.embedding = tables.embedding;
     self->stack.tensors.head = tables.head;
     if (!allocate_activations(self, err) ||
@@ -129,24 +150,7 @@ static bool dflash_load(void *state, const lks_drafter_place *place, lks_digest 
     return true;
 }
 
-/* Every layer takes its K and V from the same projection of the features, with no norm of its own. */
-static void read_pass(void *state, const lks_step *step) {
-    (void)step;
-    const dflash *self = state;
-    const lks_llama *stack = &self->stack;
-    self->backend->take_rows(stack->device, self->features, self->feature_width);
-    self->backend->matmul(stack->device, stack->residual, &self->fc);
-    lks_llama_store_context(stack, self->feature_norm, self->place.page_offset);
-}
-
-static void defer_pass(void *state, const lks_step *step) {
-    (void)step;
-    const dflash *self = state;
-    uint32_t width = self->feature_width;
-    self->backend->copy_rows(self->stack.device, self->kept, width, self->features, width, width);
-}
-
-static void block_pass(void *state, const lks_step *step) {
+static void score_pass(void *state, const lks_step *step) {
     const dflash *self = state;
     const lks_llama *stack = &self->stack;
     if (step->n_rows > 0) {
@@ -155,77 +159,20 @@ static void block_pass(void *state, const lks_step *step) {
                                                          .page_offset = self->place.page_offset});
     }
     lks_llama_family.project(stack, self->logits);
-    self->backend->sample(stack->device, self->logits);
 }
 
-static const float *step_row(const dflash *self, uint32_t row) {
-    return self->place.features + (size_t)row * self->feature_width;
-}
-
-static float *deferred_row(const dflash *self, uint32_t position) {
-    return self->deferred + (size_t)(position % LKS_PAGE_ROWS) * self->feature_width;
-}
-
-/* A recorded pass has its addresses in it, so only one that reads from the step's first row may be recorded.
- */
-static bool run_queued(dflash *self, lks_draft_queue *queue, const lks_draft_step *step, lks_pass pass,
-                       const float *features, lks_fault *fault) {
-    self->features = features;
-    queue->how = (lks_draft_pass){.pass = pass, .model = self, .path = step->path};
-    queue->how.path.no_graphs |= pass != read_pass || features != self->place.features;
-    queue->how.may_finish_late = lks_most_wanted(step) == 0; /* else it would be timed as proposing */
-    bool ok = lks_draft_queue_run(queue, fault);
-    self->features = self->place.features;
-    return ok;
-}
-
-static bool defer(dflash *self, lks_draft_queue *queue, const lks_draft_step *step, const lks_draft_job *job,
-                  lks_fault *fault) {
-    self->kept = deferred_row(self, job->asked->position);
-    lks_draft_queue_add(queue, job, job->asked->position, job->tokens[0]);
-    return run_queued(self, queue, step, defer_pass, step_row(self, job->first_row), fault);
-}
-
-static bool catch_up(dflash *self, lks_draft_queue *queue, const lks_draft_step *step,
-                     const lks_draft_job *job, lks_fault *fault) {
-    uint32_t first = job->asked->position - job->asked->n_lagging;
-    uint32_t end = MIN(job->asked->position, self->stack.config.context);
-    for (uint32_t position = first; position < end;) {
-        const float *features = deferred_row(self, position);
-        for (; position < end && queue->n_rows < queue->capacity.max_rows; position++)
-            lks_draft_queue_add(queue, job, position, job->lagging[position - first]);
-        if (!run_queued(self, queue, step, read_pass, features, fault))
-            return false;
-    }
-    return true;
-}
-
-/* One pass for each unbroken stretch of rows. Rejected rows are read too, since they are overwritten. */
-static bool read_own_rows(dflash *self, lks_draft_queue *queue, const lks_draft_step *step,
-                          lks_fault *fault) {
-    for (const lks_draft_job *job = step->jobs; job < step->jobs + step->n_jobs; job++) {
-        const lks_job *asked = job->asked;
-        uint32_t count = 0, n_rows = asked->drafter_reads && !asked->defers_reading ? asked->n_rows : 0;
-        for (; count < n_rows && asked->position + count < self->stack.config.context; count++)
-            lks_draft_queue_add(queue, job, asked->position + count, job->tokens[count]);
-        bool ends_stretch = count < asked->n_rows || job + 1 == step->jobs + step->n_jobs;
-        const float *features = step_row(self, job->first_row + count - queue->n_rows);
-        if (ends_stretch && !run_queued(self, queue, step, read_pass, features, fault))
-            return false;
-    }
-    return true;
+static void block_pass(void *state, const lks_step *step) {
+    const dflash *self = state;
+    score_pass(state, step);
+    self->backend->sample(self->stack.device, self->logits);
 }
 
 static bool dflash_read(void *state, lks_draft_queue *queue, const lks_draft_step *step, lks_fault *fault) {
-    for (const lks_draft_job *job = step->jobs; job < step->jobs + step->n_jobs; job++)
-        if (!(job->asked->defers_reading ? defer : catch_up)(state, queue, step, job, fault))
-            return false;
-    return read_own_rows(state, queue, step, fault);
+    return lks_reader_read(&((dflash *)state)->reader, queue, step, fault);
 }
 
-static bool dflash_propose(void *state, lks_draft_queue *queue, const lks_draft_step *step,
-                           lks_fault *fault) {
-    dflash *self = state;
+static bool pick_best(dflash *self, lks_draft_queue *queue, const lks_draft_step *step, lks_fault *fault) {
+    uint32_t n_silent = silent_rows(self);
     queue->how = (lks_draft_pass){.pass = block_pass,
                                   .model = self,
                                   .logits = self->logits,
@@ -233,19 +180,28 @@ static bool dflash_propose(void *state, lks_draft_queue *queue, const lks_draft_
                                   .usable_vocab = self->vocab,
                                   .path = step->path};
     for (const lks_draft_job *job = step->jobs; job < step->jobs + step->n_jobs; job++) {
-        uint32_t position = job->asked->position + job->n_kept, n_wanted = job->asked->n_wanted;
-        if (n_wanted == 0)
+        uint32_t n_rows = job->asked->n_wanted + n_silent;
+        if (job->asked->n_wanted == 0)
             continue;
-        if (!lks_draft_queue_make_room(queue, n_wanted + 1, fault))
+        if (!lks_draft_queue_make_room(queue, n_rows, fault))
             return false;
         lks_draft_queue_penalize(queue, job, 0);
-        lks_draft_queue_add(queue, job, position, job->anchor);
-        for (uint32_t draft = 0; draft < n_wanted; draft++) {
-            lks_draft_queue_add(queue, job, position + 1 + draft, self->config.mask_token);
-            lks_draft_queue_sample(queue, job, draft, (lks_sampler){.top_p = 1.0f});
+        for (uint32_t row = 0; row < n_rows; row++) {
+            lks_draft_queue_add(queue, job, lks_anchor_position(job) + row,
+                                row ? self->config.mask_token : job->anchor);
+            if (row >= n_silent)
+                lks_draft_queue_sample(queue, job, row - n_silent, (lks_sampler){.top_p = 1.0f});
         }
     }
     return lks_draft_queue_run(queue, fault);
+}
+
+static bool dflash_propose(void *state, lks_draft_queue *queue, const lks_draft_step *step,
+                           lks_fault *fault) {
+    dflash *self = state;
+    lks_markov_block block = {score_pass, self, self->logits, self->config.mask_token};
+    return self->config.markov ? lks_markov_propose(&self->markov, &block, queue, step, fault)
+                               : pick_best(self, queue, step, fault);
 }
 
 static void dflash_close(void *state) {

@@ -2,7 +2,6 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/param.h>
 
 #include "worker/draft/kind.h"
 #include "worker/format/identity.h"
@@ -65,8 +64,7 @@ bool lks_drafter_load(lks_drafter *drafter, const lks_drafter_place *place, lks_
     if (!place) {
         drafter->kind->close(drafter->state);
         drafter->state = NULL;
-    } else if (!lks_draft_queue_start(&drafter->queue, drafter->backend, place, drafter->info.shape.vocab,
-                                      err) ||
+    } else if (!lks_draft_queue_start(&drafter->queue, drafter->backend, place, drafter->info.shape, err) ||
                !drafter->kind->load(drafter->state, place, &weights, err)) {
         return false;
     }
@@ -91,13 +89,6 @@ void lks_drafter_join(const lks_drafter *drafter, const lks_step *pass) {
 
 bool lks_drafter_read(lks_drafter *drafter, const lks_draft_step *step, lks_fault *fault) {
     return drafter->kind->read(drafter->state, &drafter->queue, step, fault);
-}
-
-uint32_t lks_most_wanted(const lks_draft_step *step) {
-    uint32_t most = 0;
-    for (uint32_t i = 0; i < step->n_jobs; i++)
-        most = MAX(most, step->jobs[i].asked->n_wanted);
-    return most;
 }
 
 bool lks_drafter_propose(lks_drafter *drafter, const lks_draft_step *step, lks_result_message *result,

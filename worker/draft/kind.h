@@ -21,7 +21,4 @@ typedef struct {
 
 extern const lks_drafter_class lks_dflash_class, lks_small_model_class;
 
-/* The most drafts that any job wants. */
-uint32_t lks_most_wanted(const lks_draft_step *step);
-
 #endif

@@ -6,14 +6,22 @@
 
 #include "worker/draft/penalties.h"
 
+uint32_t lks_most_wanted(const lks_draft_step *step) {
+    uint32_t most = 0;
+    for (uint32_t i = 0; i < step->n_jobs; i++)
+        most = MAX(most, step->jobs[i].asked->n_wanted);
+    return most;
+}
+
 bool lks_draft_queue_start(lks_draft_queue *queue, const lks_backend *backend, const lks_drafter_place *place,
-                           uint32_t vocab, lks_error *err) {
+                           lks_shape shape, lks_error *err) {
     uint32_t rows = place->capacity.max_rows;
     *queue = (lks_draft_queue){
         .backend = backend,
         .device = place->device,
         .capacity = place->capacity,
-        .vocab = vocab,
+        .vocab = shape.vocab,
+        .has_own_shape = shape.n_heads > 0,
         .tokens = calloc(rows, sizeof *queue->tokens),
         .output_rows = calloc(rows, sizeof *queue->output_rows),
         .spans = calloc(rows, sizeof *queue->spans),
@@ -33,9 +41,14 @@ bool lks_draft_queue_make_room(lks_draft_queue *queue, uint32_t n_rows, lks_faul
 void lks_draft_queue_add(lks_draft_queue *queue, const lks_draft_job *job, uint32_t position,
                          uint32_t token) {
     if (queue->n_spans == 0 || queue->spans[queue->n_spans - 1].pages != job->pages)
-        queue->spans[queue->n_spans++] = (lks_span){.position = position, .pages = job->pages};
+        queue->spans[queue->n_spans++] =
+            (lks_span){.position = position, .pages = job->pages, .state = {.seat = job->state.seat}};
     queue->spans[queue->n_spans - 1].n_rows++;
     queue->tokens[queue->n_rows++] = token;
+}
+
+void lks_draft_queue_follow_checkpoints(lks_draft_queue *queue, const lks_draft_job *job) {
+    queue->spans[queue->n_spans - 1].state = job->state;
 }
 
 void lks_draft_queue_penalize(lks_draft_queue *queue, const lks_draft_job *job, uint32_t n_drafts) {
@@ -69,10 +82,38 @@ void lks_draft_queue_sample(lks_draft_queue *queue, const lks_draft_job *job, ui
     };
 }
 
+void lks_draft_queue_draw(lks_draft_queue *queue, const lks_draft_job *job, uint32_t draft) {
+    const lks_sampling *sampling = &job->asked->sampling;
+    lks_sampler sampler = {
+        .noise_key = lks_noise_key(sampling->seed, sampling->choice, lks_anchor_position(job) + draft + 1),
+        .temperature = sampling->temperature,
+        .top_p = sampling->top_p,
+        .min_p = sampling->min_p,
+        .top_k = sampling->top_k,
+    };
+    lks_draft_queue_penalize(queue, job, draft);
+    lks_draft_queue_sample(queue, job, draft, sampler);
+}
+
+void lks_draft_queue_draw_each(lks_draft_queue *queue, const lks_draft_step *step, uint32_t draft) {
+    for (const lks_draft_job *job = step->jobs; job < step->jobs + step->n_jobs; job++)
+        if (draft < job->asked->n_wanted) {
+            lks_draft_queue_add(queue, job, lks_anchor_position(job) + draft, lks_token_before(job, draft));
+            lks_draft_queue_draw(queue, job, draft);
+        }
+}
+
+void lks_draft_queue_score(lks_draft_queue *queue, uint32_t row) {
+    queue->output_rows[queue->n_outputs] = row;
+    queue->samplers[queue->n_outputs] = (lks_sampler){.top_p = 1.0f, .forced = LKS_NO_TOKEN};
+    queue->destinations[queue->n_outputs++] = (lks_draft_destination){0};
+}
+
 static bool deliver(const lks_draft_queue *queue, uint32_t first, uint32_t count, lks_fault *fault) {
     for (size_t i = 0; i < count; i++) {
         lks_draft_destination to = queue->destinations[first + i];
-        *to.token = queue->samples[i].token;
+        if (to.token)
+            *to.token = queue->samples[i].token;
         if (to.logits &&
             !queue->backend->read_floats(queue->device, to.logits, queue->how.logits + i * queue->vocab,
                                          queue->vocab, fault))
@@ -91,7 +132,7 @@ bool lks_draft_queue_run(lks_draft_queue *queue, lks_fault *fault) {
         .n_spans = queue->n_spans,
         .adjustments = LKS_ITEMS(queue->adjustments, lks_adjustment),
         .n_adjustments = LKS_N_ITEMS(queue->adjustments, lks_adjustment),
-        .is_draft = true,
+        .is_draft = queue->has_own_shape,
         .is_block = how->is_block,
         .may_finish_late = how->may_finish_late,
         .path = {.threads = how->path.threads, .no_graphs = how->path.no_graphs, .plain = how->path.plain},

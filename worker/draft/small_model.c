@@ -63,24 +63,13 @@ static bool add_row(const small_model *self, lks_draft_queue *queue, const lks_d
     return true;
 }
 
-/* It samples as the target does, so a drafter with the target's logits is right under any settings. */
 static bool add_guess(const small_model *self, lks_draft_queue *queue, const lks_draft_job *job,
                       uint32_t draft, lks_fault *fault) {
-    const lks_sampling *sampling = &job->asked->sampling;
-    uint32_t position = job->asked->position + job->n_kept + draft;
     if (draft >= job->asked->n_wanted)
         return true;
-    if (!add_row(self, queue, job, position, draft ? job->drafts[draft - 1] : job->anchor, fault))
+    if (!add_row(self, queue, job, lks_anchor_position(job) + draft, lks_token_before(job, draft), fault))
         return false;
-    lks_sampler sampler = {
-        .noise_key = lks_noise_key(sampling->seed, sampling->choice, position + 1),
-        .temperature = sampling->temperature,
-        .top_p = sampling->top_p,
-        .min_p = sampling->min_p,
-        .top_k = sampling->top_k,
-    };
-    lks_draft_queue_penalize(queue, job, draft);
-    lks_draft_queue_sample(queue, job, draft, sampler);
+    lks_draft_queue_draw(queue, job, draft);
     return true;
 }
 
