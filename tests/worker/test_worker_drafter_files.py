@@ -183,6 +183,7 @@ def test_a_drafter_that_does_not_suit(refused, path, form, made_for, spec, cause
         ("gguf", {"dflash.target_layers": Typed("f", [2.5, 4])}, "layer 1.5"),
         ("gguf", {"tokenizer.ggml.mask_token_id": DROP}, "mask_token_id is missing"),
         ("lucebox", {"general.architecture": "gemma4-dflash-draft"}, '"gemma4-dflash-draft" is not'),
+        ("lucebox", {"general.architecture": "deepseek4-dflash-draft"}, "is for a DeepSeek V4 target"),
     ],
 )
 def test_bad_settings(refused, path, form, settings, cause):

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "worker/draft/deepseek4/forms.h"
 #include "worker/draft/kind.h"
 #include "worker/format/identity.h"
 
@@ -19,7 +20,11 @@ static bool choose_kind(const char *path, const lks_drafter_class **kind, lks_er
     lks_source *source;
     if (!lks_source_open(&source, path, err))
         return false;
-    *kind = lks_source_drafter_architecture(source) ? &lks_dflash_class : &lks_small_model_class;
+    const lks_v4_draft_form *form = lks_v4_find_draft_form(source);
+    if (form)
+        *kind = form->is_mtp ? &lks_mtp_class : &lks_v4_dspark_class;
+    else
+        *kind = lks_source_drafter_architecture(source) ? &lks_dflash_class : &lks_small_model_class;
     lks_source_close(source);
     return true;
 }

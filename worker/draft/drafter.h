@@ -9,8 +9,8 @@ typedef struct lks_drafter lks_drafter;
 
 typedef struct {
     lks_drafter_facts facts;
-    lks_taps taps; /* none unless it reads features */
-    lks_shape shape;
+    lks_taps taps;   /* none unless it reads features */
+    lks_shape shape; /* without heads if it has the target's latent attention */
     uint32_t max_cols;
     lks_expert_limits experts;           /* unless they are the target's */
     size_t seat_bytes, checkpoint_bytes; /* of its rings, which follow the target's last layer's */

@@ -19,6 +19,6 @@ typedef struct {
     void (*close)(void *state); /* Accepts NULL. */
 } lks_drafter_class;
 
-extern const lks_drafter_class lks_dflash_class, lks_small_model_class;
+extern const lks_drafter_class lks_dflash_class, lks_small_model_class, lks_mtp_class, lks_v4_dspark_class;
 
 #endif
