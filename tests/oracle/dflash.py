@@ -1,4 +1,7 @@
-"""DFlash in fp32 PyTorch, as arXiv 2602.06036 describes it. It keeps no cache: every block starts afresh."""
+"""DFlash in fp32 PyTorch, as arXiv 2602.06036 describes it. It keeps no cache: every block starts afresh.
+
+DeepSpec's drafters, DSpark among them, have the same layers.
+"""
 
 import json
 from dataclasses import dataclass
@@ -17,6 +20,7 @@ class Fault:
     is_causal: bool = False
     block_shift: int = 0  # of the block's positions
     unread_rows: int = 0  # at the end of the context
+    forgets_drafts: bool = False  # the Markov head always gets the anchor
 
 
 def layer_outputs(target: Any, ids: list[int]) -> list[torch.Tensor]:
@@ -35,6 +39,7 @@ def layer_outputs(target: Any, ids: list[int]) -> list[torch.Tensor]:
 class Drafter:
     def __init__(self, folder: Path, target: Any, fault: Fault = Fault()) -> None:
         self.config = json.loads((folder / "config.json").read_text())
+        self.own_config = self.config.get("dflash_config", self.config)
         files = sorted(folder.glob("*.safetensors"))
         self.weights = {name: w.float() for file in files for name, w in load_file(file).items()}
         self.target, self.fault = target, fault
@@ -42,7 +47,7 @@ class Drafter:
     def taps(self) -> list[int]:
         n, m = self.config["num_target_layers"], self.config["num_hidden_layers"]
         default = [n // 2] if m == 1 else [round(1 + i * (n - 4) / (m - 1)) for i in range(m)]
-        *others, last = self.config["dflash_config"].get("target_layer_ids", default)
+        *others, last = self.own_config.get("target_layer_ids", default)
         return [*others, last + self.fault.tap_shift]
 
     def linear(self, name: str, x: torch.Tensor) -> torch.Tensor:
@@ -79,12 +84,12 @@ class Drafter:
         mixed = torch.einsum("hqk,khw->qhw", scores.softmax(-1), v[:, kv_head])
         return self.linear(f"{name}.o_proj", mixed.flatten(1))
 
-    def logits(self, ids: list[int], n_drafts: int) -> torch.Tensor:
-        """For the n_drafts positions after `ids`. The last is the anchor, which the target has not read."""
+    def block_logits(self, ids: list[int], n_masks: int) -> torch.Tensor:
+        """Of the anchor's row and the masks'. The anchor ends `ids`, and the target has not read it."""
         *read, anchor = ids
         outputs = layer_outputs(self.target, read[: len(read) - self.fault.unread_rows])
         context = self.norm("hidden_norm", self.linear("fc", torch.cat([outputs[i] for i in self.taps()], 1)))
-        masks = [self.config["dflash_config"]["mask_token_id"]] * n_drafts
+        masks = [self.own_config["mask_token_id"]] * n_masks
         x = self.target.get_input_embeddings()(torch.tensor([anchor, *masks]))
         for layer in (f"layers.{i}" for i in range(self.config["num_hidden_layers"])):
             block = self.norm(f"{layer}.input_layernorm", x)
@@ -92,4 +97,17 @@ class Drafter:
             block = self.norm(f"{layer}.post_attention_layernorm", x)
             gate, up = (self.linear(f"{layer}.mlp.{which}_proj", block) for which in ("gate", "up"))
             x = x + self.linear(f"{layer}.mlp.down_proj", gate * gate.sigmoid() * up)
-        return self.target.get_output_embeddings()(self.norm("norm", x[1:]))
+        return self.target.get_output_embeddings()(self.norm("norm", x))
+
+    def logits(self, ids: list[int], n_drafts: int) -> torch.Tensor:
+        """For the n_drafts positions after `ids`."""
+        return self.block_logits(ids, n_drafts)[1:]
+
+    def deepspec_logits(self, ids: list[int], drafts: list[int]) -> torch.Tensor:
+        """Those from which these drafts are drawn, where rows predict the next position."""
+        logits = self.block_logits(ids, len(drafts) - 1)
+        if not self.config["markov_rank"]:
+            return logits
+        before = [ids[-1]] * len(drafts) if self.fault.forgets_drafts else [ids[-1], *drafts[:-1]]
+        embedded = self.weights["markov_head.markov_w1.weight"][before]
+        return logits + self.linear("markov_head.markov_w2", embedded)

@@ -23,9 +23,9 @@ PROMPT_TOKENS = 50
 CYCLES = [Cycle(*pair) for pair in ((0, 15), (0, 15), (3, 7), (7, 1), (1, 15), (15, 4), (2, 15))]
 
 
-def anchors(cycles: Sequence[Cycle]) -> list[int]:
+def anchors(cycles: Sequence[Cycle], prompt: int = PROMPT_TOKENS) -> list[int]:
     """The position at which each cycle's block starts."""
-    return [PROMPT_TOKENS - 1 + kept for kept in accumulate(cycle.accepted + 1 for cycle in cycles)]
+    return [prompt - 1 + kept for kept in accumulate(cycle.accepted + 1 for cycle in cycles)]
 
 
 def guesses(ids: Sequence[int], anchor_at: int, count: int, accepted: int) -> list[int]:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from oracle import cases, dflash, draft_cases
+from oracle import cases, dflash, draft_cases, make_chain_references
 from support import real_model, tiny_drafters, tiny_models
 from support.gguf_writer import Tensor
 
@@ -154,6 +154,7 @@ def main() -> None:
         drafts = draft_references(Path(scratch))
     save(cases.TINY_REFERENCES, tiny)
     save(draft_cases.REFERENCES, drafts)
+    make_chain_references.main()
     save(cases.REAL_REFERENCES, real_references(folder))
 
 
