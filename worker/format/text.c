@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "proto/log.h"
+#include "worker/format/deepseek4_template.h"
 #include "worker/format/gguf_value.h"
 
 static void append(const lks_settings *settings, lks_buffer *out, const void *bytes, size_t size) {
@@ -189,10 +190,27 @@ static bool read_folder(const lks_source *source, uint32_t vocab, lks_vocabulary
            visit_if_present(folder, "chat_template.json", take_templates, vocab, out, err);
 }
 
+/* DeepSeek publishes V4's prompt form as a program, not as a template. The releases that came with DSpark
+ * read reasoning_effort otherwise than the first. */
+static bool supply_missing_template(const lks_source *source, lks_vocabulary *out, lks_error *err) {
+    lks_error problem;
+    lks_settings settings = lks_source_settings(source, &problem);
+    bool is_gguf = source->format == LKS_FORMAT_GGUF;
+    const char *family = lks_setting_text(&settings, is_gguf ? "general.architecture" : "model_type", "");
+    if (out->kind == LKS_VOCABULARY_NONE || out->chat_template.size > 0 ||
+        strcmp(family, is_gguf ? "deepseek4" : "deepseek_v4") != 0)
+        return true;
+    lks_buffer_printf(&out->chat_template, "{%%- set is_first_release = %s -%%}%s",
+                      lks_setting(&settings, "dspark_block_size") ? "false" : "true", lks_deepseek4_template);
+    return !out->chat_template.failed ||
+           lks_fail(err, LKS_ENOMEM, "%s: no memory for its chat template", source->path.text);
+}
+
 bool lks_source_read_vocabulary(const lks_source *source, uint32_t vocab, lks_vocabulary *out,
                                 lks_error *err) {
     *out = (lks_vocabulary){0};
-    if ((source->format == LKS_FORMAT_GGUF ? read_gguf : read_folder)(source, vocab, out, err))
+    if ((source->format == LKS_FORMAT_GGUF ? read_gguf : read_folder)(source, vocab, out, err) &&
+        supply_missing_template(source, out, err))
         return true;
     lks_vocabulary_free(out);
     return false;

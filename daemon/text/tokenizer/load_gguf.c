@@ -10,27 +10,31 @@
 #define CASED_WORDS "[^\\r\\n\\p{L}\\p{N}]?" UPPER "*" LOWER "+|[^\\r\\n\\p{L}\\p{N}]?" UPPER "+" LOWER "*"
 #define SIGNS " ?[^\\s\\p{L}\\p{N}]+"
 #define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define IDEOGRAPHS_AND_KANA "[\\x{4e00}-\\x{9fa5}\\x{3040}-\\x{30ff}]+"
+#define MARKED_WORDS "[!-/:-@\\[-`{-~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
 
 /* A GGUF only names its pre-tokenizer. These are the pipelines of those models' own tokenizer.json. */
 typedef struct {
     const char *names[4];
-    const char *split; /* NULL for GPT-2's */
+    const char *splits[3]; /* each cuts the pieces of the one before; none for GPT-2's */
     bool nfc, digits_first, ignore_merges, add_bos;
 } pipeline;
 
 static const pipeline pipelines[] = {
     /* The converter says smaug-bpe for a Llama 3 whose tokenizer.json forgets BOS, as 3.1's first did. */
     {.names = {"llama-bpe", "llama3", "llama-v3", "smaug-bpe"},
-     .split = WORDS "|\\p{N}{1,3}|" SIGNS "[\\r\\n]*|" SPACES,
+     .splits = {WORDS "|\\p{N}{1,3}|" SIGNS "[\\r\\n]*|" SPACES},
      .ignore_merges = true,
      .add_bos = true},
     {.names = {"qwen2", "deepseek-r1-qwen"},
-     .split = WORDS "|\\p{N}|" SIGNS "[\\r\\n]*|" SPACES,
+     .splits = {WORDS "|\\p{N}|" SIGNS "[\\r\\n]*|" SPACES},
      .nfc = true},
     {.names = {"tekken"},
-     .split = CASED_WORDS "|\\p{N}|" SIGNS "[\\r\\n/]*|" SPACES,
+     .splits = {CASED_WORDS "|\\p{N}|" SIGNS "[\\r\\n/]*|" SPACES},
      .ignore_merges = true,
      .add_bos = true},
+    {.names = {"joyai-llm", "deepseek-v3"},
+     .splits = {"\\p{N}{1,3}", IDEOGRAPHS_AND_KANA, MARKED_WORDS "| ?[\\p{P}\\p{S}]+[\\r\\n]*|" SPACES}},
     {.names = {"smollm"}, .digits_first = true},
     {.names = {"gpt-2"}},
 };
@@ -137,6 +141,13 @@ static bool load_roles(lks_tokenizer *tokenizer, const lks_vocabulary *vocabular
     return true;
 }
 
+static bool add_splits(lks_steps *steps, const pipeline *known, lks_error *err) {
+    for (size_t i = 0; i < LKS_COUNT(known->splits) && known->splits[i]; i++)
+        if (!lks_steps_split(steps, lks_slice_of(known->splits[i]), true, LKS_SPLIT_ISOLATED, false, err))
+            return false;
+    return true;
+}
+
 static bool load_byte_level(lks_tokenizer *tokenizer, const lks_vocabulary *vocabulary, lks_error *err) {
     lks_slice name = lks_slice_of_buffer(&vocabulary->pre);
     const pipeline *known = find_pipeline(name);
@@ -160,10 +171,8 @@ static bool load_byte_level(lks_tokenizer *tokenizer, const lks_vocabulary *voca
     tokenizer->decoding.byte_level = true;
     lks_steps *steps = &tokenizer->pre_tokenizer;
     return (!known->nfc || lks_steps_normal_form(&tokenizer->normalizer, false, true, err)) &&
-           (!known->digits_first || lks_steps_digits(steps, true, err)) &&
-           (!known->split ||
-            lks_steps_split(steps, lks_slice_of(known->split), true, LKS_SPLIT_ISOLATED, false, err)) &&
-           lks_steps_byte_level(steps, false, !known->split, err) &&
+           (!known->digits_first || lks_steps_digits(steps, true, err)) && add_splits(steps, known, err) &&
+           lks_steps_byte_level(steps, false, !known->splits[0], err) &&
            load_roles(tokenizer, vocabulary, false, known->add_bos, err);
 }
 

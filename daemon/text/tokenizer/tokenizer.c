@@ -28,6 +28,14 @@ static bool spelled_as_tag(lks_slice spelling) {
     return false;
 }
 
+/* DeepSeek has tokens that are only part of a tag, such as ｜DSML｜ and </dsml: */
+static bool spelled_as_part_of_tag(lks_slice spelling) {
+    lks_slice bar = lks_slice_of("｜");
+    return (spelling.size > 2 * bar.size && lks_slice_ends(spelling, bar)) ||
+           (spelling.size > 2 && spelling.data[0] == '<' && spelling.data[spelling.size - 1] == ':' &&
+            isalpha((unsigned char)spelling.data[spelling.size - 2]));
+}
+
 void lks_tokenizer_make_special(lks_tokenizer *tokenizer, int32_t id) {
     if (lks_table_traits(&tokenizer->table, id))
         tokenizer->table.entries[id].traits |= LKS_TRAIT_ADDED | LKS_TRAIT_CONTROL | LKS_TRAIT_SPECIAL;
@@ -48,7 +56,7 @@ static void mark_control_tokens(lks_tokenizer *tokenizer) {
         /* Some trainers list the fallback bytes among the special tokens, but they are text. */
         if (tokenizer->bpe.byte_fallback && lks_bpe_fallback_byte(spelling) >= 0)
             *traits &= ~(uint32_t)(LKS_TRAIT_CONTROL | LKS_TRAIT_SPECIAL);
-        else if (*traits & LKS_TRAIT_SPECIAL || spelled_as_tag(spelling))
+        else if (*traits & LKS_TRAIT_SPECIAL || spelled_as_tag(spelling) || spelled_as_part_of_tag(spelling))
             *traits |= LKS_TRAIT_CONTROL;
     }
 }
