@@ -1,4 +1,5 @@
-/* Tests whichever back end it is linked with. An argument picks tests by a pattern such as "*top_p*". */
+/* Tests whichever back end it is linked with. An argument picks tests by a pattern such as "*top_p*". A
+ * second, `large` or `small`, overrides the sizes, which are large on a GPU. */
 #include <stdio.h>
 
 #include "tests/kernels/rig.h"
@@ -20,6 +21,7 @@ int main(int argc, char **argv) {
     printf("%s (%s), %s arithmetic\n", info.name, info.architecture, info.math);
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
+    rig_is_large = argc > 2 ? strcmp(argv[2], "large") == 0 : strcmp(backend->name, "cpu") != 0;
     int failures = run_row_tests();
     failures += run_matmul_tests();
     failures += run_attention_tests();
@@ -27,5 +29,12 @@ int main(int argc, char **argv) {
     failures += run_draft_attention_tests();
     failures += run_copy_tests();
     failures += run_sample_tests();
+    failures += run_column_tests();
+    failures += run_stream_tests();
+    failures += run_routing_tests();
+    failures += run_expert_tests();
+    failures += run_rounding_tests();
+    failures += run_ring_tests();
+    failures += run_latent_tests();
     return failures ? EXIT_FAILURE : EXIT_SUCCESS;
 }

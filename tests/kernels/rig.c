@@ -1,5 +1,7 @@
 #include "tests/kernels/rig.h"
 
+#include <stdio.h>
+
 struct rig_block {
     struct rig_block *next;
     max_align_t bytes[];
@@ -8,6 +10,8 @@ struct rig_block {
 const rig_path rig_paths[3] = {{"plain", .plain = true},
                                {"1 thread", .threads = 1},
                                {"2 threads, graphs", .threads = 2, .graphs = true}};
+
+bool rig_is_large;
 
 static void check(const test_rig *rig, bool ok) {
     require(ok, "%s", rig->fault.text);
@@ -26,7 +30,10 @@ void rig_open(test_rig *rig, lks_limits limits) {
                           .n_heads = or_else(limits.n_heads, 1),
                           .n_kv_heads = or_else(limits.n_kv_heads, 1),
                           .head_dim = or_else(limits.head_dim, 2),
-                          .draft = limits.draft};
+                          .draft = limits.draft,
+                          .stream_dim = limits.stream_dim,
+                          .experts = limits.experts,
+                          .latent = limits.latent};
     check(rig, rig->backend->open(&rig->device, 0, RIG_THREADS, 1, &rig->fault));
     check(rig, rig->backend->reserve(rig->device, &limits, &rig->fault));
     rig->backend->describe(rig->device, &rig->info);
@@ -74,9 +81,30 @@ float *rig_upload(test_rig *rig, const float *host, size_t count) {
     return device;
 }
 
+void rig_write(test_rig *rig, float *device, const float *host, size_t count) {
+    float *poison = host ? NULL : malloc(count * sizeof *poison);
+    require(host || poison, "no memory for %zu floats", count);
+    if (poison)
+        host = memset(poison, RIG_POISON, count * sizeof *poison);
+    bool ok = rig->backend->write_floats(rig->device, device, host, count, &rig->fault);
+    free(poison);
+    check(rig, ok);
+}
+
+void rig_read(test_rig *rig, float *host, const float *device, size_t count) {
+    check(rig, rig->backend->read_floats(rig->device, host, device, count, &rig->fault));
+}
+
+void rig_read_guarded(test_rig *rig, float *host, const float *device, size_t count) {
+    float guard[RIG_GUARD];
+    rig_read(rig, host, device, count);
+    rig_read(rig, guard, device + count, RIG_GUARD);
+    expect_poison(guard, sizeof guard, "past the end of an output");
+}
+
 float *rig_download(test_rig *rig, const float *device, size_t count) {
     float *host = rig_take(rig, count, sizeof *host);
-    check(rig, rig->backend->read_floats(rig->device, host, device, count, &rig->fault));
+    rig_read(rig, host, device, count);
     return host;
 }
 
@@ -99,7 +127,36 @@ lks_matrix *rig_identity(test_rig *rig, uint32_t size) {
     return rig_matrix(rig, LKS_TYPE_F16, size, size, weights);
 }
 
-static void copy_page(test_rig *rig, uint32_t slot, bool to_host) {
+lks_matmul rig_viewer(test_rig *rig, uint32_t cols) {
+    uint32_t n_groups = LKS_MAX_MATMUL_PARTS;
+    while (n_groups > 1 && cols % (128 * n_groups) != 0)
+        n_groups--;
+    lks_matmul viewer = {.n_parts = n_groups, .is_grouped = n_groups > 1};
+    for (uint32_t i = 0; i < n_groups; i++)
+        viewer.parts[i] = i ? viewer.parts[0] : rig_identity(rig, cols / n_groups);
+    return viewer;
+}
+
+void rig_copy_checkpoint(test_rig *rig, uint32_t slot, bool to_host) {
+    lks_page_move move = {.slot = slot, .is_checkpoint = true, .host = rig_checkpoint(rig, slot)};
+    if (rig->info.own_memory)
+        check(rig, rig->backend->copy_pages(rig->device, &move, 1, to_host, &rig->fault));
+}
+
+void rig_attach_poisoned_state(test_rig *rig, lks_state_room room) {
+    room.arena = memset(rig_take(rig, room.n_checkpoints, room.checkpoint_bytes), RIG_POISON,
+                        room.n_checkpoints * room.checkpoint_bytes);
+    rig->state = room;
+    check(rig, rig->backend->attach_state(rig->device, &room, &rig->fault));
+    for (uint32_t slot = 0; slot < room.n_checkpoints; slot++)
+        rig_copy_checkpoint(rig, slot, false);
+}
+
+uint8_t *rig_checkpoint(const test_rig *rig, uint32_t slot) {
+    return (uint8_t *)rig->state.arena + slot * rig->state.checkpoint_bytes;
+}
+
+void rig_copy_page(test_rig *rig, uint32_t slot, bool to_host) {
     lks_page_move move = {.slot = slot, .host = rig->arena + slot * rig->page_bytes};
     if (rig->info.own_memory)
         check(rig, rig->backend->copy_pages(rig->device, &move, 1, to_host, &rig->fault));
@@ -110,11 +167,11 @@ void rig_attach_poisoned_pages(test_rig *rig, size_t page_bytes, uint32_t n_slot
     rig->page_bytes = page_bytes;
     check(rig, rig->backend->attach_pages(rig->device, rig->arena, page_bytes, n_slots, &rig->fault));
     for (uint32_t slot = 0; slot < n_slots; slot++)
-        copy_page(rig, slot, false);
+        rig_copy_page(rig, slot, false);
 }
 
 const uint16_t *rig_page(test_rig *rig, uint32_t slot) {
-    copy_page(rig, slot, true);
+    rig_copy_page(rig, slot, true);
     return (const void *)(rig->arena + slot * rig->page_bytes);
 }
 
@@ -148,6 +205,33 @@ void expect_same_bits(const float *got, const float *want, size_t count, const c
                 got[i], want[i]);
 }
 
+const char *rig_text(const char *format, ...) {
+    static char texts[4][400];
+    static size_t turn;
+    char *text = texts[turn++ % COUNT(texts)];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(text, sizeof texts[0], format, arguments);
+    va_end(arguments);
+    return text;
+}
+
+void expect_poison(const void *bytes, size_t count, const char *what) {
+    for (size_t i = 0; i < count; i++)
+        require(((const uint8_t *)bytes)[i] == RIG_POISON, "%s: byte %zu was written", what, i);
+}
+
+void expect_same_rows(const float *got, const float *want, size_t n_rows, size_t width, const char *what) {
+    size_t n_different = 0, first = 0;
+    for (size_t i = n_rows * width; i-- > 0;)
+        if (lks_f32_bits(got[i]) != lks_f32_bits(want[i]))
+            n_different++, first = i;
+    require(n_different == 0,
+            "%s: %zu of %zu x %zu values differ; [%zu][%zu] is %.9g (%08x), not %.9g (%08x)", what,
+            n_different, n_rows, width, first / width, first % width, got[first], lks_f32_bits(got[first]),
+            want[first], lks_f32_bits(want[first]));
+}
+
 void expect_near(float got, double want, double tolerance, const char *what, size_t index) {
     require(fabs(got - want) <= tolerance, "%s: value %zu is %.9g, not within %.3g of %.9g", what, index, got,
             tolerance, want);
@@ -175,4 +259,12 @@ void exact_rms_norm(double *y, const float *x, const float *weight, size_t dim, 
         squares += (double)x[i] * x[i];
     for (size_t i = 0; i < dim; i++)
         y[i] = x[i] / sqrt(squares / (double)dim + eps) * weight[i];
+}
+
+double exact_swiglu(double gate, double up, double limit) {
+    if (limit > 0) {
+        gate = fmin(gate, limit);
+        up = fmax(-limit, fmin(up, limit));
+    }
+    return gate / (1 + exp(-gate)) * up;
 }

@@ -1,6 +1,6 @@
 #include "tests/kernels/weights.h"
 
-#include "kernels/quant/decode.h"
+#include "kernels/quant/decode_banks.h"
 
 #define TYPE_ENTRY(name, ...) LKS_TYPE_##name,
 const lks_type all_types[15] = {LKS_TYPE_F32, LKS_TYPE_F16, LKS_TYPE_BF16, LKS_QUANT_TYPES(TYPE_ENTRY)};
@@ -10,16 +10,18 @@ static bool is_exponent_byte(lks_type type, size_t index) {
     uint8_t block[256] = {0};
     block[index] = 1;
     lks_group group;
-    lks_decode_group(type, block, 0, &group);
+    lks_decode_any_group(type, block, 0, lks_iq2_grid, &group);
     return ((group.d | group.dmin) & 0x100) != 0;
 }
 
 static void fill_blocks(test_rig *rig, const lks_type_info *info, uint8_t *bytes, size_t size, int fill) {
     for (size_t index = 0; index < info->block_bytes; index++) {
         bool exponent = is_exponent_byte(info->type, index);
+        bool is_e8m0 = info->type == LKS_TYPE_MXFP4 && index == 0;
         for (size_t at = index; at < size; at += info->block_bytes) {
             uint32_t random = rig_random(rig);
-            bytes[at] = (uint8_t)(exponent               ? 0x10 | (random & 0x87)
+            bytes[at] = (uint8_t)(is_e8m0                ? 118 + (random & 3)
+                                  : exponent             ? 0x10 | (random & 0x87)
                                   : fill == RANDOM_CODES ? random
                                                          : (uint32_t)fill);
         }
@@ -37,7 +39,7 @@ static void fill_floats(test_rig *rig, const lks_type_info *info, uint8_t *bytes
     }
 }
 
-test_weights make_weights(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, int fill) {
+const uint8_t *make_file_rows(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, int fill) {
     const lks_type_info *info = lks_type_find(type);
     size_t size = rows * lks_row_bytes(type, cols);
     uint8_t *bytes = (uint8_t *)rig_take(rig, size + 1, 1) + 1; /* files promise no alignment */
@@ -45,9 +47,28 @@ test_weights make_weights(test_rig *rig, lks_type type, uint32_t rows, uint32_t 
         fill_floats(rig, info, bytes, size);
     else
         fill_blocks(rig, info, bytes, size, fill);
+    return bytes;
+}
+
+test_weights make_weights(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, int fill) {
+    const lks_type_info *info = lks_type_find(type);
+    const uint8_t *bytes = make_file_rows(rig, type, rows, cols, fill);
     float *wide = rig_take(rig, (size_t)rows * cols, sizeof *wide);
     lks_row_to_f32(type, bytes, (size_t)rows * cols, wide);
     return (test_weights){info, rows, cols, bytes, wide, rig_matrix(rig, type, rows, cols, bytes)};
+}
+
+lks_bank *make_bank(test_rig *rig, lks_type type, uint32_t n_experts, uint32_t rows, uint32_t cols,
+                    const uint8_t *const *file_rows) {
+    lks_bank *bank = rig->backend->bank(rig->device, type, n_experts, rows, cols, &rig->fault);
+    require(bank, "%s", rig->fault.text);
+    for (size_t expert = 0; expert < n_experts; expert++)
+        for (size_t first = 0, count = 5; first < rows; first += count, count *= 7)
+            require(rig->backend->write_bank_rows(
+                        rig->device, bank, expert * rows + first, count < rows - first ? count : rows - first,
+                        file_rows[expert] + first * lks_row_bytes(type, cols), &rig->fault),
+                    "%s", rig->fault.text);
+    return bank;
 }
 
 float largest_magnitude(const float *values, size_t count) {
@@ -84,14 +105,14 @@ static float add_portable_block(const test_weights *weights, size_t row, const f
     lks_group group = {0};
     for (size_t k = first; k < first + info->block_weights; k++) {
         if (k % 32 == 0)
-            lks_decode_group(info->type, bytes, k / 32, &group);
+            lks_decode_any_group(info->type, bytes, k / 32, lks_iq2_grid, &group);
         int q = peak < 0x1p-120f ? 0 : (int)rintf(x[k] * (127.0f / peak));
         int value =
             info->has_table ? lks_iq4_value(group.code[k % 32]) : group.code[k % 32] - (int)info->zero;
         products += group.scale[k % 32 / 16] * value * q;
         minimums += group.min[k % 32 / 16] * q;
     }
-    sum = fmaf((float)products, lks_f16_to_f32(group.d) * scale, sum);
+    sum = fmaf((float)products, lks_group_factor(info->type, &group) * scale, sum);
     return info->has_min ? fmaf((float)minimums, -lks_f16_to_f32(group.dmin) * scale, sum) : sum;
 }
 
