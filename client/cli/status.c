@@ -45,6 +45,10 @@ static void print_pool(const json_t *pool, const char *place) {
                lks_json_count(pool, "pages_used"), lks_json_count(pool, "pages"),
                lks_json_count(pool, "pages_cached"), lks_size_label(lks_json_count(pool, "bytes")).text,
                place);
+    if (lks_json_count(pool, "checkpoints") > 0)
+        printf("          and %" PRIu64 " of %" PRIu64 " checkpoints in use and %" PRIu64 " cached\n",
+               lks_json_count(pool, "checkpoints_used"), lks_json_count(pool, "checkpoints"),
+               lks_json_count(pool, "checkpoints_cached"));
 }
 
 static void print_disk(const json_t *disk) {
@@ -97,6 +101,11 @@ static void print_status(const json_t *status) {
            " tokens computed again\n",
            lks_json_count(status, "cached_tokens"), lks_json_count(status, "preemptions"),
            lks_json_count(status, "recomputed_tokens"));
+    if (lks_json_count(status, "checkpoint_rows") > 0)
+        printf("          %" PRIu64 " checkpoints saved, %" PRIu64 " restored, %" PRIu64
+               " skipped for want of room\n",
+               lks_json_count(status, "checkpoints_saved"), lks_json_count(status, "checkpoints_restored"),
+               lks_json_count(status, "checkpoints_skipped"));
     if (json_is_object(json_object_get(status, "draft")))
         print_draft(json_object_get(status, "draft"));
 }

@@ -80,6 +80,8 @@ static void put_model(lks_buffer *out, const lks_served_model *model, const char
     put_count(out, "weight_bytes", facts->weight_bytes);
     put_count(out, "bytes_per_token", facts->bytes_per_token);
     put_count(out, "kv_bytes_per_token", facts->kv_bytes_per_token);
+    put_count(out, "checkpoint_bytes", facts->checkpoint_bytes);
+    put_count(out, "selects_from", facts->selects_from);
     put_json(out, "has_tokenizer", lks_json_bool(model->tokenizer));
     put_json(out, "has_chat_template", lks_json_bool(model->chat.compiled));
     put_sampling(out, &model->sampling);
@@ -105,6 +107,9 @@ static void put_pool(lks_buffer *out, const char *name, const lks_kv_status *poo
     put_count(out, "pages", pool->pages);
     put_count(out, "pages_used", pool->pages_used);
     put_count(out, "pages_cached", pool->pages_cached);
+    put_count(out, "checkpoints", pool->checkpoints);
+    put_count(out, "checkpoints_used", pool->checkpoints_used);
+    put_count(out, "checkpoints_cached", pool->checkpoints_cached);
     lks_buffer_puts(out, "}");
 }
 
@@ -171,12 +176,16 @@ static void put_engine(lks_buffer *out, const lks_engine_status *status) {
     put_count(out, "chunk", status->chunk);
     put_count(out, "parallel", status->parallel);
     put_count(out, "page_rows", status->page_rows);
+    put_count(out, "checkpoint_rows", status->checkpoint_rows);
     put_pool(out, "arena", &status->arena);
     put_pool(out, "device", &status->device);
     put_disk(out, &status->disk);
     put_count(out, "pages_copying", status->pages_copying);
     put_count(out, "pages_written", status->pages_written);
     put_count(out, "pages_reloaded", status->pages_reloaded);
+    put_count(out, "checkpoints_saved", status->checkpoints_saved);
+    put_count(out, "checkpoints_restored", status->checkpoints_restored);
+    put_count(out, "checkpoints_skipped", status->checkpoints_skipped);
     put_count(out, "running", status->running);
     put_count(out, "waiting", status->waiting);
     put_count(out, "steps", status->steps);
@@ -205,7 +214,7 @@ void lks_api_write_status(const lks_api *api, lks_buffer *out) {
         write_worker(out, &status.workers[i]);
     }
     lks_buffer_puts(out, "]");
-    /* Every supported model is dense, so no expert is ever looked up. */
+    /* Every expert is loaded with the model, so none is ever looked up. */
     put_json(out, "experts", "{\"hits\":0,\"misses\":0,\"bytes_read\":0}");
     put_json(out, "graphs", lks_json_bool(api->options->graphs));
     put_draft(out, api, &status);

@@ -151,6 +151,20 @@ void lks_disk_note_use(lks_disk *disk, lks_digest model, const lks_digest *keys,
     lks_disk_keep_up(disk);
 }
 
+void lks_disk_share_use(lks_disk *disk, lks_digest model, lks_digest page, lks_digest key, bool is_coming) {
+    lks_disk_node *node = lks_entry_index_find(&disk->index, model, key);
+    const lks_disk_node *leader = node || is_coming ? lks_entry_index_find(&disk->index, model, page) : NULL;
+    if (!leader || !is_serving(disk))
+        return;
+    lks_disk_entry entry = {
+        .model = model, .key = key, .use = leader->entry.use, .depth = leader->entry.depth};
+    if (node)
+        add_use(disk, node, entry.use);
+    else
+        lks_entry_index_set(&disk->index, entry, LKS_DISK_EXPECTED);
+    lks_disk_keep_up(disk);
+}
+
 /* ---- Reading ---- */
 
 static lks_disk_node *find_stored(const lks_disk *disk, lks_digest model, lks_digest key) {

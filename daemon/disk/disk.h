@@ -50,6 +50,9 @@ size_t lks_disk_count_known(const lks_disk *disk, lks_digest model, const lks_di
  * request starts, so that its own writes do not evict the pages that it found, and again when it ends.
  * n_known is the count above from before the first call. */
 void lks_disk_note_use(lks_disk *disk, lks_digest model, const lks_digest *keys, size_t n, size_t n_known);
+/* The entry `key` is of use only with that page, so it gets the page's uses so far. If it is not there, they
+ * are kept only if it is about to be written. */
+void lks_disk_share_use(lks_disk *disk, lks_digest model, lks_digest page, lks_digest key, bool is_coming);
 
 /* No event follows. The work under way ends, and then the handles close. Accepts NULL. */
 void lks_disk_stop(lks_disk *disk);

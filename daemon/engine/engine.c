@@ -117,6 +117,8 @@ static void on_described(void *context) {
         .weight_bytes = model->weight_bytes,
         .bytes_per_token = model->bytes_per_token,
         .kv_bytes_per_token = model->page_bytes / LKS_PAGE_ROWS,
+        .checkpoint_bytes = model->checkpoint_bytes,
+        .selects_from = model->selects_from,
         .vocabulary = &model->vocabulary,
     };
     lks_speculation_describe(engine);
@@ -133,7 +135,9 @@ static void announce(const lks_engine *engine) {
                 lks_size_as_text(lks_pages_for(model->context) * layout->page_bytes).text);
     lks_log(LKS_LOG_DEBUG, "loaded %s (%s, %s); context %u tokens, KV arena up to %s", model->name,
             model->weight_type, lks_size_as_text(model->weight_bytes).text, model->context,
-            lks_size_as_text(layout->arena_slots * layout->page_bytes).text);
+            lks_size_as_text(layout->arena_slots * layout->page_bytes +
+                             layout->arena_checkpoints * layout->checkpoint_bytes)
+                .text);
 }
 
 /* The first request after a restart must find what is on disk. */

@@ -50,6 +50,8 @@ typedef struct {
     uint64_t weight_bytes;            /* on the device */
     uint64_t bytes_per_token;         /* of weights that one decode step reads */
     uint64_t kv_bytes_per_token;      /* of cache that one position holds */
+    uint64_t checkpoint_bytes;        /* 0 where pages hold all state */
+    uint32_t selects_from;            /* the first position at which attention leaves out some rows, or 0 */
     const char *drafter;              /* "ngram", "dflash", "dspark", "mtp", "model" or "off" */
     const char *drafter_name;         /* of its files, or NULL */
     uint32_t most_drafts;             /* that it proposes at once */
@@ -64,6 +66,7 @@ typedef struct {
     uint32_t pages;
     uint32_t pages_used;   /* by requests, jobs and copies */
     uint32_t pages_cached; /* kept only for later requests */
+    uint32_t checkpoints, checkpoints_used, checkpoints_cached;
 } lks_kv_status;
 
 typedef struct {
@@ -99,6 +102,8 @@ typedef struct {
     lks_worker_status workers[LKS_MAX_WORKERS];
     uint32_t n_workers;
     uint32_t chunk, parallel, page_rows;
+    uint32_t checkpoint_rows; /* 0 for a model without any */
+    uint64_t checkpoints_saved, checkpoints_restored, checkpoints_skipped;
     lks_kv_status arena, device; /* device is the sum of the workers' mirrors */
     lks_disk_status disk;
     uint32_t pages_copying;                 /* between a device and the arena, or waiting to be */

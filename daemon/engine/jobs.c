@@ -6,6 +6,8 @@ static void log_cache_use(const lks_seq *seq) {
     const char *reason = "the page that starts there is not cached";
     if (seq->settings.is_private)
         reason = "it bypasses the cache";
+    else if (seq->n_matched > seq->n_cached)
+        reason = "more pages are cached, but no later checkpoint";
     else if (n_prompt - n_cached <= LKS_PAGE_ROWS)
         reason = "only its last page is left";
     else if (seq->next_output < n_prompt - 1)

@@ -1,5 +1,6 @@
 /* Carries out the scheduler's reads and writes, between the arena and the disk tier. */
 #include "daemon/engine/internal.h"
+#include "daemon/kv/key.h"
 
 static void on_listed(void *context) {
     lks_engine *engine = context;
@@ -7,12 +8,16 @@ static void on_listed(void *context) {
     lks_engine_start_if_ready(engine);
 }
 
-static void on_ended(void *context, uint32_t arena_slot, bool is_write, bool succeeded) {
+static uint32_t ticket_of(lks_disk_page page) {
+    return page.arena_slot * LKS_SLOT_CLASSES + page.slot_class;
+}
+
+static void on_ended(void *context, uint32_t ticket, bool is_write, bool succeeded) {
     lks_engine *engine = context;
     if (is_write)
-        lks_sched_end_write(engine->sched, arena_slot);
+        lks_sched_end_write(engine->sched, ticket % LKS_SLOT_CLASSES, ticket / LKS_SLOT_CLASSES);
     else
-        lks_sched_end_read(engine->sched, arena_slot, succeeded);
+        lks_sched_end_read(engine->sched, ticket % LKS_SLOT_CLASSES, ticket / LKS_SLOT_CLASSES, succeeded);
     lks_engine_note_flushed(engine);
 }
 
@@ -45,18 +50,30 @@ void lks_spill_identify(void *context, lks_digest identity) {
     lks_engine_note_flushed(engine);
 }
 
+static size_t size_of(const lks_engine *engine, lks_disk_page page) {
+    return page.slot_class == LKS_PAGES ? engine->layout->page_bytes : engine->layout->checkpoint_bytes;
+}
+
+static char *bytes_of(const lks_engine *engine, lks_disk_page page) {
+    uint64_t first = page.slot_class == LKS_PAGES ? 0 : engine->layout->checkpoints_offset;
+    return engine->arena.base + first + page.arena_slot * size_of(engine, page);
+}
+
 /* Until the weights are hashed, pages wait in the arena for their turn. */
 void lks_spill_run(lks_engine *engine) {
-    size_t size = engine->layout->page_bytes;
     lks_disk_page page;
     while (is_usable(engine) && lks_sched_begin_read(engine->sched, &page))
-        if (!lks_disk_read(engine->disk, engine->identity, page.key,
-                           engine->arena.base + page.arena_slot * size, size, page.arena_slot))
-            on_ended(engine, page.arena_slot, false, false);
-    while (is_usable(engine) && lks_sched_begin_write(engine->sched, &page))
-        if (!lks_disk_write(engine->disk, engine->identity, page.key, page.depth,
-                            engine->arena.base + page.arena_slot * size, size, page.arena_slot))
-            lks_sched_end_write(engine->sched, page.arena_slot);
+        if (!lks_disk_read(engine->disk, engine->identity, page.key, bytes_of(engine, page),
+                           size_of(engine, page), ticket_of(page)))
+            on_ended(engine, ticket_of(page), false, false);
+    while (is_usable(engine) && lks_sched_begin_write(engine->sched, &page)) {
+        if (page.slot_class == LKS_CHECKPOINTS)
+            lks_disk_share_use(engine->disk, engine->identity, lks_key_of_last_page(page.key), page.key,
+                               true);
+        if (!lks_disk_write(engine->disk, engine->identity, page.key, page.depth, bytes_of(engine, page),
+                            size_of(engine, page), ticket_of(page)))
+            lks_sched_end_write(engine->sched, page.slot_class, page.arena_slot);
+    }
 }
 
 void lks_spill_note_use(lks_engine *engine, lks_seq *seq) {
@@ -67,4 +84,8 @@ void lks_spill_note_use(lks_engine *engine, lks_seq *seq) {
         seq->n_noted = (uint32_t)lks_disk_count_known(engine->disk, engine->identity, seq->keys, n_pages);
     seq->is_noted = true;
     lks_disk_note_use(engine->disk, engine->identity, seq->keys, n_pages, seq->n_noted);
+    uint32_t stride = LKS_CHECKPOINT_ROWS / LKS_PAGE_ROWS;
+    for (uint32_t page = stride - 1; lks_has_rings(engine->layout) && page < n_pages; page += stride)
+        lks_disk_share_use(engine->disk, engine->identity, seq->keys[page],
+                           lks_key_of_checkpoint(seq->keys[page]), false);
 }

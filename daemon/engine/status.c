@@ -2,11 +2,21 @@
 #include <stdio.h>
 
 #include "daemon/engine/internal.h"
+#include "daemon/layout/demand.h"
 
-static lks_kv_status describe_pool(const lks_kv_pool *pool, uint64_t slot_bytes) {
-    lks_kv_counts counts = pool ? lks_kv_pool_counts(pool) : (lks_kv_counts){0};
-    return (lks_kv_status){counts.total * slot_bytes, counts.total, counts.total - counts.available,
-                           counts.cached};
+static lks_kv_status describe_pools(const lks_kv_pool *page_pool, uint64_t page_bytes,
+                                    const lks_kv_pool *checkpoint_pool, uint64_t checkpoint_bytes) {
+    lks_kv_counts pages = page_pool ? lks_kv_pool_counts(page_pool) : (lks_kv_counts){0};
+    lks_kv_counts checkpoints = checkpoint_pool ? lks_kv_pool_counts(checkpoint_pool) : (lks_kv_counts){0};
+    return (lks_kv_status){
+        .bytes = pages.total * page_bytes + checkpoints.total * checkpoint_bytes,
+        .pages = pages.total,
+        .pages_used = pages.total - pages.available,
+        .pages_cached = pages.cached,
+        .checkpoints = checkpoints.total,
+        .checkpoints_used = checkpoints.total - checkpoints.available,
+        .checkpoints_cached = checkpoints.cached,
+    };
 }
 
 static void describe_process(const lks_worker_view *view, lks_worker_status *status) {
@@ -41,19 +51,23 @@ static void describe_worker(const lks_engine *engine, uint32_t index, lks_worker
         return;
     status->first_layer = engine->layout->workers[index].first_layer;
     status->n_layers = engine->layout->workers[index].n_layers;
-    const lks_layer_size *layers =
-        LKS_ITEMS(lks_supervisor_model(engine->supervisor)->layers, lks_layer_size);
-    uint64_t slot_bytes = engine->layout->workers[index].has_drafter
-                              ? lks_supervisor_model(engine->supervisor)->drafter.page_bytes
-                              : 0;
-    for (uint32_t i = 0; i < status->n_layers; i++)
-        slot_bytes += layers[status->first_layer + i].page_bytes;
-    status->mirror = describe_pool(engine->sched ? lks_sched_mirror(engine->sched, index) : NULL, slot_bytes);
+    lks_range_size own =
+        lks_size_of_worker(lks_supervisor_model(engine->supervisor), &engine->layout->workers[index]);
+    if (engine->sched)
+        status->mirror =
+            describe_pools(lks_sched_mirror(engine->sched, LKS_PAGES, index), own.page_bytes,
+                           lks_sched_mirror(engine->sched, LKS_CHECKPOINTS, index), own.checkpoint_bytes);
 }
 
 static void add_schedule(const lks_engine *engine, lks_engine_status *status) {
     lks_sched_totals totals = lks_sched_get_totals(engine->sched);
-    status->arena = describe_pool(lks_sched_arena(engine->sched), engine->layout->page_bytes);
+    status->arena =
+        describe_pools(lks_sched_arena(engine->sched, LKS_PAGES), engine->layout->page_bytes,
+                       lks_sched_arena(engine->sched, LKS_CHECKPOINTS), engine->layout->checkpoint_bytes);
+    status->checkpoint_rows = lks_has_rings(engine->layout) ? LKS_CHECKPOINT_ROWS : 0;
+    status->checkpoints_saved = totals.checkpoints_saved;
+    status->checkpoints_restored = totals.checkpoints_restored;
+    status->checkpoints_skipped = totals.checkpoints_skipped;
     status->pages_written = totals.pages_stored;
     status->pages_reloaded = totals.pages_loaded;
     status->pages_copying = totals.pages_copying;
@@ -87,11 +101,10 @@ static lks_disk_status describe_disk(const lks_engine *engine) {
 }
 
 void lks_engine_get_status(const lks_engine *engine, lks_engine_status *status) {
+    uint32_t asked = engine->options->parallel ? engine->options->parallel : LKS_DEFAULT_PARALLEL;
     *status = (lks_engine_status){
         .n_workers = lks_supervisor_count(engine->supervisor),
-        .parallel = engine->layout              ? engine->layout->parallel
-                    : engine->options->parallel ? engine->options->parallel
-                                                : LKS_DEFAULT_PARALLEL,
+        .parallel = engine->layout ? engine->layout->parallel : asked,
         .page_rows = LKS_PAGE_ROWS,
         .prompt_tokens = engine->prompt_tokens,
         .generated_tokens = engine->generated_tokens,
@@ -107,6 +120,9 @@ void lks_engine_get_status(const lks_engine *engine, lks_engine_status *status) 
         status->device.pages += mirror->pages;
         status->device.pages_used += mirror->pages_used;
         status->device.pages_cached += mirror->pages_cached;
+        status->device.checkpoints += mirror->checkpoints;
+        status->device.checkpoints_used += mirror->checkpoints_used;
+        status->device.checkpoints_cached += mirror->checkpoints_cached;
         serving |= (lks_worker_set)(lks_supervisor_worker(engine->supervisor, w)->state == LKS_WORKER_SERVING)
                    << w;
     }

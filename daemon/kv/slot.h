@@ -1,4 +1,4 @@
-/* daemon/kv/slot.h: the record of one page's room in the arena or on a device. */
+/* daemon/kv/slot.h: the record of one page's or checkpoint's room in the arena or on a device. */
 #ifndef LKS_DAEMON_KV_SLOT_H
 #define LKS_DAEMON_KV_SLOT_H
 
@@ -11,8 +11,9 @@ typedef struct {
     /* The pool's user keeps these. */
     lks_segments valid;   /* the layers whose rows are all there, and will never change */
     lks_segments filling; /* those that a copy or a read is bringing */
-    uint32_t depth;       /* the page's index in its sequence */
+    uint32_t depth;       /* the page's index in its sequence, or that of a checkpoint's last page */
     bool is_private;      /* it may not go to disk */
+    bool is_interim;      /* a checkpoint that its sequence's next will replace: not for the disk yet */
     bool has_met_disk;    /* in a mirror: since its last use, the disk has had the page or been offered it */
 
     /* The pool keeps these. */

@@ -38,6 +38,14 @@ static involvement find_jobs(const lks_sched *sched, uint32_t worker, const lks_
     return found;
 }
 
+static bool is_found_slot(const lks_sched *sched, const lks_seq *seq, uint32_t home, lks_page_copy load) {
+    if (load.slot_class == LKS_CHECKPOINTS)
+        return seq->checkpoints.must_restore && seq->checkpoints.source[home] == load.device_slot;
+    uint32_t page =
+        lks_kv_pool_at(sched->pools[sched->lanes[seq->lane].homes[home].pool], load.device_slot)->depth;
+    return page < seq->n_found && lks_table(seq, home)[page] == load.device_slot;
+}
+
 static bool is_loading(const lks_sched *sched, uint32_t worker, const lks_seq *seq) {
     const lks_lane_state *lane = &sched->lanes[seq->lane];
     const lks_copier *copier = &sched->copiers[worker];
@@ -46,9 +54,7 @@ static bool is_loading(const lks_sched *sched, uint32_t worker, const lks_seq *s
         home++;
     for (uint32_t c = 0; home < lane->n_homes && c < copier->n_sent; c++) {
         for (uint32_t i = 0; !copier->sent[c].to_arena && i < copier->sent[c].n_pages; i++) {
-            uint32_t slot = copier->sent[c].pages[i].device_slot;
-            uint32_t page = lks_kv_pool_at(sched->pools[worker], slot)->depth;
-            if (page < seq->n_found && lks_table(seq, home)[page] == slot)
+            if (is_found_slot(sched, seq, home, copier->sent[c].pages[i].page))
                 return true;
         }
     }

@@ -1,5 +1,6 @@
-/* Pages on their way between the devices, the arena and the disk. A transfer pins both of its slots from the
- * moment it is queued. A write to disk pins its page only while it runs, so a slow disk holds up nobody. */
+/* Pages and checkpoints on their way between the devices, the arena and the disk. A transfer pins both of its
+ * slots from the moment it is queued. A write to disk pins its slot only while it runs, so a slow disk holds
+ * up nobody. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,16 +27,22 @@ static lks_transfer pop(lks_transfer_queue *queue) {
 }
 
 bool lks_copies_open(lks_sched *sched) {
-    uint32_t arena_slots = sched->layout->arena_slots;
-    for (uint32_t w = 0; w < sched->layout->n_workers; w++) {
+    const lks_layout *layout = sched->layout;
+    uint32_t n_in_arena = layout->arena_slots + layout->arena_checkpoints;
+    for (uint32_t w = 0; w < layout->n_workers; w++) {
         lks_transfer_queue *waiting = sched->copiers[w].waiting;
-        if (sched->pools[w] && !(queue_open(&waiting[LOADS], sched->layout->workers[w].device_slots) &&
-                                 queue_open(&waiting[STORES], arena_slots)))
+        uint32_t n_on_device = layout->workers[w].device_slots + layout->workers[w].device_checkpoints;
+        if (sched->pools[w] &&
+            !(queue_open(&waiting[LOADS], n_on_device) && queue_open(&waiting[STORES], n_in_arena)))
             return false;
     }
-    return !sched->disk.has ||
-           (queue_open(&sched->reads, arena_slots) && queue_open(&sched->writes, arena_slots) &&
-            (sched->is_write_queued = calloc(arena_slots, sizeof *sched->is_write_queued)));
+    if (!sched->disk.has)
+        return true;
+    if (!queue_open(&sched->reads, n_in_arena) || !queue_open(&sched->writes, n_in_arena) ||
+        !(sched->is_write_queued[LKS_PAGES] = calloc(n_in_arena, sizeof(bool))))
+        return false;
+    sched->is_write_queued[LKS_CHECKPOINTS] = sched->is_write_queued[LKS_PAGES] + layout->arena_slots;
+    return true;
 }
 
 void lks_copies_close(lks_sched *sched) {
@@ -45,42 +52,48 @@ void lks_copies_close(lks_sched *sched) {
     }
     free(sched->reads.items);
     free(sched->writes.items);
-    free(sched->is_write_queued);
+    free(sched->is_write_queued[LKS_PAGES]);
 }
 
 /* ---- Devices ---- */
 
-static lks_slot *target_of(const lks_sched *sched, uint32_t worker, bool to_arena, lks_transfer transfer) {
-    return to_arena ? lks_kv_pool_at(sched->pools[LKS_ARENA], transfer.arena_slot)
-                    : lks_kv_pool_at(sched->pools[worker], transfer.device_slot);
+static lks_slot *in_arena(const lks_sched *sched, lks_slot_class class, uint32_t slot) {
+    return lks_kv_pool_at(lks_pool(sched, class, LKS_ARENA), slot);
+}
+
+static lks_slot *target_of(const lks_sched *sched, uint32_t worker, bool to_arena, lks_page_copy page) {
+    return to_arena ? in_arena(sched, page.slot_class, page.arena_slot)
+                    : lks_kv_pool_at(lks_pool(sched, page.slot_class, worker), page.device_slot);
 }
 
 /* Lanes with other cuts may store some of the same layers at once, but they store the same bytes. */
 void lks_copies_add(lks_sched *sched, uint32_t worker, bool to_arena, lks_page_copy page) {
     lks_transfer_queue *queue = &sched->copiers[worker].waiting[to_arena];
-    lks_transfer transfer = {.arena_slot = page.arena_slot, .device_slot = page.device_slot};
-    lks_slot *target = target_of(sched, worker, to_arena, transfer);
-    transfer.filling = sched->layout->workers[worker].segments & ~(target->valid | target->filling);
+    lks_slot *target = target_of(sched, worker, to_arena, page);
+    lks_transfer transfer = {page,
+                             sched->layout->workers[worker].segments & ~(target->valid | target->filling)};
     if (!transfer.filling || queue->count == queue->capacity)
         return;
     target->filling |= transfer.filling;
-    lks_kv_pool_pin(sched->pools[LKS_ARENA], page.arena_slot);
-    lks_kv_pool_pin(sched->pools[worker], page.device_slot);
+    lks_kv_pool_pin(lks_pool(sched, page.slot_class, LKS_ARENA), page.arena_slot);
+    lks_kv_pool_pin(lks_pool(sched, page.slot_class, worker), page.device_slot);
     push(queue, transfer);
     sched->totals.pages_copying++;
 }
 
 static void settle(lks_sched *sched, uint32_t worker, bool to_arena, lks_transfer transfer, bool succeeded) {
-    lks_slot *target = target_of(sched, worker, to_arena, transfer);
+    lks_page_copy page = transfer.page;
+    lks_slot *target = target_of(sched, worker, to_arena, page);
     target->filling &= ~transfer.filling;
     if (succeeded) {
         target->valid |= sched->layout->workers[worker].segments;
-        ++*(to_arena ? &sched->totals.pages_stored : &sched->totals.pages_loaded);
+        *(to_arena ? &sched->totals.pages_stored : &sched->totals.pages_loaded) +=
+            page.slot_class == LKS_PAGES;
         if (to_arena)
-            lks_copies_offer(sched, transfer.arena_slot);
+            lks_copies_offer(sched, page.slot_class, page.arena_slot);
     }
-    lks_kv_pool_unpin(sched->pools[LKS_ARENA], transfer.arena_slot);
-    lks_kv_pool_unpin(sched->pools[worker], transfer.device_slot);
+    lks_kv_pool_unpin(lks_pool(sched, page.slot_class, LKS_ARENA), page.arena_slot);
+    lks_kv_pool_unpin(lks_pool(sched, page.slot_class, worker), page.device_slot);
     sched->totals.pages_copying--;
 }
 
@@ -94,7 +107,7 @@ bool lks_sched_begin_copy(lks_sched *sched, uint32_t worker, lks_sched_copy *cop
     copy->n_pages = lks_smaller(queue->count, LKS_COPY_PAGES);
     for (uint32_t i = 0; i < copy->n_pages; i++) {
         lks_transfer transfer = copier->sent[copier->n_sent].pages[i] = pop(queue);
-        copy->pages[i] = (lks_page_copy){transfer.arena_slot, transfer.device_slot, LKS_PAGES};
+        copy->pages[i] = transfer.page;
     }
     copier->sent[copier->n_sent].to_arena = copy->to_arena;
     copier->sent[copier->n_sent++].n_pages = copy->n_pages;
@@ -121,7 +134,7 @@ static void drop_waiting(lks_sched *sched, uint32_t worker, bool drops_all) {
         lks_transfer_queue *queue = &sched->copiers[worker].waiting[to_arena];
         for (uint32_t left = queue->count; left > 0; left--) {
             lks_transfer transfer = pop(queue);
-            const lks_slot *target = target_of(sched, worker, to_arena, transfer);
+            const lks_slot *target = target_of(sched, worker, to_arena, transfer.page);
             if (!drops_all && (target->users > 0 || (to_arena && target->has_key)))
                 push(queue, transfer);
             else
@@ -147,90 +160,97 @@ bool lks_is_on_disk(const lks_sched *sched, lks_digest key) {
     return sched->disk.has && sched->disk.has(sched->disk.context, key);
 }
 
-void lks_copies_add_read(lks_sched *sched, uint32_t arena_slot) {
-    lks_kv_pool_at(sched->pools[LKS_ARENA], arena_slot)->filling = sched->layout->all_segments;
-    lks_kv_pool_pin(sched->pools[LKS_ARENA], arena_slot);
-    push(&sched->reads, (lks_transfer){.arena_slot = arena_slot});
+static lks_transfer disk_transfer(lks_slot_class class, uint32_t arena_slot) {
+    return (lks_transfer){.page = {.arena_slot = arena_slot, .slot_class = class}};
 }
 
-static void settle_read(lks_sched *sched, uint32_t arena_slot, bool succeeded) {
-    lks_slot *entry = lks_kv_pool_at(sched->pools[LKS_ARENA], arena_slot);
+static const lks_slot *pop_for_disk(const lks_sched *sched, lks_transfer_queue *queue, lks_disk_page *page) {
+    lks_page_copy next = pop(queue).page;
+    const lks_slot *entry = in_arena(sched, next.slot_class, next.arena_slot);
+    *page = (lks_disk_page){next.slot_class, next.arena_slot, entry->depth, entry->key};
+    return entry;
+}
+
+void lks_copies_add_read(lks_sched *sched, lks_slot_class class, uint32_t arena_slot) {
+    in_arena(sched, class, arena_slot)->filling = sched->layout->all_segments;
+    lks_kv_pool_pin(lks_pool(sched, class, LKS_ARENA), arena_slot);
+    push(&sched->reads, disk_transfer(class, arena_slot));
+}
+
+static void settle_read(lks_sched *sched, lks_slot_class class, uint32_t arena_slot, bool succeeded) {
+    lks_slot *entry = in_arena(sched, class, arena_slot);
     entry->valid = succeeded ? entry->filling : 0;
     entry->filling = 0;
-    lks_kv_pool_unpin(sched->pools[LKS_ARENA], arena_slot);
+    lks_kv_pool_unpin(lks_pool(sched, class, LKS_ARENA), arena_slot);
 }
 
 /* The pages after a damaged one are of no use, but they are still read: an entry is written again only once
  * a read has found it damaged too. */
 bool lks_sched_begin_read(lks_sched *sched, lks_disk_page *page) {
     while (sched->reads.count > 0 && sched->n_reading < LKS_READS_IN_FLIGHT) {
-        uint32_t slot = pop(&sched->reads).arena_slot;
-        const lks_slot *entry = lks_kv_pool_at(sched->pools[LKS_ARENA], slot);
-        *page = (lks_disk_page){slot, entry->depth, entry->key};
+        const lks_slot *entry = pop_for_disk(sched, &sched->reads, page);
         bool is_doubtful = sched->n_doubtful > 0;
         sched->n_doubtful -= is_doubtful;
         if (entry->users > 0 || is_doubtful) {
             sched->n_reading++;
             return true;
         }
-        settle_read(sched, slot, false);
+        settle_read(sched, page->slot_class, page->arena_slot, false);
     }
     return false;
 }
 
-void lks_sched_end_read(lks_sched *sched, uint32_t arena_slot, bool succeeded) {
-    const lks_kv_pool *arena = sched->pools[LKS_ARENA];
+void lks_sched_end_read(lks_sched *sched, lks_slot_class class, uint32_t arena_slot, bool succeeded) {
+    const lks_kv_pool *arena = lks_pool(sched, class, LKS_ARENA);
     lks_digest key = lks_kv_pool_at(arena, arena_slot)->key;
-    settle_read(sched, arena_slot, succeeded);
+    settle_read(sched, class, arena_slot, succeeded);
     sched->n_reading--;
     if (succeeded)
         return;
     sched->n_doubtful = sched->reads.count;
     uint32_t twin = lks_kv_pool_find(arena, key); /* computed while the disk still seemed to have the page */
     if (twin != LKS_NO_SLOT)
-        lks_copies_offer(sched, twin);
+        lks_copies_offer(sched, class, twin);
 }
 
 static bool belongs_on_disk(const lks_sched *sched, const lks_slot *entry) {
-    return sched->disk.has && entry->has_key && !entry->is_private &&
+    return sched->disk.has && entry->has_key && !entry->is_private && !entry->is_interim &&
            entry->valid == sched->layout->all_segments && !lks_is_on_disk(sched, entry->key);
 }
 
-void lks_copies_offer(lks_sched *sched, uint32_t arena_slot) {
-    if (!belongs_on_disk(sched, lks_kv_pool_at(sched->pools[LKS_ARENA], arena_slot)) ||
-        sched->is_write_queued[arena_slot])
+void lks_copies_offer(lks_sched *sched, lks_slot_class class, uint32_t arena_slot) {
+    if (!belongs_on_disk(sched, in_arena(sched, class, arena_slot)) ||
+        sched->is_write_queued[class][arena_slot])
         return;
-    sched->is_write_queued[arena_slot] = true;
-    push(&sched->writes, (lks_transfer){.arena_slot = arena_slot});
+    sched->is_write_queued[class][arena_slot] = true;
+    push(&sched->writes, disk_transfer(class, arena_slot));
 }
 
 /* By its turn the slot may hold another page, or none. It stays marked until the write ends. */
 bool lks_sched_begin_write(lks_sched *sched, lks_disk_page *page) {
     while (sched->writes.count > 0 && sched->n_writing < LKS_WRITES_IN_FLIGHT) {
-        uint32_t slot = pop(&sched->writes).arena_slot;
-        const lks_slot *entry = lks_kv_pool_at(sched->pools[LKS_ARENA], slot);
-        if (belongs_on_disk(sched, entry)) {
-            *page = (lks_disk_page){slot, entry->depth, entry->key};
-            lks_kv_pool_pin(sched->pools[LKS_ARENA], slot);
+        if (belongs_on_disk(sched, pop_for_disk(sched, &sched->writes, page))) {
+            lks_kv_pool_pin(lks_pool(sched, page->slot_class, LKS_ARENA), page->arena_slot);
             sched->n_writing++;
             return true;
         }
-        sched->is_write_queued[slot] = false;
+        sched->is_write_queued[page->slot_class][page->arena_slot] = false;
     }
     return false;
 }
 
-static void mark_in_mirrors(lks_sched *sched, lks_digest key) {
+static void mark_in_mirrors(lks_sched *sched, lks_slot_class class, lks_digest key) {
     for (uint32_t w = 0; w < sched->layout->n_workers; w++) {
-        uint32_t slot = sched->pools[w] ? lks_kv_pool_find(sched->pools[w], key) : LKS_NO_SLOT;
+        lks_kv_pool *mirror = lks_pool(sched, class, w);
+        uint32_t slot = mirror ? lks_kv_pool_find(mirror, key) : LKS_NO_SLOT;
         if (slot != LKS_NO_SLOT)
-            lks_kv_pool_at(sched->pools[w], slot)->has_met_disk = true;
+            lks_kv_pool_at(mirror, slot)->has_met_disk = true;
     }
 }
 
-void lks_sched_end_write(lks_sched *sched, uint32_t arena_slot) {
-    mark_in_mirrors(sched, lks_kv_pool_at(sched->pools[LKS_ARENA], arena_slot)->key);
-    sched->is_write_queued[arena_slot] = false;
-    lks_kv_pool_unpin(sched->pools[LKS_ARENA], arena_slot);
+void lks_sched_end_write(lks_sched *sched, lks_slot_class class, uint32_t arena_slot) {
+    mark_in_mirrors(sched, class, in_arena(sched, class, arena_slot)->key);
+    sched->is_write_queued[class][arena_slot] = false;
+    lks_kv_pool_unpin(lks_pool(sched, class, LKS_ARENA), arena_slot);
     sched->n_writing--;
 }

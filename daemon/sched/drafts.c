@@ -43,7 +43,7 @@ static bool can_defer(lks_sched *sched, const lks_seq *seq, const lks_sched_job 
 }
 
 /* A page enters the cache with the drafter's part, so a drafter that may lag catches up whenever one can
- * fill. */
+ * fill. Its rings can be restored only by the job that names the checkpoint. */
 void lks_drafts_plan(lks_sched *sched, lks_seq *seq, lks_sched_job *job, bool is_alone) {
     const lks_layout *layout = sched->layout;
     uint32_t end = job->position + job->n_rows;
@@ -55,7 +55,8 @@ void lks_drafts_plan(lks_sched *sched, lks_seq *seq, lks_sched_job *job, bool is
         uint32_t usable = room_between(end - job->n_drafts + 1, seq->settings.end);
         job->n_wanted = lks_smaller(lks_smaller(seq->n_wanted, usable), room_between(end + 1, reach));
     }
-    bool is_due = job->n_wanted > 0 || end / LKS_PAGE_ROWS > seq->n_read / LKS_PAGE_ROWS;
+    bool is_due = job->n_wanted > 0 || seq->checkpoints.must_restore ||
+                  end / LKS_PAGE_ROWS > seq->n_read / LKS_PAGE_ROWS;
     job->drafter_reads = layout->has_drafter && (layout->drafter_reads_features || is_due);
     job->defers_reading = job->drafter_reads && !is_due && is_alone && can_defer(sched, seq, job);
     if (job->defers_reading) {

@@ -39,7 +39,7 @@ typedef struct {
 } lks_step_state;
 
 typedef struct {
-    uint32_t arena_slot, device_slot;
+    lks_page_copy page;
     lks_segments filling; /* the bits that it set where it writes */
 } lks_transfer;
 
@@ -60,7 +60,8 @@ typedef struct {
 
 struct lks_sched {
     const lks_layout *layout;
-    lks_kv_pool *pools[LKS_POOLS]; /* NULL for a worker without memory of its own */
+    lks_kv_pool *pools[LKS_POOLS];       /* NULL for a worker without memory of its own */
+    lks_kv_pool *checkpoints[LKS_POOLS]; /* likewise, and all NULL for a model without rings */
     lks_lane_state lanes[LKS_MAX_LANES];
     uint32_t most_homes;
     lks_worker_set up;
@@ -78,12 +79,25 @@ struct lks_sched {
     lks_copier copiers[LKS_MAX_WORKERS];
     lks_disk_index disk;
     lks_transfer_queue reads, writes;
-    bool *is_write_queued; /* by arena slot */
+    bool *is_write_queued[LKS_SLOT_CLASSES]; /* by arena slot */
     uint32_t n_reading, n_writing;
     uint32_t n_doubtful; /* the first of `reads`, which were waiting when one failed */
 
     lks_sched_totals totals;
 };
+
+static inline lks_kv_pool *lks_pool(const lks_sched *sched, lks_slot_class class, uint32_t pool) {
+    return class == LKS_PAGES ? sched->pools[pool] : sched->checkpoints[pool];
+}
+
+/* A sequence can go on in another place only from a multiple of this. */
+static inline uint32_t lks_resume_rows(const lks_sched *sched) {
+    return lks_has_rings(sched->layout) ? LKS_CHECKPOINT_ROWS : LKS_PAGE_ROWS;
+}
+
+static inline uint32_t lks_resume_point(const lks_sched *sched, uint32_t position) {
+    return position - position % lks_resume_rows(sched);
+}
 
 static inline uint32_t *lks_table(const lks_seq *seq, uint32_t home) {
     return seq->slots + (size_t)home * lks_pages_for(seq->settings.end);
@@ -105,9 +119,25 @@ void lks_unseat(lks_sched *sched, lks_seq *seq);
 /* Frees the sequences that have neither an owner nor rows under way. */
 void lks_sweep(lks_sched *sched);
 
+/* homes.c */
+/* Where a page or a checkpoint stands for one lane. */
+typedef struct {
+    uint32_t slots[LKS_POOLS]; /* by home: the slot to share, or LKS_NO_SLOT for a new one */
+    bool uses_arena, needs_load, needs_read;
+} lks_whereabouts;
+
+typedef enum { LKS_LOST, LKS_COMING, LKS_THERE } lks_arrival;
+
+bool lks_homes_locate(const lks_sched *sched, const lks_lane_state *lane, lks_slot_class class,
+                      lks_digest key, lks_whereabouts *at);
+/* Its slot in home h is slots[h * stride]. Queues the loads that can start. */
+lks_arrival lks_homes_fetch(lks_sched *sched, const lks_lane_state *lane, lks_slot_class class,
+                            const uint32_t *slots, size_t stride);
+
 /* pages.c */
 typedef struct {
-    uint32_t n_found;          /* pages that need not be computed */
+    uint32_t n_matched; /* pages that the cache has */
+    uint32_t n_found;   /* of those, the ones that need not be computed: with rings, up to a checkpoint */
     uint32_t n_loads, n_reads; /* of those, from the arena to some device, and from the disk */
     uint32_t needs[LKS_POOLS]; /* available slots that using them takes */
 } lks_survey;
@@ -132,14 +162,34 @@ bool lks_seats_vacate(lks_sched *sched, uint32_t lane);
 void lks_seats_take(lks_sched *sched, lks_seq *seq);
 void lks_seats_leave(lks_sched *sched, const lks_seq *seq);
 
+/* checkpoints.c: without rings, these only fill in a job's states. Those are `parallel` apart, one a stage.
+ */
+/* False too if the lane has no slot for it now. */
+bool lks_checkpoints_can_find(const lks_sched *sched, const lks_seq *seq, const lks_lane_state *lane,
+                              uint32_t position);
+/* Holds the one that follows the pages that it has just claimed. */
+void lks_checkpoints_claim(lks_sched *sched, lks_seq *seq);
+/* Of its next n_rows, as many as one job can run: a job saves at most once. */
+uint32_t lks_checkpoints_cut(const lks_sched *sched, const lks_seq *seq, uint32_t n_rows);
+/* Pins the slots that the job restores and saves. */
+void lks_checkpoints_plan(lks_sched *sched, lks_seq *seq, const lks_sched_job *job, lks_job_state *states);
+void lks_checkpoints_unpin(lks_kv_pool *pool, lks_job_state state);
+/* Puts what a job has saved in the cache, after its pages. */
+void lks_checkpoints_publish(lks_sched *sched, lks_seq *seq, const lks_job_state *states);
+/* Writes its latest through, if it has not been. */
+void lks_checkpoints_back(lks_sched *sched, lks_seq *seq);
+void lks_checkpoints_release(lks_sched *sched, lks_seq *seq);
+/* Those at the positions in (from, to]. */
+void lks_checkpoints_forget(lks_sched *sched, const lks_seq *seq, uint32_t pool, uint32_t from, uint32_t to);
+
 /* copies.c */
 bool lks_copies_open(lks_sched *sched);
 void lks_copies_close(lks_sched *sched);
 /* Does nothing for layers that are there already, or on their way. */
 void lks_copies_add(lks_sched *sched, uint32_t worker, bool to_arena, lks_page_copy page);
-void lks_copies_add_read(lks_sched *sched, uint32_t arena_slot);
+void lks_copies_add_read(lks_sched *sched, lks_slot_class class, uint32_t arena_slot);
 /* Queues the page for the disk, if it is whole and belongs there. */
-void lks_copies_offer(lks_sched *sched, uint32_t arena_slot);
+void lks_copies_offer(lks_sched *sched, lks_slot_class class, uint32_t arena_slot);
 void lks_copies_drop_unwanted(lks_sched *sched);
 void lks_copies_abandon(lks_sched *sched, uint32_t worker);
 bool lks_is_on_disk(const lks_sched *sched, lks_digest key);

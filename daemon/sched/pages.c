@@ -16,43 +16,15 @@ static void name(lks_kv_pool *pool, uint32_t slot, const lks_seq *seq, uint32_t 
 
 /* ---- Finding ---- */
 
-/* Where a page stands for one lane. */
-typedef struct {
-    uint32_t slots[LKS_POOLS]; /* by home: the slot to share, or LKS_NO_SLOT for a new one */
-    bool uses_arena, needs_load, needs_read;
-} whereabouts;
-
-static bool is_there_or_coming(const lks_kv_pool *pool, uint32_t slot, lks_segments segments) {
-    const lks_slot *entry = slot == LKS_NO_SLOT ? NULL : lks_kv_pool_at(pool, slot);
-    return entry && lks_covers(entry->valid | entry->filling, segments);
-}
-
-static bool locate(const lks_sched *sched, const lks_lane_state *lane, lks_digest key, whereabouts *at) {
-    lks_segments from_arena = lane->homes[0].segments;
-    at->needs_load = false;
-    for (uint32_t h = 1; h < lane->n_homes; h++) {
-        at->slots[h] = lks_kv_pool_find(pool_of(sched, lane, h), key);
-        if (!is_there_or_coming(pool_of(sched, lane, h), at->slots[h], lane->homes[h].segments)) {
-            from_arena |= lane->homes[h].segments;
-            at->needs_load = true;
-        }
-    }
-    at->uses_arena = from_arena != 0;
-    at->slots[0] = at->uses_arena ? lks_kv_pool_find(sched->pools[LKS_ARENA], key) : LKS_NO_SLOT;
-    at->needs_read = at->uses_arena && !is_there_or_coming(sched->pools[LKS_ARENA], at->slots[0], from_arena);
-    if (at->needs_read) /* a damaged entry must not spoil the layers that another slot has */
-        at->slots[0] = LKS_NO_SLOT;
-    return !at->needs_read || lks_is_on_disk(sched, key);
-}
-
 static bool can_use(const lks_sched *sched, const lks_seq *seq, const lks_lane_state *lane, uint32_t page,
-                    whereabouts *at) {
-    return !lks_has_rings(sched->layout) && page < seq->next_output / LKS_PAGE_ROWS &&
-           locate(sched, lane, seq->keys[page], at) && !(at->needs_load && lks_shuns_loads(seq));
+                    lks_whereabouts *at) {
+    return page < seq->next_output / LKS_PAGE_ROWS &&
+           lks_homes_locate(sched, lane, LKS_PAGES, seq->keys[page], at) &&
+           !(at->needs_load && lks_shuns_loads(seq));
 }
 
 bool lks_pages_can_find(const lks_sched *sched, const lks_seq *seq, uint32_t lane, uint32_t page) {
-    whereabouts at;
+    lks_whereabouts at;
     return can_use(sched, seq, &sched->lanes[lane], page, &at);
 }
 
@@ -60,15 +32,16 @@ static bool takes_a_slot(const lks_kv_pool *pool, uint32_t slot) {
     return slot == LKS_NO_SLOT || lks_kv_pool_at(pool, slot)->users + lks_kv_pool_at(pool, slot)->pins == 0;
 }
 
-void lks_pages_survey(const lks_sched *sched, const lks_seq *seq, uint32_t index, lks_survey *survey) {
-    const lks_lane_state *lane = &sched->lanes[index];
+static void survey_up_to(const lks_sched *sched, const lks_seq *seq, const lks_lane_state *lane,
+                         uint32_t most, lks_survey *survey) {
     /* Where the arena is only a copy it may be small, so a hit is cut to fit and never waits for it. */
     uint32_t arena_room = lane->homes[0].segments ? UINT32_MAX
                           : sched->short_pools >> LKS_ARENA & 1
                               ? 0
                               : lks_kv_pool_counts(sched->pools[LKS_ARENA]).available;
     *survey = (lks_survey){0};
-    for (whereabouts at; can_use(sched, seq, lane, survey->n_found, &at); survey->n_found++) {
+    for (lks_whereabouts at; survey->n_found < most && can_use(sched, seq, lane, survey->n_found, &at);
+         survey->n_found++) {
         bool takes_arena = at.uses_arena && takes_a_slot(sched->pools[LKS_ARENA], at.slots[0]);
         if (takes_arena && survey->needs[LKS_ARENA] == arena_room)
             break;
@@ -80,13 +53,25 @@ void lks_pages_survey(const lks_sched *sched, const lks_seq *seq, uint32_t index
     }
 }
 
+/* Compressed rows are of no use without the rings that follow them, so such a hit ends at a checkpoint. */
+void lks_pages_survey(const lks_sched *sched, const lks_seq *seq, uint32_t index, lks_survey *survey) {
+    const lks_lane_state *lane = &sched->lanes[index];
+    survey_up_to(sched, seq, lane, UINT32_MAX, survey);
+    uint32_t n_matched = survey->n_found, start = lks_resume_point(sched, n_matched * LKS_PAGE_ROWS);
+    while (lks_has_rings(sched->layout) && start > 0 && !lks_checkpoints_can_find(sched, seq, lane, start))
+        start -= LKS_CHECKPOINT_ROWS;
+    if (start / LKS_PAGE_ROWS < n_matched)
+        survey_up_to(sched, seq, lane, start / LKS_PAGE_ROWS, survey);
+    survey->n_matched = n_matched;
+}
+
 /* All that is shared is held before any slot is taken, since taking one may evict. */
 void lks_pages_claim(lks_sched *sched, lks_seq *seq, uint32_t n_found) {
     static const uint32_t to_take = LKS_NO_SLOT - 1;
     const lks_lane_state *lane = &sched->lanes[seq->lane];
     for (uint32_t page = 0; page < n_found; page++) {
-        whereabouts at;
-        locate(sched, lane, seq->keys[page], &at);
+        lks_whereabouts at;
+        lks_homes_locate(sched, lane, LKS_PAGES, seq->keys[page], &at);
         for (uint32_t h = 0; h < lane->n_homes; h++) {
             bool is_new = at.slots[h] == LKS_NO_SLOT && (h > 0 || at.uses_arena);
             lks_table(seq, h)[page] = is_new ? to_take : at.slots[h];
@@ -101,7 +86,7 @@ void lks_pages_claim(lks_sched *sched, lks_seq *seq, uint32_t n_found) {
             table[page] = lks_kv_pool_take(pool_of(sched, lane, h));
             name(pool_of(sched, lane, h), table[page], seq, page);
             if (h == 0)
-                lks_copies_add_read(sched, table[page]);
+                lks_copies_add_read(sched, LKS_PAGES, table[page]);
         }
     }
     seq->n_pages = seq->n_found = seq->n_published = n_found;
@@ -118,32 +103,18 @@ void lks_pages_grow(lks_sched *sched, lks_seq *seq, uint32_t n_pages) {
 
 /* ---- Fetching ---- */
 
-typedef enum { LOST, COMING, THERE } progress;
-
-static progress fetch_to(lks_sched *sched, const lks_seq *seq, uint32_t page, uint32_t home) {
-    const lks_lane_state *lane = &sched->lanes[seq->lane];
-    lks_segments segments = lane->homes[home].segments;
-    lks_page_copy copy = {lks_table(seq, 0)[page], lks_table(seq, home)[page], LKS_PAGES};
-    if (!segments ||
-        lks_covers(lks_kv_pool_at(pool_of(sched, lane, home), copy.device_slot)->valid, segments))
-        return THERE;
-    if (is_there_or_coming(pool_of(sched, lane, home), copy.device_slot, segments))
-        return COMING;
-    if (!is_there_or_coming(sched->pools[LKS_ARENA], copy.arena_slot, segments))
-        return LOST;
-    if (lks_covers(lks_kv_pool_at(sched->pools[LKS_ARENA], copy.arena_slot)->valid, segments))
-        lks_copies_add(sched, lane->homes[home].pool, false, copy);
-    return COMING;
-}
-
+/* The last page has arrived only with the checkpoint that follows it. */
 bool lks_pages_fetch(lks_sched *sched, lks_seq *seq) {
+    const lks_lane_state *lane = &sched->lanes[seq->lane];
     for (uint32_t page = seq->n_arrived; page < seq->n_found; page++) {
-        progress least = THERE;
-        for (uint32_t h = 0; h < sched->lanes[seq->lane].n_homes; h++)
-            least = (progress)lks_smaller(least, fetch_to(sched, seq, page, h));
-        if (least == LOST)
+        lks_arrival least =
+            lks_homes_fetch(sched, lane, LKS_PAGES, seq->slots + page, lks_pages_for(seq->settings.end));
+        if (page + 1 == seq->n_found && seq->checkpoints.must_restore)
+            least = (lks_arrival)lks_smaller(
+                least, lks_homes_fetch(sched, lane, LKS_CHECKPOINTS, seq->checkpoints.source, 1));
+        if (least == LKS_LOST)
             return false;
-        seq->n_arrived += least == THERE && seq->n_arrived == page;
+        seq->n_arrived += least == LKS_THERE && seq->n_arrived == page;
     }
     return true;
 }
@@ -169,7 +140,7 @@ static bool write_through(lks_sched *sched, lks_seq *seq, uint32_t page) {
     for (uint32_t h = 1; h < lane->n_homes; h++)
         lks_copies_add(sched, lane->homes[h].pool, true,
                        (lks_page_copy){*slot, lks_table(seq, h)[page], LKS_PAGES});
-    lks_copies_offer(sched, *slot);
+    lks_copies_offer(sched, LKS_PAGES, *slot);
     return true;
 }
 

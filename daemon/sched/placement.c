@@ -113,21 +113,19 @@ static bool grow(lks_sched *sched, size_t index) {
 
 /* ---- Choosing a lane ---- */
 
-static uint32_t whole_pages(uint32_t rows) {
-    return rows / LKS_PAGE_ROWS * LKS_PAGE_ROWS;
-}
-
 /* Only full pages can be handed over, so a lane that only prefills leaves the prompt's last rows to the next.
  */
-static uint32_t choose_stop(const lks_seq *seq, const lks_lane_state *lane, uint32_t start) {
+static uint32_t choose_stop(const lks_sched *sched, const lks_seq *seq, const lks_lane_state *lane,
+                            uint32_t start) {
     const lks_seq_settings *settings = &seq->settings;
     uint32_t stop = settings->end;
     if (!(lane->shape->roles & LKS_ROLE_VERIFY) && generates(seq))
-        stop = whole_pages(seq->n_known - 1);
+        stop = lks_resume_point(sched, seq->n_known - 1);
     if (settings->reload && lane->n_homes > 1) {
         uint32_t stride = lks_smaller(settings->chunk, stop);
-        stride = stride > LKS_PAGE_ROWS ? stride : LKS_PAGE_ROWS;
-        stop = lks_smaller(stop, whole_pages((start > seq->furthest ? start : seq->furthest) + stride));
+        stride = stride > lks_resume_rows(sched) ? stride : lks_resume_rows(sched);
+        stop = lks_smaller(stop,
+                           lks_resume_point(sched, (start > seq->furthest ? start : seq->furthest) + stride));
     }
     return stop;
 }
@@ -141,7 +139,7 @@ static offer make_offer(const lks_sched *sched, const lks_seq *seq, uint32_t ind
     lks_survey *survey = &made.survey;
     lks_pages_survey(sched, seq, index, survey);
     uint32_t start = survey->n_found * LKS_PAGE_ROWS;
-    made.stop = choose_stop(seq, lane, start);
+    made.stop = choose_stop(sched, seq, lane, start);
     made.n_pages = lks_pages_for(lks_smaller(seq->n_known, made.stop));
     for (uint32_t p = 0; p < LKS_POOLS; p++)
         if (lane->computes_in >> p & 1)
@@ -174,7 +172,7 @@ static bool is_open(const lks_sched *sched, uint32_t index, const older_ones *ol
  * waiter asks on every pass, so its last full page stands for all of them until the lane has a place. */
 static unsigned role_of(const lks_sched *sched, const lks_seq *seq, const older_ones *older,
                         const lane_load *loads) {
-    uint32_t n_full = (seq->n_known - 1) / LKS_PAGE_ROWS;
+    uint32_t n_full = lks_resume_point(sched, seq->n_known - 1) / LKS_PAGE_ROWS;
     if (seq->is_handed_over || (generates(seq) && n_full == 0))
         return LKS_ROLE_VERIFY;
     for (uint32_t l = 0; generates(seq) && l < sched->layout->n_lanes; l++) {
@@ -210,16 +208,55 @@ static bool find_offer(const lks_sched *sched, const lks_seq *seq, const older_o
     return has_offer;
 }
 
+/* The rows that a sequence in a lane will finish there, as things stand. */
+static uint32_t promised_rows(const lks_seq *seq) {
+    uint32_t end = lks_smaller(seq->n_known, is_running(seq) ? seq->stop : seq->n_sent);
+    return seq->lane == LKS_NO_LANE ? 0 : lks_smaller(end, seq->n_pages * LKS_PAGE_ROWS);
+}
+
 /* Whether the first page that it lacks is the next that another sequence will finish. */
-static bool should_follow(const lks_sched *sched, const lks_seq *seq, uint32_t page) {
+static bool awaits_page(const lks_sched *sched, const lks_seq *seq, uint32_t page) {
     for (size_t i = 0; page < seq->next_output / LKS_PAGE_ROWS && i < sched->n_seqs; i++) {
         const lks_seq *other = sched->seqs[i];
-        uint32_t promised = lks_smaller(other->n_known, is_running(other) ? other->stop : other->n_sent);
-        if (other->lane != LKS_NO_LANE && other->n_published == page && page < promised / LKS_PAGE_ROWS &&
-            page < other->n_pages && lks_same_digest(other->keys[page], seq->keys[page]))
+        if (other->n_published == page && page < promised_rows(other) / LKS_PAGE_ROWS &&
+            lks_same_digest(other->keys[page], seq->keys[page]))
             return true;
     }
     return false;
+}
+
+/* Of their first `most`. A key stands for all the pages before it too. */
+static uint32_t count_common_pages(const lks_seq *a, const lks_seq *b, uint32_t most) {
+    uint32_t least = 0;
+    while (least < most) {
+        uint32_t middle = least + (most - least) / 2;
+        if (lks_same_digest(a->keys[middle], b->keys[middle]))
+            least = middle + 1;
+        else
+            most = middle;
+    }
+    return least;
+}
+
+/* Has an older sequence that is on its way to where the two part save a checkpoint there. That may find no
+ * slot, so waiting for younger ones too might never end. */
+static bool awaits_checkpoint(lks_sched *sched, size_t index, uint32_t n_found) {
+    const lks_seq *seq = sched->seqs[index];
+    for (size_t i = 0; i < index; i++) {
+        lks_seq *other = sched->seqs[i];
+        uint32_t most = lks_smaller(seq->next_output, promised_rows(other)) / LKS_PAGE_ROWS;
+        uint32_t fork = lks_resume_point(sched, count_common_pages(seq, other, most) * LKS_PAGE_ROWS);
+        if (fork > n_found * LKS_PAGE_ROWS && fork > other->n_computed) {
+            other->checkpoints.is_fork[fork / LKS_CHECKPOINT_ROWS] = true;
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool should_follow(lks_sched *sched, size_t index, uint32_t n_found) {
+    return lks_has_rings(sched->layout) ? awaits_checkpoint(sched, index, n_found)
+                                        : awaits_page(sched, sched->seqs[index], n_found);
 }
 
 static void seat(lks_sched *sched, lks_seq *seq, const offer *taken) {
@@ -229,9 +266,12 @@ static void seat(lks_sched *sched, lks_seq *seq, const offer *taken) {
     if (!seq->last_step) {
         seq->n_from_arena = taken->survey.n_loads;
         seq->n_from_disk = taken->survey.n_reads;
+        seq->n_matched = taken->survey.n_matched;
+        seq->checkpoints.is_fork[seq->n_matched * LKS_PAGE_ROWS / LKS_CHECKPOINT_ROWS] = true;
     }
     lks_seats_take(sched, seq);
     lks_pages_claim(sched, seq, taken->survey.n_found);
+    lks_checkpoints_claim(sched, seq);
     lks_pages_grow(sched, seq, taken->n_pages);
 }
 
@@ -263,7 +303,7 @@ static void admit(lks_sched *sched, size_t index, pass *state) {
     lks_seq *seq = sched->seqs[index];
     for (offer best = {0};;) {
         if (!find_offer(sched, seq, &state->older, loads_of(sched, state), &best) ||
-            should_follow(sched, seq, best.survey.n_found))
+            should_follow(sched, index, best.survey.n_found))
             return;
         if (lks_seats_vacate(sched, best.lane))
             continue;
@@ -280,9 +320,12 @@ static void admit(lks_sched *sched, size_t index, pass *state) {
 /* So that they must come back by way of the arena. */
 static void forget_new_pages(lks_sched *sched, const lks_seq *seq, uint32_t lane, uint32_t first,
                              uint32_t end) {
-    for (uint32_t h = 1; h < sched->lanes[lane].n_homes; h++)
+    for (uint32_t h = 1; h < sched->lanes[lane].n_homes; h++) {
+        uint32_t pool = sched->lanes[lane].homes[h].pool;
         for (uint32_t page = first; page < end; page++)
-            lks_kv_pool_forget(sched->pools[sched->lanes[lane].homes[h].pool], seq->keys[page]);
+            lks_kv_pool_forget(sched->pools[pool], seq->keys[page]);
+        lks_checkpoints_forget(sched, seq, pool, first * LKS_PAGE_ROWS, end * LKS_PAGE_ROWS);
+    }
 }
 
 /* Whether a verify lane can take a finished prefill now. Where it holds pages in a pool that is short, it
@@ -316,7 +359,7 @@ static void back_all_pages(lks_sched *sched, lks_seq *seq) {
 static void move_on(lks_sched *sched, size_t index, pass *state) {
     lks_seq *seq = sched->seqs[index];
     bool hands_over = !(sched->lanes[seq->lane].shape->roles & LKS_ROLE_VERIFY) && generates(seq) &&
-                      seq->stop == whole_pages(seq->n_known - 1);
+                      seq->stop == lks_resume_point(sched, seq->n_known - 1);
     if (hands_over && (state->older.is_hand_over_blocked || !finds_verifier(sched, index, state))) {
         state->older.is_hand_over_blocked = true;
         return;
@@ -339,6 +382,7 @@ static bool tend(lks_sched *sched, size_t index, pass *state) {
         return true;
     }
     lks_pages_publish(sched, seq);
+    lks_checkpoints_back(sched, seq);
     if (seq->settings.preempt && seq->furthest - seq->preempted_at >= seq->settings.preempt) {
         seq->preempted_at = seq->furthest;
         lks_sched_preempt(sched, seq);

@@ -17,6 +17,17 @@ static void describe_lane(lks_lane_state *lane, const lks_layout *layout, const 
     }
 }
 
+static bool open_checkpoint_pools(lks_sched *sched, lks_error *err) {
+    const lks_layout *layout = sched->layout;
+    for (uint32_t w = 0; w < layout->n_workers; w++) {
+        uint32_t n_slots = layout->workers[w].device_checkpoints;
+        if (sched->pools[w] && !lks_kv_pool_open(&sched->checkpoints[w], n_slots, n_slots, err))
+            return false;
+    }
+    return lks_kv_pool_open(&sched->checkpoints[LKS_ARENA], layout->arena_checkpoints,
+                            layout->retained_checkpoints, err);
+}
+
 static bool set_up(lks_sched *sched, lks_error *err) {
     const lks_layout *layout = sched->layout;
     if (!lks_kv_pool_open(&sched->pools[LKS_ARENA], layout->arena_slots, layout->retained_slots, err))
@@ -26,6 +37,8 @@ static bool set_up(lks_sched *sched, lks_error *err) {
         if (n_slots && !lks_kv_pool_open(&sched->pools[w], n_slots, n_slots, err))
             return false;
     }
+    if (lks_has_rings(layout) && !open_checkpoint_pools(sched, err))
+        return false;
     for (uint32_t l = 0; l < layout->n_lanes; l++) {
         describe_lane(&sched->lanes[l], layout, &layout->lanes[l]);
         if (lks_has_rings(layout) &&
@@ -55,6 +68,7 @@ bool lks_sched_open(lks_sched **out, const lks_layout *layout, lks_disk_index di
 static void free_seq(lks_seq *seq) {
     free(seq->keys);
     free(seq->slots);
+    free(seq->checkpoints.is_fork);
     free(seq);
 }
 
@@ -63,8 +77,10 @@ void lks_sched_close(lks_sched *sched) {
         return;
     for (size_t i = 0; i < sched->n_seqs; i++)
         free_seq(sched->seqs[i]);
-    for (size_t p = 0; p < LKS_POOLS; p++)
+    for (size_t p = 0; p < LKS_POOLS; p++) {
         lks_kv_pool_close(sched->pools[p]);
+        lks_kv_pool_close(sched->checkpoints[p]);
+    }
     for (size_t l = 0; l < LKS_MAX_LANES; l++)
         free(sched->lanes[l].seat_holders);
     lks_steps_close(sched);
@@ -80,12 +96,12 @@ lks_sched_totals lks_sched_get_totals(const lks_sched *sched) {
     return totals;
 }
 
-const lks_kv_pool *lks_sched_arena(const lks_sched *sched) {
-    return sched->pools[LKS_ARENA];
+const lks_kv_pool *lks_sched_arena(const lks_sched *sched, lks_slot_class class) {
+    return lks_pool(sched, class, LKS_ARENA);
 }
 
-const lks_kv_pool *lks_sched_mirror(const lks_sched *sched, uint32_t worker) {
-    return sched->pools[worker];
+const lks_kv_pool *lks_sched_mirror(const lks_sched *sched, lks_slot_class class, uint32_t worker) {
+    return lks_pool(sched, class, worker);
 }
 
 /* ---- Sequences ---- */
@@ -122,8 +138,9 @@ lks_seq *lks_sched_add(lks_sched *sched, void *owner, const lks_seq_settings *se
         .keys = calloc(n_pages, sizeof *seq->keys),
         .lane = LKS_NO_LANE,
         .slots = calloc(n_pages * sched->most_homes, sizeof *seq->slots),
+        .checkpoints.is_fork = calloc(settings->end / LKS_CHECKPOINT_ROWS + 1, sizeof(bool)),
     };
-    if (!seq->keys || !seq->slots) {
+    if (!seq->keys || !seq->slots || !seq->checkpoints.is_fork) {
         free_seq(seq);
         return NULL;
     }
@@ -139,9 +156,11 @@ void lks_sched_add_token(lks_seq *seq, const uint32_t *tokens) {
 }
 
 void lks_sched_forget(lks_sched *sched, const lks_seq *seq, bool in_arena_too) {
-    for (uint32_t p = 0; p < (in_arena_too ? LKS_POOLS : LKS_ARENA); p++)
+    for (uint32_t p = 0; p < (in_arena_too ? LKS_POOLS : LKS_ARENA); p++) {
         for (uint32_t page = 0; sched->pools[p] && page < seq->n_known / LKS_PAGE_ROWS; page++)
             lks_kv_pool_forget(sched->pools[p], seq->keys[page]);
+        lks_checkpoints_forget(sched, seq, p, 0, seq->n_known);
+    }
 }
 
 /* With every known token sent, a single stage can take one more row: its token is what the step under way
@@ -160,6 +179,7 @@ void lks_unseat(lks_sched *sched, lks_seq *seq) {
     if (seq->lane == LKS_NO_LANE)
         return;
     lks_steps_discard_jobs(sched, seq);
+    lks_checkpoints_release(sched, seq);
     lks_pages_release(sched, seq);
     lks_seats_leave(sched, seq);
     lks_drafts_stop_deferring(sched, seq);
@@ -215,8 +235,9 @@ void lks_sched_lose_worker(lks_sched *sched, uint32_t worker) {
     }
     lks_steps_abandon(sched, worker);
     lks_copies_abandon(sched, worker);
-    if (sched->pools[worker])
-        lks_kv_pool_forget_all(sched->pools[worker]);
+    for (lks_slot_class class = 0; class < LKS_SLOT_CLASSES; class ++)
+        if (lks_pool(sched, class, worker))
+            lks_kv_pool_forget_all(lks_pool(sched, class, worker));
     lks_sweep(sched);
 }
 

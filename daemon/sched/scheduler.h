@@ -18,6 +18,7 @@ typedef struct lks_sched lks_sched;
 typedef struct {
     uint64_t steps, preemptions, pages_stored, pages_loaded;
     uint64_t cached_tokens, recomputed_tokens;
+    uint64_t checkpoints_saved, checkpoints_restored, checkpoints_skipped; /* the last for want of a slot */
     uint32_t largest_batch, most_stages_busy;
     uint32_t pages_copying, pages_saving; /* now: between a device and the arena, and to the disk */
 } lks_sched_totals;
@@ -32,15 +33,16 @@ typedef struct {
 bool lks_sched_open(lks_sched **out, const lks_layout *layout, lks_disk_index disk, lks_error *err);
 void lks_sched_close(lks_sched *sched); /* Accepts NULL. */
 lks_sched_totals lks_sched_get_totals(const lks_sched *sched);
-const lks_kv_pool *lks_sched_arena(const lks_sched *sched);
-const lks_kv_pool *lks_sched_mirror(const lks_sched *sched, uint32_t worker); /* NULL if it has none */
+/* NULL if there is no such pool. */
+const lks_kv_pool *lks_sched_arena(const lks_sched *sched, lks_slot_class class);
+const lks_kv_pool *lks_sched_mirror(const lks_sched *sched, lks_slot_class class, uint32_t worker);
 
 /* ---- Sequences ---- */
 
 /* settings.end fits the layout's context. NULL if memory ran out. */
 lks_seq *lks_sched_add(lks_sched *sched, void *owner, const lks_seq_settings *settings,
                        const uint32_t *prompt);
-/* The devices, and the arena too if asked, forget the pages of the sequence's tokens. */
+/* The devices, and the arena too if asked, forget the pages and checkpoints of the sequence's tokens. */
 void lks_sched_forget(lks_sched *sched, const lks_seq *seq, bool in_arena_too);
 /* Another token has come back. `tokens` are all that the sequence has, with that one. */
 void lks_sched_add_token(lks_seq *seq, const uint32_t *tokens);
@@ -97,7 +99,7 @@ typedef struct {
 /* The worker has finished its oldest step. Before that, the owners have added the tokens that it sampled. */
 lks_stage_end lks_sched_end_stage(lks_sched *sched, uint32_t worker);
 
-/* ---- Copies ---- */
+/* ---- Copies: a page here may also be a checkpoint ---- */
 
 typedef struct {
     bool to_arena;
@@ -111,15 +113,16 @@ uint32_t lks_sched_copies_under_way(const lks_sched *sched, uint32_t worker);
 void lks_sched_end_copy(lks_sched *sched, uint32_t worker);
 
 typedef struct {
+    lks_slot_class slot_class;
     uint32_t arena_slot, depth;
     lks_digest key;
 } lks_disk_page;
 
 /* These end in any order. The disk's index no longer has a page whose read has failed. */
 bool lks_sched_begin_read(lks_sched *sched, lks_disk_page *page);
-void lks_sched_end_read(lks_sched *sched, uint32_t arena_slot, bool succeeded);
+void lks_sched_end_read(lks_sched *sched, lks_slot_class class, uint32_t arena_slot, bool succeeded);
 bool lks_sched_begin_write(lks_sched *sched, lks_disk_page *page);
-void lks_sched_end_write(lks_sched *sched, uint32_t arena_slot);
+void lks_sched_end_write(lks_sched *sched, lks_slot_class class, uint32_t arena_slot);
 /* For a stop, once no sequence has an owner and no page is being copied or saved. Queues pages that only
  * mirrors hold, if the arena has room. Call it again after those, until it returns false. */
 bool lks_sched_flush_mirrors(lks_sched *sched);

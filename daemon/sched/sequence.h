@@ -4,6 +4,7 @@
 #define LKS_DAEMON_SCHED_SEQUENCE_H
 
 #include "proto/messages.h"
+#include "proto/options.h"
 
 #define LKS_NO_LANE UINT32_MAX
 
@@ -17,6 +18,17 @@ typedef struct {
     lks_digest root;  /* the key before its first page */
     bool is_private;  /* its pages end with it */
 } lks_seq_settings;
+
+/* For a model with rings. All but is_fork is zero while the sequence has no lane. */
+typedef struct {
+    bool *is_fork;     /* by position / LKS_CHECKPOINT_ROWS: another prompt shares the tokens up to there */
+    bool must_restore; /* in its next job, from these slots, which it holds in each of its lane's homes */
+    uint32_t source[LKS_MAX_WORKERS + 1];
+    uint32_t latest, previous; /* positions, or 0 */
+    bool is_backed;            /* the latest is in the arena, or on its way */
+    bool holds_backup;
+    uint32_t backup; /* a slot of the arena */
+} lks_seq_checkpoints;
 
 typedef struct {
     lks_seq_settings settings;
@@ -51,9 +63,11 @@ typedef struct {
     bool is_handed_over; /* a prefill lane has done its part */
     uint64_t last_step;  /* 0 before its first */
     uint32_t last_job;
+    lks_seq_checkpoints checkpoints;
 
     uint32_t furthest, preempted_at;              /* rows */
     uint32_t n_cached, n_from_arena, n_from_disk; /* pages that its first job did not compute */
+    uint32_t n_matched; /* that the cache had then, with or without a checkpoint after them */
     /* Workers lost since `furthest` became death_row: under its jobs, and under its loads. */
     uint32_t death_row, n_deaths, n_deaths_loading;
     /* Of n_deaths, the latest that found it alone, each time with these rows under way. */

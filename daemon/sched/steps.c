@@ -60,9 +60,10 @@ const lks_sched_step *lks_sched_step_at(const lks_sched *sched, uint32_t worker,
     }
 }
 
-static lks_kv_pool *pool_at(const lks_sched *sched, const lks_step_state *step, uint32_t stage) {
+static lks_kv_pool *pool_at(const lks_sched *sched, lks_slot_class class, const lks_step_state *step,
+                            uint32_t stage) {
     const lks_lane_state *lane = &sched->lanes[step->shown.lane];
-    return sched->pools[lane->homes[lane->stage_homes[stage]].pool];
+    return lks_pool(sched, class, lane->homes[lane->stage_homes[stage]].pool);
 }
 
 static uint32_t *table_at(const lks_sched *sched, const lks_step_state *step, uint32_t stage) {
@@ -95,7 +96,8 @@ static uint32_t rows_runnable(const lks_sched *sched, const lks_seq *seq) {
     if (seq->lane == LKS_NO_LANE || !seq->owner || seq->is_paused || seq->n_arrived < seq->n_found)
         return 0;
     uint32_t n_rows = lks_rows_ready(sched, seq);
-    return lks_smaller(n_rows + lks_drafts_ready(seq, n_rows), seq->n_pages * LKS_PAGE_ROWS - seq->n_sent);
+    n_rows = lks_smaller(n_rows + lks_drafts_ready(seq, n_rows), seq->n_pages * LKS_PAGE_ROWS - seq->n_sent);
+    return lks_checkpoints_cut(sched, seq, n_rows);
 }
 
 static bool overlap(const lks_sched *sched, uint32_t lane, uint32_t other) {
@@ -188,12 +190,11 @@ static void add_job(lks_sched *sched, lks_step_state *step, lks_seq *seq, uint32
     for (uint32_t stage = 0; stage < lane->shape->n_stages; stage++) {
         const uint32_t *slots = lks_table(seq, lane->stage_homes[stage]);
         uint32_t *named = table_at(sched, step, stage) + shown->n_slots;
-        lks_kv_pool *pool = pool_at(sched, step, stage);
+        lks_kv_pool *pool = pool_at(sched, LKS_PAGES, step, stage);
         for (uint32_t page = 0; page < n_pages; page++)
             lks_kv_pool_pin(pool, named[page] = slots[page]);
-        states_at(sched, step, stage)[seq->last_job] = (lks_job_state){
-            .seat = lks_seats_of(sched->layout, lane->shape->stages[stage], seq->lane) + seq->seat};
     }
+    lks_checkpoints_plan(sched, seq, job, step->states + seq->last_job);
     shown->n_slots += n_pages;
 }
 
@@ -230,9 +231,12 @@ const lks_sched_step *lks_sched_begin_step(lks_sched *sched) {
 
 static void end_step(lks_sched *sched, lks_step_state *step) {
     for (uint32_t stage = 0; stage < sched->lanes[step->shown.lane].shape->n_stages; stage++) {
-        lks_kv_pool *pool = pool_at(sched, step, stage);
+        lks_kv_pool *pool = pool_at(sched, LKS_PAGES, step, stage);
         for (uint32_t i = step->shown.n_slots; i-- > 0;)
             lks_kv_pool_unpin(pool, table_at(sched, step, stage)[i]);
+        for (uint32_t j = 0; j < step->shown.n_jobs; j++)
+            lks_checkpoints_unpin(pool_at(sched, LKS_CHECKPOINTS, step, stage),
+                                  states_at(sched, step, stage)[j]);
     }
     step->arrival = 0;
 }
@@ -258,6 +262,7 @@ lks_stage_end lks_sched_end_stage(lks_sched *sched, uint32_t worker) {
             end.progressed = sched->lanes[step->shown.lane].shape->workers;
         }
         lks_pages_publish(sched, seq);
+        lks_checkpoints_publish(sched, seq, step->states + (job - step->shown.jobs));
     }
     end_step(sched, step);
     lks_sweep(sched);

@@ -7,7 +7,7 @@
 typedef struct {
     uint32_t users[LKS_POOLS][MOST_SLOTS], pins[LKS_POOLS][MOST_SLOTS];
     bool is_open[LKS_POOLS][MOST_SLOTS]; /* a sequence still writes it */
-} census;
+} census;                                /* The functions below take one for each class. */
 
 static void count_sequence(const lks_sched *sched, const lks_seq *seq, census *found) {
     EXPECT(seq->lane != LKS_NO_LANE || seq->n_pages == 0, "a waiting sequence holds pages");
@@ -20,32 +20,43 @@ static void count_sequence(const lks_sched *sched, const lks_seq *seq, census *f
             found->is_open[pool][slot] |= p >= seq->n_published;
         }
     }
+    const lks_seq_checkpoints *own = &seq->checkpoints;
+    for (uint32_t h = 0; own->must_restore && h < sched->lanes[seq->lane].n_homes; h++)
+        if (own->source[h] != LKS_NO_SLOT)
+            found[LKS_CHECKPOINTS].users[sched->lanes[seq->lane].homes[h].pool][own->source[h]]++;
+    found[LKS_CHECKPOINTS].users[LKS_ARENA][own->backup] += own->holds_backup;
 }
 
 static void count_step(const lks_sched *sched, const lks_step_state *step, census *found) {
     const lks_lane_state *lane = &sched->lanes[step->shown.lane];
     size_t stride = (size_t)sched->layout->parallel * lks_pages_for(sched->layout->context);
-    for (uint32_t stage = 0; stage < lane->shape->n_stages; stage++)
+    for (uint32_t stage = 0; stage < lane->shape->n_stages; stage++) {
+        uint32_t pool = lane->homes[lane->stage_homes[stage]].pool;
         for (uint32_t i = 0; i < step->shown.n_slots; i++)
-            found->pins[lane->homes[lane->stage_homes[stage]].pool][step->tables[stage * stride + i]]++;
+            found->pins[pool][step->tables[stage * stride + i]]++;
+        for (uint32_t j = 0; j < step->shown.n_jobs; j++) {
+            lks_job_state state = step->states[stage * sched->layout->parallel + j];
+            found[LKS_CHECKPOINTS].pins[pool][state.from] += state.restores;
+            found[LKS_CHECKPOINTS].pins[pool][state.to] += state.save_at > 0;
+        }
+    }
+}
+
+static void count_copy(lks_page_copy copy, uint32_t pool, census *found) {
+    found[copy.slot_class].pins[LKS_ARENA][copy.arena_slot]++;
+    found[copy.slot_class].pins[pool][copy.device_slot] += pool != LKS_ARENA;
 }
 
 static void count_queue(const lks_transfer_queue *queue, uint32_t pool, census *found) {
-    for (uint32_t i = 0; i < queue->count; i++) {
-        lks_transfer transfer = queue->items[(queue->first + i) % queue->capacity];
-        found->pins[LKS_ARENA][transfer.arena_slot]++;
-        found->pins[pool][transfer.device_slot] += pool != LKS_ARENA;
-    }
+    for (uint32_t i = 0; i < queue->count; i++)
+        count_copy(queue->items[(queue->first + i) % queue->capacity].page, pool, found);
 }
 
 static void count_copies(const world *w, uint32_t index, census *found) {
     const worker *self = &w->workers[index];
-    for (const lks_sched_copy *copy = self->copies; copy < self->copies + self->n_copies; copy++) {
-        for (uint32_t i = 0; i < copy->n_pages; i++) {
-            found->pins[LKS_ARENA][copy->pages[i].arena_slot]++;
-            found->pins[index][copy->pages[i].device_slot]++;
-        }
-    }
+    for (const lks_sched_copy *copy = self->copies; copy < self->copies + self->n_copies; copy++)
+        for (uint32_t i = 0; i < copy->n_pages; i++)
+            count_copy(copy->pages[i], index, found);
     count_queue(&w->sched->copiers[index].waiting[0], index, found);
     count_queue(&w->sched->copiers[index].waiting[1], index, found);
 }
@@ -72,18 +83,19 @@ static void compare(const lks_kv_pool *pool, uint32_t index, const census *found
 
 void audit(const world *w) {
     const lks_sched *sched = w->sched;
-    census found = {0};
+    census found[LKS_SLOT_CLASSES] = {0};
     for (size_t i = 0; i < sched->n_seqs; i++)
-        count_sequence(sched, sched->seqs[i], &found);
+        count_sequence(sched, sched->seqs[i], found);
     for (uint32_t i = 0; i < sched->n_steps; i++)
         if (w->steps[i].is_under_way)
-            count_step(sched, &sched->steps[i], &found);
+            count_step(sched, &sched->steps[i], found);
     for (uint32_t i = 0; i < w->layout.n_workers; i++)
-        count_copies(w, i, &found);
-    count_queue(&sched->reads, LKS_ARENA, &found);
+        count_copies(w, i, found);
+    count_queue(&sched->reads, LKS_ARENA, found);
     for (uint32_t i = 0; i < w->n_tasks; i++)
-        found.pins[LKS_ARENA][w->tasks[i].page.arena_slot]++;
+        found[w->tasks[i].page.slot_class].pins[LKS_ARENA][w->tasks[i].page.arena_slot]++;
     for (uint32_t p = 0; p < LKS_POOLS; p++)
-        if (sched->pools[p])
-            compare(sched->pools[p], p, &found);
+        for (lks_slot_class class = 0; class < LKS_SLOT_CLASSES; class ++)
+            if (lks_pool(sched, class, p))
+                compare(lks_pool(sched, class, p), p, found + class);
 }

@@ -5,16 +5,19 @@
 
 #define GARBAGE 0xBAD
 
-static page *slot_of(world *w, uint32_t index, uint32_t slot) {
-    uint32_t device_slots = w->layout.workers[index].device_slots;
-    EXPECT(slot < (device_slots ? device_slots : w->layout.arena_slots), "slot %u does not exist", slot);
-    return device_slots ? &w->workers[index].slots[slot] : &w->arena[slot];
+static page *slot_of(world *w, uint32_t index, lks_slot_class class, uint32_t slot) {
+    bool is_mirror = w->layout.workers[index].device_slots > 0;
+    const lks_kv_pool *pool =
+        is_mirror ? lks_sched_mirror(w->sched, class, index) : lks_sched_arena(w->sched, class);
+    EXPECT(slot < lks_kv_pool_counts(pool).total, "slot %u does not exist", slot);
+    return is_mirror ? &w->workers[index].slots[class][slot] : &w->arena[class][slot];
 }
 
 /* ---- Steps ---- */
 
 /* Rows of rejected drafts lie past those that a page is said to hold, so they count for nothing. */
-static void record_job(const world *w, sent_job *sent, const lks_sched_job *job, const lks_sched_step *step) {
+static void record_job(const world *w, sent_job *sent, const lks_sched_step *step, uint32_t index) {
+    const lks_sched_job *job = &step->jobs[index];
     const lks_seq *seq = job->seq;
     const client *c = seq->owner;
     uint32_t end = job->position + job->n_rows, n_certain = job->n_rows - job->n_drafts;
@@ -38,6 +41,12 @@ static void record_job(const world *w, sent_job *sent, const lks_sched_job *job,
         for (uint32_t p = 0, edge = LKS_PAGE_ROWS; p < MOST_PAGES; p++, edge += LKS_PAGE_ROWS)
             states[i][p] =
                 marks[i] > edge - LKS_PAGE_ROWS ? c->hashes[marks[i] < edge ? marks[i] : edge] : GARBAGE;
+    uint32_t save_at = step->states[index].save_at;
+    sent->rings_before = c->hashes[marks[0]];
+    sent->rings_after = c->hashes[marks[1]];
+    sent->rings_read_before = c->hashes[marks[2]];
+    sent->rings_saved = save_at <= marks[1] ? c->hashes[save_at] : GARBAGE;
+    w->tally->saves_rejected += save_at > marks[1];
 }
 
 static uint32_t pages_of(const lks_sched_job *job) {
@@ -49,6 +58,7 @@ static void send_to_stage(world *w, const lks_sched_step *step) {
     EXPECT(!to->is_down && to->n_steps < MOST_STEPS, "worker %u cannot take a step", step->worker);
     to->steps[to->n_steps++] = step->index;
     memcpy(to->tables[step->index], step->slots, step->n_slots * sizeof *step->slots);
+    memcpy(to->states[step->index], step->states, step->n_jobs * sizeof *step->states);
 }
 
 static void send_step(world *w, const lks_sched_step *step) {
@@ -59,7 +69,7 @@ static void send_step(world *w, const lks_sched_step *step) {
                "a hand-off buffer is shared");
     uint32_t n_rows = 0;
     for (uint32_t j = 0; j < step->n_jobs; j++) {
-        record_job(w, &sent->jobs[j], &step->jobs[j], step);
+        record_job(w, &sent->jobs[j], step, j);
         n_rows += step->jobs[j].n_rows;
     }
     EXPECT(n_rows <= w->layout.lanes[0].chunk || n_rows <= w->layout.parallel, "%u rows in a step", n_rows);
@@ -79,7 +89,39 @@ static void keep_features(worker *self, const sent_job *sent) {
         self->deferred[job->position % LKS_PAGE_ROWS] = (deferred_row){sent->request, job->position + 1};
 }
 
-static void run_job(world *w, uint32_t index, const sent_job *sent, const uint32_t *slots) {
+static void check_states(const lks_job_state *states, const sent_step *step) {
+    for (uint32_t j = 0; j < step->n_jobs; j++) {
+        const lks_job_state *own = &states[j];
+        const lks_sched_job *job = &step->jobs[j].job;
+        EXPECT(own->seat < MOST_SEATS && !(own->restores && job->n_lagging) &&
+                   own->save_at % LKS_CHECKPOINT_ROWS == 0 &&
+                   (!own->save_at ||
+                    (own->save_at > job->position && own->save_at <= job->position + job->n_rows)),
+               "a worker would refuse the job");
+        for (const lks_job_state *other = states; other < states + step->n_jobs; other++) {
+            EXPECT(other == own || other->seat != own->seat, "a seat is shared");
+            EXPECT(!own->save_at || ((other == own || !other->save_at || other->to != own->to) &&
+                                     (!other->restores || other->from != own->to)),
+                   "a checkpoint is named while it is saved");
+        }
+    }
+}
+
+static void run_rings(world *w, uint32_t index, const sent_job *sent, lks_job_state state, uint32_t layer) {
+    uint64_t *rings = &w->workers[index].seats[state.seat].layers[layer];
+    uint32_t position = sent->job.position - (layer == DRAFTER ? sent->job.n_lagging : 0);
+    if (state.restores)
+        *rings = slot_of(w, index, LKS_CHECKPOINTS, state.from)->layers[layer];
+    EXPECT(position == 0 ||
+               *rings == (layer == DRAFTER ? sent->rings_read_before : sent->rings_before) + layer,
+           "request %u reads wrong rings at row %u, layer %u", sent->request, position, layer);
+    *rings = sent->rings_after + layer;
+    if (state.save_at)
+        slot_of(w, index, LKS_CHECKPOINTS, state.to)->layers[layer] = sent->rings_saved + layer;
+}
+
+static void run_job(world *w, uint32_t index, const sent_job *sent, const uint32_t *slots,
+                    lks_job_state state) {
     const lks_layout_worker *shape = &w->layout.workers[index];
     const lks_sched_job *job = &sent->job;
     if (job->feedback != LKS_NO_FEEDBACK && shape->n_layers > 0) {
@@ -93,9 +135,11 @@ static void run_job(world *w, uint32_t index, const sent_job *sent, const uint32
     uint32_t end = shape->first_layer + shape->n_layers + drafter_reads;
     if (shape->has_drafter && w->layout.drafter_reads_features)
         keep_features(&w->workers[index], sent);
+    for (uint32_t layer = shape->first_layer; lks_has_rings(&w->layout) && layer < end; layer++)
+        run_rings(w, index, sent, state, layer);
     for (uint32_t p = 0; p < pages_of(job); p++) {
         for (uint32_t layer = shape->first_layer; layer < end; layer++) {
-            uint64_t *rows = &slot_of(w, index, slots[p])->layers[layer];
+            uint64_t *rows = &slot_of(w, index, LKS_PAGES, slots[p])->layers[layer];
             uint64_t before = layer == DRAFTER ? sent->read_before[p] : sent->before[p];
             EXPECT(before == GARBAGE || *rows == before + layer,
                    "request %u reads wrong rows in page %u, layer %u", sent->request, p, layer);
@@ -107,13 +151,16 @@ static void run_job(world *w, uint32_t index, const sent_job *sent, const uint32
 static void run_step(world *w, uint32_t index) {
     worker *self = &w->workers[index];
     const sent_step *step = &w->steps[self->steps[self->n_run]];
+    const lks_job_state *states = self->states[self->steps[self->n_run]];
     const uint32_t *slots = self->tables[self->steps[self->n_run++]];
+    if (lks_has_rings(&w->layout))
+        check_states(states, step);
     for (const sent_job *sent = step->jobs; sent < step->jobs + step->n_jobs; sent++) {
         if (sent->is_poisoned) {
             kill_worker(w, index, false);
             return;
         }
-        run_job(w, index, sent, slots);
+        run_job(w, index, sent, slots, states[sent - step->jobs]);
         slots += pages_of(&sent->job);
     }
     self->last_run = *step;
@@ -144,8 +191,9 @@ static void move_pages(world *w, uint32_t index, uint32_t at, bool is_ending) {
     const lks_sched_copy *copy = &self->copies[at];
     size_t bytes = (shape->n_layers + shape->has_drafter) * sizeof(uint64_t);
     for (uint32_t i = 0; i < copy->n_pages; i++) {
-        uint64_t *device = slot_of(w, index, copy->pages[i].device_slot)->layers + shape->first_layer;
-        uint64_t *arena = w->arena[copy->pages[i].arena_slot].layers + shape->first_layer;
+        lks_page_copy move = copy->pages[i];
+        uint64_t *device = slot_of(w, index, move.slot_class, move.device_slot)->layers + shape->first_layer;
+        uint64_t *arena = w->arena[move.slot_class][move.arena_slot].layers + shape->first_layer;
         uint64_t *source = copy->to_arena ? device : arena, *seen = self->sources[at][i].layers;
         EXPECT(!is_ending || memcmp(seen, source, bytes) == 0, "a page changed under its copy");
         memcpy(!is_ending ? seen : copy->to_arena ? arena : device, source, bytes);
@@ -175,13 +223,13 @@ bool disk_has(void *context, lks_digest key) {
 static void end_disk_task(world *w, uint32_t at) {
     disk_task task = w->tasks[at];
     w->tasks[at] = w->tasks[--w->n_tasks];
-    page *in_arena = &w->arena[task.page.arena_slot];
+    page *in_arena = &w->arena[task.page.slot_class][task.page.arena_slot];
     disk_entry *entry = place_of(w, task.page.key);
     if (task.is_write) {
         EXPECT(memcmp(in_arena, &task.source, sizeof *in_arena) == 0, "a page changed while it was written");
         if (!one_in(w, 10))
             *entry = (disk_entry){task.page.key, *in_arena, true, one_in(w, 10)};
-        lks_sched_end_write(w->sched, task.page.arena_slot);
+        lks_sched_end_write(w->sched, task.page.slot_class, task.page.arena_slot);
         return;
     }
     bool is_found = disk_has(w, task.page.key), succeeded = is_found && !entry->is_damaged;
@@ -190,7 +238,8 @@ static void end_disk_task(world *w, uint32_t at) {
     else if (is_found)
         entry->is_there = false;
     ++*(succeeded ? &w->tally->reads : &w->tally->damaged);
-    lks_sched_end_read(w->sched, task.page.arena_slot, succeeded);
+    w->tally->checkpoints_read += succeeded && task.page.slot_class == LKS_CHECKPOINTS;
+    lks_sched_end_read(w->sched, task.page.slot_class, task.page.arena_slot, succeeded);
 }
 
 /* ---- All of them ---- */
@@ -209,11 +258,11 @@ void dispatch(world *w) {
     }
     lks_disk_page asked;
     while (lks_sched_begin_read(w->sched, &asked)) {
-        w->arena[asked.arena_slot] = (page){{GARBAGE}};
+        w->arena[asked.slot_class][asked.arena_slot] = (page){{GARBAGE}};
         w->tasks[w->n_tasks++] = (disk_task){.page = asked};
     }
     while (lks_sched_begin_write(w->sched, &asked))
-        w->tasks[w->n_tasks++] = (disk_task){asked, true, w->arena[asked.arena_slot]};
+        w->tasks[w->n_tasks++] = (disk_task){asked, true, w->arena[asked.slot_class][asked.arena_slot]};
 }
 
 static bool has_only(const world *w, const worker *self, const client *c) {

@@ -5,13 +5,15 @@
 #include <inttypes.h>
 
 #define SCENARIOS 490
+#define SCENARIOS_WITH_RINGS 210
+#define PAGES_WITHOUT_RINGS 6
 #define EVENTS 10000
 #define EVENTS_PER_AUDIT 16
 #define PATIENCE 400000 /* events in which a request that is left alone must end */
 #define P LKS_ROLE_PREFILL
 #define V LKS_ROLE_VERIFY
 
-static uint64_t n_scenarios = SCENARIOS;
+static uint64_t multiplier = 1;
 
 static const struct {
     uint32_t ranges[WORKERS][2]; /* first layer, layers */
@@ -64,9 +66,25 @@ static bool add_drafter(world *w, uint32_t n_pages) {
     return is_on_cpu;
 }
 
-static void draw_layout(world *w, size_t kind) {
+static uint32_t draw_checkpoints(world *w) {
+    return 1 + random_below(&w->seed, one_in(w, 2) ? 3 : MOST_SLOTS);
+}
+
+static void add_rings(world *w) {
     lks_layout *layout = &w->layout;
-    uint32_t n_pages = 1 + random_below(&w->seed, MOST_PAGES), least_arena = 1;
+    layout->checkpoint_bytes = 1;
+    layout->checkpoint_interval = (2 + random_below(&w->seed, 3)) * LKS_CHECKPOINT_ROWS;
+    layout->arena_checkpoints = draw_checkpoints(w);
+    layout->retained_checkpoints = 1 + random_below(&w->seed, 2 * layout->arena_checkpoints);
+    for (uint32_t i = 0; i < layout->n_workers; i++)
+        layout->workers[i].device_checkpoints = layout->workers[i].device_slots ? draw_checkpoints(w) : 0;
+}
+
+static void draw_layout(world *w, size_t kind, bool has_rings) {
+    lks_layout *layout = &w->layout;
+    uint32_t n_pages =
+        has_rings ? MOST_PAGES - random_below(&w->seed, 5) : 1 + random_below(&w->seed, PAGES_WITHOUT_RINGS);
+    uint32_t least_arena = 1;
     uint32_t chunk = one_in(w, 10) ? 1 + random_below(&w->seed, 4) : 1 + random_below(&w->seed, 200);
     layout->context = n_pages * LKS_PAGE_ROWS;
     layout->parallel = 1 + random_below(&w->seed, CLIENTS);
@@ -87,6 +105,8 @@ static void draw_layout(world *w, size_t kind) {
         least_arena = n_pages;
     layout->arena_slots = draw_slots(w, least_arena);
     layout->retained_slots = 1 + random_below(&w->seed, 2 * layout->arena_slots);
+    if (has_rings)
+        add_rings(w);
 }
 
 /* One client is left alone while the others keep arriving, or stay paused for good. It must finish. */
@@ -115,6 +135,16 @@ static bool is_idle(world *w) {
     return n_seqs + totals.pages_copying + totals.pages_saving + w->n_tasks == 0;
 }
 
+static void expect_unused(const lks_kv_pool *pool) {
+    lks_kv_counts counts = pool ? lks_kv_pool_counts(pool) : (lks_kv_counts){0};
+    EXPECT(counts.available == counts.total, "slots leaked");
+    for (uint32_t slot = 0; slot < counts.total; slot++) {
+        const lks_slot *entry = lks_kv_pool_at(pool, slot);
+        EXPECT(!entry->has_key || !entry->is_private, "a private page outlives its request");
+        EXPECT(!entry->has_key || !entry->is_interim, "an interim checkpoint outlives its request");
+    }
+}
+
 static void expect_all_pages_back(world *w) {
     for (client *c = w->clients; c < w->clients + CLIENTS; c++)
         if (c->seq)
@@ -132,21 +162,18 @@ static void expect_all_pages_back(world *w) {
         } while (!is_idle(w));
     }
     audit(w);
-    for (uint32_t i = 0; i <= w->layout.n_workers; i++) {
-        const lks_kv_pool *pool = i ? lks_sched_mirror(w->sched, i - 1) : lks_sched_arena(w->sched);
-        lks_kv_counts counts = pool ? lks_kv_pool_counts(pool) : (lks_kv_counts){0};
-        EXPECT(counts.available == counts.total, "pages leaked");
-        for (uint32_t slot = 0; slot < counts.total; slot++)
-            EXPECT(!lks_kv_pool_at(pool, slot)->has_key || !lks_kv_pool_at(pool, slot)->is_private,
-                   "a private page outlives its request");
+    for (lks_slot_class class = 0; class < LKS_SLOT_CLASSES; class ++) {
+        expect_unused(lks_sched_arena(w->sched, class));
+        for (uint32_t i = 0; i < w->layout.n_workers; i++)
+            expect_unused(lks_sched_mirror(w->sched, class, i));
     }
 }
 
-static lks_sched_totals simulate(uint64_t seed, tally *sums) {
+static lks_sched_totals simulate(uint64_t seed, bool has_rings, tally *sums) {
     static world state;
     world *w = &state;
     *w = (world){.seed = lks_mix64(seed), .tally = sums};
-    draw_layout(w, seed % LKS_COUNT(shapes));
+    draw_layout(w, seed % LKS_COUNT(shapes), has_rings);
     assert_true(
         lks_sched_open(&w->sched, &w->layout, (lks_disk_index){w, one_in(w, 2) ? disk_has : NULL}, NULL));
     uint32_t calm = one_in(w, 4) ? 100 : 2000;
@@ -166,21 +193,38 @@ static lks_sched_totals simulate(uint64_t seed, tally *sums) {
     return totals;
 }
 
-static void test_seeded_scenarios(void **state) {
-    (void)state;
+static lks_sched_totals simulate_all(uint64_t n_scenarios, bool has_rings, tally *seen) {
     lks_sched_totals sum = {0};
-    tally seen = {0};
-    for (uint64_t seed = 1; seed <= n_scenarios; seed++) {
-        lks_sched_totals totals = simulate(seed, &seen);
+    for (uint64_t seed = 1; seed <= n_scenarios * multiplier; seed++) {
+        lks_sched_totals totals = simulate(seed, has_rings, seen);
         sum.steps += totals.steps;
         sum.preemptions += totals.preemptions;
         sum.pages_loaded += totals.pages_loaded;
         sum.cached_tokens += totals.cached_tokens;
+        sum.checkpoints_saved += totals.checkpoints_saved;
+        sum.checkpoints_restored += totals.checkpoints_restored;
+        sum.checkpoints_skipped += totals.checkpoints_skipped;
     }
-    const struct {
-        const char *name;
-        uint64_t count, least;
-    } figures[] = {
+    return sum;
+}
+
+typedef struct {
+    const char *name;
+    uint64_t count, least;
+} figure;
+
+static void expect_figures(const figure *figures, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        print_message("%10" PRIu64 " %s\n", figures[i].count, figures[i].name);
+        assert_true(figures[i].count >= figures[i].least);
+    }
+}
+
+static void test_seeded_scenarios(void **state) {
+    (void)state;
+    tally seen = {0};
+    lks_sched_totals sum = simulate_all(SCENARIOS, false, &seen);
+    const figure figures[] = {
         {"steps", sum.steps, 1000000},
         {"requests finished", seen.finished, 10000},
         {"preemptions", sum.preemptions, 1000},
@@ -192,15 +236,30 @@ static void test_seeded_scenarios(void **state) {
         {"pages read from disk", seen.reads, 1000},
         {"reads that failed", seen.damaged, 100},
     };
-    for (size_t i = 0; i < LKS_COUNT(figures); i++) {
-        print_message("%10" PRIu64 " %s\n", figures[i].count, figures[i].name);
-        assert_true(figures[i].count >= figures[i].least);
-    }
+    expect_figures(figures, LKS_COUNT(figures));
+}
+
+static void test_seeded_scenarios_with_rings(void **state) {
+    (void)state;
+    tally seen = {0};
+    lks_sched_totals sum = simulate_all(SCENARIOS_WITH_RINGS, true, &seen);
+    const figure figures[] = {
+        {"requests finished", seen.finished, 2000},
+        {"preemptions", sum.preemptions, 1000},
+        {"workers lost", seen.deaths, 1000},
+        {"checkpoints saved", sum.checkpoints_saved, 5000},
+        {"checkpoints restored", sum.checkpoints_restored, 2000},
+        {"checkpoints without a slot", sum.checkpoints_skipped, 500},
+        {"checkpoints after rejected drafts", seen.saves_rejected, 50},
+        {"checkpoints read from disk", seen.checkpoints_read, 50},
+    };
+    expect_figures(figures, LKS_COUNT(figures));
 }
 
 int main(int argc, char **argv) {
     if (argc > 1)
-        n_scenarios *= strtoull(argv[1], NULL, 10);
-    const struct CMUnitTest tests[] = {cmocka_unit_test(test_seeded_scenarios)};
+        multiplier = strtoull(argv[1], NULL, 10);
+    const struct CMUnitTest tests[] = {cmocka_unit_test(test_seeded_scenarios),
+                                       cmocka_unit_test(test_seeded_scenarios_with_rings)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,6 +1,7 @@
 /* tests/simulation/world.h: the real scheduler among simulated clients, workers and a disk. Each layer of
  * each slot records a hash of the tokens behind its rows, made without the scheduler's keys. So a page that
- * is reused early, lost, mixed up or shared across salts fails the next job that reads it. */
+ * is reused early, lost, mixed up or shared across salts fails the next job that reads it. Seats and
+ * checkpoints record such hashes too. */
 #ifndef LKS_TESTS_SIMULATION_WORLD_H
 #define LKS_TESTS_SIMULATION_WORLD_H
 
@@ -12,9 +13,10 @@
 #define WORKERS 5
 #define LAYERS 5 /* the last is a drafter's, if there is one */
 #define DRAFTER (LAYERS - 1)
-#define MOST_PAGES 6
+#define MOST_PAGES 8
 #define MOST_ROWS (MOST_PAGES * LKS_PAGE_ROWS)
 #define MOST_SLOTS 40
+#define MOST_SEATS (3 * CLIENTS)
 #define MOST_STEPS 12
 #define DISK_ENTRIES 48
 #define NO_POISON UINT32_MAX
@@ -42,6 +44,7 @@ typedef struct {
     bool is_poisoned;
     /* What each page holds before and after: in the target's layers, and in the drafter's. */
     uint64_t before[MOST_PAGES], after[MOST_PAGES], read_before[MOST_PAGES];
+    uint64_t rings_before, rings_after, rings_read_before, rings_saved; /* likewise, in its seat */
     uint32_t n_kept;
 } sent_job;
 
@@ -59,9 +62,10 @@ typedef struct {
 typedef struct {
     bool is_down;
     deferred_row deferred[LKS_PAGE_ROWS];
-    page slots[MOST_SLOTS];
+    page slots[LKS_SLOT_CLASSES][MOST_SLOTS], seats[MOST_SEATS];
     uint32_t steps[MOST_STEPS], n_steps, n_run; /* indices, oldest first; of those, the ones that have run */
     uint32_t tables[MOST_STEPS][CLIENTS * MOST_PAGES]; /* by index */
+    lks_job_state states[MOST_STEPS][CLIENTS];
     sent_step last_run;
     lks_sched_copy copies[LKS_COPIES_IN_FLIGHT];
     page sources[LKS_COPIES_IN_FLIGHT][LKS_COPY_PAGES];
@@ -81,7 +85,7 @@ typedef struct {
 } disk_task;
 
 typedef struct {
-    uint64_t deaths, fatal, finished, reads, damaged, accepted;
+    uint64_t deaths, fatal, finished, reads, damaged, accepted, checkpoints_read, saves_rejected;
 } tally;
 
 typedef struct {
@@ -92,7 +96,7 @@ typedef struct {
     uint32_t n_requests;
     sent_step steps[MOST_STEPS];
     worker workers[WORKERS];
-    page arena[MOST_SLOTS];
+    page arena[LKS_SLOT_CLASSES][MOST_SLOTS];
     disk_entry disk[DISK_ENTRIES];
     disk_task tasks[LKS_READS_IN_FLIGHT + LKS_WRITES_IN_FLIGHT];
     uint32_t n_tasks;

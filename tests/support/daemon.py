@@ -196,8 +196,8 @@ class Daemon:
                     now["running"]
                     or now["waiting"]
                     or now["pages_copying"]
-                    or now["arena"]["pages_used"]
-                    or now["device"]["pages_used"]
+                    or now["arena"]["pages_used"] + now["arena"]["checkpoints_used"]
+                    or now["device"]["pages_used"] + now["device"]["checkpoints_used"]
                 )
             )
         )
