@@ -1,12 +1,14 @@
 """DSpark and MTP through the daemon: they change no answer, and their state lasts as the target's does."""
 
 import json
+import os
+import signal
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from engine.engine_rig import run_together, sequence
+from engine.engine_rig import run_together, sequence, worker_pid
 from speculation.speculation_rig import (
     DFLASH,
     SAMPLINGS,
@@ -38,6 +40,7 @@ PROBE = repetitive(130, 130, temperature=1, seed=3, draft_width=3, cache_salt="p
 LAYOUTS = {
     "apart": ["{}", "{},roles=draft"],
     "split": ["{},layers=0", "{},layers=1-2"],
+    "handed over": ["{},roles=prefill+draft", "{},roles=verify+draft"],
 }
 
 
@@ -94,6 +97,18 @@ def cold(together):
     return outcome(result)
 
 
+def run_warm(daemon, request):
+    """A stranger goes first, so that the seat does not still hold the right rows."""
+    run(daemon, sequence(160, 1), cache_prompt=False)
+    daemon.settle()
+    return run(daemon, request)
+
+
+def assert_warm_equals(daemon, cold):
+    result = run_warm(daemon, PROBE)
+    assert (outcome(result), result["cached_tokens"]) == (cold, 128)
+
+
 def assert_rejections_leave_nothing(daemon, plain):
     """First the drafter's own blocks, and then one that is wrong at every position."""
     for width in (1, 5, 31):
@@ -118,6 +133,20 @@ def test_drafts_change_no_token_or_logprob(together, plain, name):
     assert together.status()["draft"]["kind"] == name.split()[1]
 
 
+@pytest.mark.parametrize("width", [0, 1, 5, 31])
+def test_a_reply_leaves_the_drafters_state_for_the_next_turn(together, width):
+    """It passes 128 inside a block. Without drafts, its rows are read a page at a time."""
+    for length in (120, 123, 126):
+        turn = {**PROBE, "cache_salt": f"{width} {length}", "ids": PROBE["ids"][:length], "max_tokens": 12}
+        reply = run(together, turn, draft_width=width)["tokens"]
+        second = {**turn, "ids": turn["ids"] + reply, "max_tokens": 30}
+        warm = run_warm(together, second)
+        assert (outcome(warm), warm["cached_tokens"]) == (
+            outcome(run(together, second, cache_prompt=False)),
+            128,
+        )
+
+
 def test_preemption_changes_no_token(together, plain):
     results = run_together(together, *with_fields(CROWD, draft_width=5, path={"preempt": 11}))
     assert bits(results) == plain.crowd
@@ -129,6 +158,30 @@ def test_the_same_drafts_in_any_layout(start, plain, cold, layout):
         assert bits(run_together(daemon, *with_fields(CROWD, draft_width=5))) == plain.crowd
         assert_rejections_leave_nothing(daemon, plain)
         assert outcome(run(daemon, PROBE)) == cold
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_same_drafts_warm_or_after_a_restart(start, cold, layout):
+    with start(LAYOUTS[layout], "--chunk=48") as daemon:
+        run(daemon, PROBE, max_tokens=1)
+        assert_warm_equals(daemon, cold)
+        daemon.settle()
+        os.kill(worker_pid(daemon, 1), signal.SIGKILL)
+        daemon.wait_for(
+            lambda now: (now["workers"][1]["restarts"], now["workers"][1]["state"]) == (1, "ready")
+        )
+        assert_warm_equals(daemon, cold)
+
+
+def test_the_disk_keeps_the_drafters_state(start, cold, tmp_path):
+    for is_warm in (False, True):
+        with start(("{}",), "--kv-dir", tmp_path / "kv") as daemon:
+            daemon.wait_for(lambda now: now["disk"]["ready"])
+            if is_warm:
+                assert_warm_equals(daemon, cold)
+            else:
+                run(daemon, PROBE, max_tokens=1)
+            daemon.stop()
 
 
 @pytest.mark.slow
