@@ -110,9 +110,10 @@ static bool measure_decode(bench *b, uint32_t streams, uint32_t depth, lks_error
     double step = median(b->samples, b->options->repeats);
     double weights = (double)b->facts->weight_bytes_per_token / step / 1e9;
     double cache = (double)b->facts->kv_bytes_per_token * streams * (depth + tokens / 2.0) / step / 1e9;
-    json_t *result = json_pack("{sIsIsIsfsfsf}", "streams", (json_int_t)streams, "depth", (json_int_t)depth,
+    bool reads_all = b->facts->checkpoint_rows == 0; /* otherwise a step reads windows and chosen rows */
+    json_t *result = json_pack("{sIsIsIsfsfso*}", "streams", (json_int_t)streams, "depth", (json_int_t)depth,
                                "tokens", (json_int_t)tokens, "step_ms", step * 1e3, "weight_gb_per_second",
-                               weights, "kv_gb_per_second", cache);
+                               weights, "kv_gb_per_second", reads_all ? json_real(cache) : NULL);
     if (json_array_append_new(json_object_get(b->results, "decode"), result) != 0)
         return lks_out_of_memory(err);
     char title[64];
@@ -121,7 +122,9 @@ static bool measure_decode(bench *b, uint32_t streams, uint32_t depth, lks_error
     if (!add_rates(b, result, title, streams, err))
         return false;
     if (!b->options->json)
-        printf("  %.2f ms a step, %.1f GB/s of weights + %.1f of KV", step * 1e3, weights, cache);
+        printf("  %.2f ms a step, %.1f GB/s of weights", step * 1e3, weights);
+    if (!b->options->json && reads_all)
+        printf(" + %.1f of KV", cache);
     return end_line(b, err) && (streams > 1 || !b->facts->speculates || measure_speculation(b, result, err));
 }
 
@@ -133,17 +136,21 @@ static bool report_memory(bench *b, lks_error *err) {
         printf("weights: %s, of which a token reads %s; KV: %s a token\n",
                lks_size_label(facts->weight_bytes).text, lks_size_label(facts->weight_bytes_per_token).text,
                lks_size_label(facts->kv_bytes_per_token).text);
+        if (facts->checkpoint_bytes > 0)
+            printf("checkpoints: %s each, %" PRIu64 " saved\n", lks_size_label(facts->checkpoint_bytes).text,
+                   facts->checkpoints_saved);
         printf("memory: %s resident on the host, %s at most", lks_size_label(facts->resident_bytes).text,
                lks_size_label(facts->peak_resident_bytes).text);
         if (facts->own_memory)
             printf("; %s of KV pages on the device", lks_size_label(facts->device_kv_bytes).text);
     }
     json_t *memory =
-        json_pack("{sIsIsIsIsIsI}", "weight_bytes", (json_int_t)facts->weight_bytes, "weight_bytes_per_token",
-                  (json_int_t)facts->weight_bytes_per_token, "kv_bytes_per_token",
+        json_pack("{sIsIsIsIsIsIsIsI}", "weight_bytes", (json_int_t)facts->weight_bytes,
+                  "weight_bytes_per_token", (json_int_t)facts->weight_bytes_per_token, "kv_bytes_per_token",
                   (json_int_t)facts->kv_bytes_per_token, "resident_bytes", (json_int_t)facts->resident_bytes,
                   "peak_resident_bytes", (json_int_t)facts->peak_resident_bytes, "device_kv_bytes",
-                  (json_int_t)facts->device_kv_bytes);
+                  (json_int_t)facts->device_kv_bytes, "checkpoint_bytes", (json_int_t)facts->checkpoint_bytes,
+                  "checkpoints_saved", (json_int_t)facts->checkpoints_saved);
     return lks_json_set(b->results, "memory", memory, err) && end_line(b, err);
 }
 

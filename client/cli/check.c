@@ -5,6 +5,7 @@
 #include "client/cli/commands.h"
 
 #define DEFAULT_TOKENS 2100
+#define SELECTING_TOKENS 900 /* so many that attention leaves out a good share of its rows */
 #define DEFAULT_PARALLEL 129 /* room for batches on both sides of a threshold at 128 rows */
 #define LEAST_CHUNK 1024     /* room for the prompts of such a batch in one step */
 
@@ -125,7 +126,10 @@ bool lks_command_check(const lks_options *options, lks_error *err) {
 
     lks_session session;
     lks_prover prover = {0};
-    bool ok = lks_session_open(&session, &flags, err) && fit_context(&session.facts, &tokens, err);
+    bool ok = lks_session_open(&session, &flags, err);
+    if (ok && !options->tokens && session.facts.selects_from + SELECTING_TOKENS > tokens)
+        tokens = session.facts.selects_from + SELECTING_TOKENS;
+    ok = ok && fit_context(&session.facts, &tokens, err);
     if (ok)
         lks_log(LKS_LOG_INFO, "checking %s on %s; first, %" PRIu32 " tokens one by one",
                 session.facts.name.text, session.facts.devices.text, tokens);

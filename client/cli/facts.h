@@ -13,6 +13,9 @@ typedef struct {
     lks_label name;
     uint32_t vocabulary, context, layers;
     uint64_t weight_bytes, weight_bytes_per_token, kv_bytes_per_token;
+    uint64_t checkpoint_bytes, checkpoints_saved;
+    uint32_t checkpoint_rows; /* 0 where pages hold all state */
+    uint32_t selects_from;    /* the first position at which attention leaves out some rows, or 0 */
     uint32_t chunk, parallel;
     bool graphs;
     uint64_t requests; /* running or waiting */

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from engine.engine_rig import open_rig, run_alone, run_together, worker_flags, worker_pid
+from engine.engine_rig import open_rig, run_alone, run_together, wait_for, worker_flags, worker_pid
 from support.daemon import Daemon
 from support.tiny_models import token_ids
 from support.tiny_v4 import Spec, write_gguf
@@ -263,6 +263,17 @@ def test_checkpoints_come_back_from_disk_in_another_layout(start, cold, tmp_path
     assert daemon.status()["disk"]["entries"] == 8 + 2  # pages, and no interim checkpoint
     assert hit(daemon, cold, prompt + cold(prompt, 400)[0]) == 512
     assert hit(daemon, cold, prompt) == 128
+
+
+def test_a_hit_makes_a_checkpoint_on_disk_as_recent_as_its_pages(start, tmp_path):
+    daemon = start_with_disk(start, tmp_path / "kv")
+    plant(daemon, ids(140))
+    daemon.wait_for(lambda now: now["disk"]["written"] == 3)
+    entries = list((tmp_path / "kv").glob("*/??/*"))
+    written = max(entry.stat().st_mtime_ns for entry in entries)
+    plant(daemon, ids(140))
+    wait_for(lambda: min(entry.stat().st_mtime_ns for entry in entries) > written)
+    assert len(entries) == 3
 
 
 def test_a_damaged_checkpoint_falls_back_to_an_earlier_one(start, cold, tmp_path):

@@ -11,6 +11,7 @@
  *   no-pins        pinning fails
  *   hold-at N      a step that reaches position N waits
  *   spoil-stores   stores write zeros
+ *   spoil-checkpoints  only those of checkpoints do
  *   fault-on N     a step that holds token N reports a fault
  *   runs           gets a line for each run: rows, spans, outputs, threads, plain
  *   copies         gets a line for each batch: to the arena, pages, pinned pages
@@ -180,6 +181,7 @@ static bool copy_pages(lks_device *device, const lks_page_move *moves, uint32_t 
     (void)device;
     wait_while(to_host ? "hold-stores" : "hold-loads");
     bool spoils = to_host && read_control("spoil-stores", NULL);
+    bool spoils_checkpoints = to_host && read_control("spoil-checkpoints", NULL);
     uint32_t n_pinned = 0;
     for (uint32_t i = 0; i < n_moves; i++) {
         size_t bytes = shelves[moves[i].is_checkpoint].slot_bytes;
@@ -188,7 +190,7 @@ static bool copy_pages(lks_device *device, const lks_page_move *moves, uint32_t 
             return lks_fault_set(fault, LKS_STATUS_FAULT, "a page is not in one pinned range");
         n_pinned += moves[i].is_pinned;
         memcpy(to_host ? host : page, to_host ? page : host, bytes);
-        if (spoils)
+        if (spoils || (spoils_checkpoints && moves[i].is_checkpoint))
             memset(host, 0, bytes);
     }
     FILE *log = open_log("copies");

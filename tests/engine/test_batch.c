@@ -95,6 +95,45 @@ static void test_damaged_steps(void **state) {
     lks_batch_free(&batch);
 }
 
+/* The first job restores checkpoint 0 at 128, and the second saves checkpoint 1 there. */
+static void test_seats_and_checkpoints(void **state) {
+    (void)state;
+    static const struct {
+        const char *name;
+        uint32_t position;
+        lks_job_state first, second;
+        bool fits;
+    } cases[] = {
+        {"sound", 128, {0, true, 0, 0, 0}, {1, false, 0, 128, 1}, true},
+        {"no such seat", 128, {2, true, 0, 0, 0}, {1, false, 0, 128, 1}, false},
+        {"one seat for two", 128, {1, true, 0, 0, 0}, {1, false, 0, 128, 1}, false},
+        {"no such source", 128, {0, true, 2, 0, 0}, {1, false, 0, 128, 1}, false},
+        {"no such target", 128, {0, true, 0, 0, 0}, {1, false, 0, 128, 2}, false},
+        {"the source is overwritten", 128, {0, true, 1, 0, 0}, {1, false, 0, 128, 1}, false},
+        {"restoring between checkpoints", 129, {0, true, 0, 0, 0}, {1, false, 0, 128, 1}, false},
+        {"saving before its rows", 128, {0, false, 0, 128, 0}, {1, false, 0, 128, 1}, false},
+        {"saving past its rows", 128, {0, true, 0, 0, 0}, {1, false, 0, 256, 1}, false},
+        {"saving between checkpoints", 128, {0, false, 0, 129, 0}, {1, false, 0, 128, 1}, false},
+    };
+    lks_session session = whole;
+    session.sizes = (lks_load_message){.context = 256, .n_seats = 2};
+    session.shelves[LKS_CHECKPOINTS] = (lks_shelf){.slot_bytes = 4096, .arena_slots = 2};
+    lks_batch batch = {0};
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        lks_job jobs[] = {
+            {.position = cases[i].position,
+             .n_rows = 1,
+             .feedback = LKS_NO_FEEDBACK,
+             .state = cases[i].first},
+            {.position = 127, .n_rows = 1, .feedback = LKS_NO_FEEDBACK, .state = cases[i].second},
+        };
+        uint32_t tokens[2] = {0}, slots[5] = {0};
+        lks_step_message step = {.jobs = VIEW(jobs), .tokens = VIEW(tokens), .slots = VIEW(slots)};
+        EXPECT(lks_batch_build(&batch, &session, &step, NULL, 0, NULL) == cases[i].fits, "%s", cases[i].name);
+    }
+    lks_batch_free(&batch);
+}
+
 static void test_jobs_may_name_more_pages_than_there_are_slots(void **state) {
     (void)state;
     lks_batch batch = {0};
@@ -144,6 +183,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_sound_step),
         cmocka_unit_test(test_damaged_steps),
+        cmocka_unit_test(test_seats_and_checkpoints),
         cmocka_unit_test(test_jobs_may_name_more_pages_than_there_are_slots),
         cmocka_unit_test(test_only_the_last_layer_has_outputs),
         cmocka_unit_test(test_a_handoff_lies_between_the_pages_and_the_end),

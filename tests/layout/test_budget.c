@@ -71,6 +71,51 @@ static void test_sizes(void **state) {
     }
 }
 
+/* A checkpoint is as large as 4 pages, and a seat as 8. */
+static bool arrange_with_rings(const char *flags, uint64_t card_gib) {
+    set_scene(&now, flags);
+    for (size_t i = 0; i < SCENE_LAYERS; i++) {
+        now.layers[i].checkpoint_bytes = 4 * MIB;
+        now.layers[i].seat_bytes = 8 * MIB;
+    }
+    for (size_t i = 0; i < LKS_MAX_WORKERS; i++) {
+        now.models[i].checkpoint_bytes = 4 * MIB * SCENE_LAYERS;
+        now.devices[i].free_bytes = card_gib * GIB;
+    }
+    return arrange(&now);
+}
+
+static void test_sizes_with_rings(void **state) {
+    (void)state;
+    static const struct {
+        const char *name, *flags;
+        uint64_t card_gib;
+        uint32_t want[5]; /* the arena's pages and checkpoints, the first mirror's, and requests at once */
+    } cases[] = {
+        {"a third for checkpoints", "cpu --kv-size=960M", 0, {80, 10, 0, 0, 64}},
+        {"less if --ctx needs the room", "cpu --kv-size=960M --ctx=7168", 0, {112, 2, 0, 0, 64}},
+        {"but always one", "cpu --kv-size=40M", 0, {1, 1, 0, 0, 64}},
+        {"a mirror's hold its own layers",
+         SPLIT " --kv-size=96M --kv-device-size=96M",
+         80,
+         {8, 1, 32, 4, 64}},
+        {"seats take a quarter of a card", "cuda --kv-size=96M --kv-device-size=96M", 8, {8, 1, 8, 1, 15}},
+    };
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        EXPECT(arrange_with_rings(cases[i].flags, cases[i].card_gib), "%s: %s", cases[i].name,
+               now.error.text);
+        const lks_layout *layout = &now.layout;
+        uint32_t got[] = {layout->arena_slots, layout->arena_checkpoints, layout->workers[0].device_slots,
+                          layout->workers[0].device_checkpoints, layout->parallel};
+        EXPECT(memcmp(got, cases[i].want, sizeof got) == 0, "%s: %u, %u, %u, %u, %u", cases[i].name, got[0],
+               got[1], got[2], got[3], got[4]);
+    }
+    assert_false(arrange_with_rings("cpu --kv-size=39M", 0));
+    assert_non_null(strstr(now.error.text, "less than one page of 64 tokens and one checkpoint (40 MiB)"));
+    assert_false(arrange_with_rings("cuda --parallel=64", 8));
+    assert_non_null(strstr(now.error.text, "--parallel 64 takes 4 GiB of that"));
+}
+
 static void test_refusals(void **state) {
     (void)state;
     static const struct {
@@ -178,6 +223,7 @@ static void test_the_tightest_cgroup_counts(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_sizes),
+        cmocka_unit_test(test_sizes_with_rings),
         cmocka_unit_test(test_refusals),
         cmocka_unit_test(test_a_card_has_the_least_that_was_reported),
         cmocka_unit_test(test_handoff_buffers_follow_the_pages),

@@ -25,8 +25,9 @@ static bool has_written(const lks_facts *facts) {
 }
 
 /* The most that a hit can cover. */
-static uint32_t cacheable(const lks_reference *reference) {
-    return (reference->n_prompt - 1) / PAGE * PAGE;
+static uint32_t cacheable(const attempt *a) {
+    uint32_t stride = lks_hit_rows(&a->session->facts);
+    return (a->trial.reference->n_prompt - 1) / stride * stride;
 }
 
 static bool run(const attempt *a, const lks_trial *trials, size_t count, lks_error *err) {
@@ -43,7 +44,8 @@ static bool expect_hit(const attempt *a, const lks_trial *trials, size_t count, 
 }
 
 static bool plant(const attempt *a, uint32_t n_same, lks_error *err) {
-    return lks_reference_plant(a->trial.reference, n_same, a->trial.way.salt, a->session, err) &&
+    return lks_reference_plant(a->trial.reference, a->trial.reference->n_prompt, n_same, a->trial.way.salt,
+                               a->session, err) &&
            lks_await_copies(a->session, err);
 }
 
@@ -58,7 +60,8 @@ static bool try_miss(const attempt *a, lks_error *err) {
 }
 
 static bool try_hit_on_reply(attempt *a, lks_error *err) {
-    uint32_t edge = (a->trial.reference->n_prompt / PAGE + 1) * PAGE;
+    uint32_t stride = lks_hit_rows(&a->session->facts),
+             edge = (a->trial.reference->n_prompt / stride + 1) * stride;
     if (edge >= a->trial.reference->n_rows)
         return lks_skip(a->verdict, "the reply fills no page");
     if (!run(a, &a->trial, 1, err) || !lks_await_copies(a->session, err))
@@ -69,7 +72,7 @@ static bool try_hit_on_reply(attempt *a, lks_error *err) {
 
 /* The cached prompt differs from inside the last page that could have been hit. */
 static bool try_partial_hit(const attempt *a, lks_error *err) {
-    uint32_t end = cacheable(a->trial.reference);
+    uint32_t end = cacheable(a);
     if (end < 2 * PAGE)
         return lks_skip(a->verdict, "the prompt fills only one page");
     return plant(a, end - ROWS_BEFORE_PAGE_EDGE, err) && expect_hit(a, &a->trial, 1, end - PAGE, err);
@@ -79,7 +82,7 @@ static bool try_sharing(const attempt *a, lks_error *err) {
     if (a->session->facts.parallel < SHARERS)
         return lks_skip(a->verdict, "the daemon's --parallel is %u", a->session->facts.parallel);
     lks_trial trials[SHARERS] = {a->trial, a->trial, a->trial};
-    return expect_hit(a, trials, SHARERS, cacheable(a->trial.reference), err);
+    return expect_hit(a, trials, SHARERS, cacheable(a), err);
 }
 
 /* Another sequence goes first and takes the slots that the prompt has just lost, which still hold its values.
@@ -123,13 +126,13 @@ bool lks_try_cache(lks_prover *prover, lks_method method, lks_reference *referen
         return try_preemption(&a, err);
     if (method == LKS_BY_HIT_ON_REPLY)
         return try_hit_on_reply(&a, err);
-    if (cacheable(reference) == 0)
+    if (cacheable(&a) == 0)
         return lks_skip(verdict, "the prompt fills no page");
     switch (method) {
     case LKS_BY_MISS:
         return try_miss(&a, err);
     case LKS_BY_HIT:
-        return plant(&a, UINT32_MAX, err) && expect_hit(&a, &a.trial, 1, cacheable(reference), err);
+        return plant(&a, UINT32_MAX, err) && expect_hit(&a, &a.trial, 1, cacheable(&a), err);
     case LKS_BY_PARTIAL_HIT:
         return try_partial_hit(&a, err);
     case LKS_BY_SHARING:

@@ -4,9 +4,9 @@
 
 #include "client/cli/check/prover.h"
 
-#define PAGE LKS_CHECK_PAGE_ROWS
 #define HASHING_SECONDS 3600
 #define SPARE_DISK_BYTES ((uint64_t)16 << 20)
+#define DISK_CHECKPOINTS 16
 #define PARALLEL 8
 #define NARROW_CHUNK 37 /* so that a short prompt keeps every stage busy */
 #define WIDE_CHUNK 500
@@ -60,18 +60,19 @@ static bool restart(lks_prover *prover, const lks_options *flags, lks_error *err
 
 static bool run_across_restart(lks_prover *prover, const char *folder, lks_verdict *verdict, lks_error *err) {
     lks_reference *reference = prover->flags.full ? &prover->long_one : &prover->short_ones[1];
-    if (reference->n_prompt <= PAGE)
+    if (reference->n_prompt <= lks_hit_rows(&prover->first))
         return lks_skip(verdict, "the prompt fills no page");
     lks_options flags;
     char limit[24];
     snprintf(limit, sizeof limit, "%" PRIu64,
-             2 * prover->first.kv_bytes_per_token * reference->n_rows + SPARE_DISK_BYTES);
+             2 * prover->first.kv_bytes_per_token * reference->n_rows +
+                 DISK_CHECKPOINTS * prover->first.checkpoint_bytes + SPARE_DISK_BYTES);
     lks_label salt = lks_prover_new_salt(prover);
     lks_trial trial = {reference, {.salt = salt.text, .decodes = true, .last_row_only = true}};
     lks_session *session = prover->session;
     return inherit_flags(prover, &flags, err) && lks_options_set(&flags, "kv-dir", folder, err) &&
            lks_options_set(&flags, "kv-dir-size", limit, err) && restart(prover, &flags, err) &&
-           lks_reference_plant(reference, UINT32_MAX, salt.text, session, err) &&
+           lks_reference_plant(reference, reference->n_prompt, UINT32_MAX, salt.text, session, err) &&
            restart(prover, &flags, err) && lks_trials_run(&trial, 1, session, &verdict->comparison, err) &&
            ((verdict->comparison.cached_tokens > 0 && session->facts.disk_read > 0) ||
             lks_skip(verdict, "no page came back from the disk"));

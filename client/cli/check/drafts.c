@@ -153,16 +153,17 @@ static bool try_controller(const attempt *a) {
 
 /* Rejected rows were written to the page and past its end before it filled. */
 static bool try_hit(const attempt *a) {
-    if (lacks_tokens(a, PAGE + WIDTH))
+    uint32_t edge = lks_hit_rows(&a->prover->first);
+    if (lacks_tokens(a, edge == PAGE ? PAGE + WIDTH : edge))
         return true;
     lks_label salt = lks_prover_new_salt(a->prover);
-    lks_trial trial = guessing(&a->prover->replies[0], every_length, PAGE + WIDTH);
+    lks_trial trial = guessing(&a->prover->replies[0], every_length, edge + WIDTH);
     trial.way.salt = salt.text;
     if (!run(a, trial) || !lks_await_copies(a->prover->session, a->err))
         return false;
-    trial.way.n_prompt = PAGE + 1;
+    trial.way.n_prompt = edge + 1;
     trial.way.max_tokens = WIDTH;
-    return run(a, trial) && (a->verdict->comparison.cached_tokens == PAGE ||
+    return run(a, trial) && (a->verdict->comparison.cached_tokens == edge ||
                              lks_skip(a->verdict, "the page did not come from the cache"));
 }
 

@@ -6,6 +6,7 @@
 #include "proto/job.h"
 
 #define BLOCK_ROWS (LKS_MAX_DRAFTS + 1)
+#define WIDE_BAND 2048
 #define AROUND(n) (n) - 1, (n), (n) + 1
 
 /* The devices' own thresholds are added to these lists. */
@@ -49,6 +50,9 @@ static const lks_path staged_paths[] = {
     {"warm", .method = LKS_BY_HIT},
     {"warm, continuing a cached reply", .subject = LKS_ON_GREEDY, .method = LKS_BY_HIT_ON_REPLY},
     {"warm, leaving the cache mid-page", .method = LKS_BY_PARTIAL_HIT},
+    {"warm, 3 to 129 past a checkpoint", .method = LKS_BY_PARTINGS},
+    {"warm, where another left the cache", .method = LKS_BY_FORK},
+    {"rejected drafts around 4 and 128", .method = LKS_BY_REJECTIONS},
     {"a prefix shared by 3 requests at once", .method = LKS_BY_SHARING},
     {"from the arena", .method = LKS_BY_ARENA},
     {"after preemption", .method = LKS_BY_PREEMPTION},
@@ -65,7 +69,7 @@ static const lks_path staged_paths[] = {
 };
 
 typedef struct {
-    uint32_t items[LKS_COUNT(widths) + 2 * LKS_MAX_FACT_THRESHOLDS + 1];
+    uint32_t items[LKS_COUNT(widths) + 2 * LKS_MAX_FACT_THRESHOLDS + 2];
     size_t count;
 } number_set;
 
@@ -114,10 +118,21 @@ static void add_verifying(lks_paths *paths, const lks_facts *facts) {
     }
 }
 
+/* Of some paths, another takes the place. */
+static bool is_listed(lks_method method, const lks_facts *facts, bool is_private) {
+    if (method >= LKS_BY_REJECTIONS && method <= LKS_BY_FORK)
+        return facts->checkpoint_rows > 0;
+    if (method == LKS_BY_PARTIAL_HIT)
+        return facts->checkpoint_rows == 0;
+    return method != (is_private ? LKS_BY_DISK : LKS_BY_RESTART) &&
+           method != (facts->drafter_has_weights ? LKS_BY_SELF_DRAFTING : LKS_BY_DRAFT_WORKER);
+}
+
 void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_width, bool is_private) {
     paths->count = 0;
     number_set set = with_thresholds(widths, LKS_COUNT(widths), facts);
     add_number(&set, extra_width);
+    add_number(&set, facts->checkpoint_rows ? WIDE_BAND : 0);
     for (size_t i = 0; i < set.count; i++) {
         lks_path *path = &paths->items[paths->count++];
         *path = (lks_path){.way.chunk = set.items[i], .subject = LKS_ON_SHORT};
@@ -136,9 +151,7 @@ void lks_paths_list(lks_paths *paths, const lks_facts *facts, uint32_t extra_wid
     }
     add_verifying(paths, facts);
     for (size_t i = 0; i < LKS_COUNT(staged_paths); i++)
-        if (staged_paths[i].method != (is_private ? LKS_BY_DISK : LKS_BY_RESTART) &&
-            staged_paths[i].method !=
-                (facts->drafter_has_weights ? LKS_BY_SELF_DRAFTING : LKS_BY_DRAFT_WORKER))
+        if (is_listed(staged_paths[i].method, facts, is_private))
             paths->items[paths->count++] = staged_paths[i];
     for (size_t i = 0; i < paths->count; i++)
         if (paths->items[i].subject == LKS_ON_SHORT && needs_long_one(&paths->items[i].way, facts))

@@ -44,6 +44,10 @@ typedef enum {
     LKS_BY_ARENA,
     LKS_BY_DISK,
     LKS_BY_PREEMPTION,
+    /* Only for a model with checkpoints. */
+    LKS_BY_REJECTIONS,
+    LKS_BY_PARTINGS,
+    LKS_BY_FORK,
     /* The rest need private daemons. */
     LKS_BY_KILLING,
     LKS_BY_CONTEXT_END,

@@ -179,6 +179,12 @@ static bool try_path(lks_prover *prover, const lks_path *path, lks_verdict *verd
         return true;
     if (path->method >= LKS_BY_KILLING && !prover->flags.model)
         return lks_skip(verdict, "it needs a daemon of its own, not --connect");
+    if (path->method == LKS_BY_REJECTIONS)
+        return lks_try_rejections(prover, verdict, err);
+    if (path->method == LKS_BY_PARTINGS)
+        return lks_try_partings(prover, verdict, err);
+    if (path->method == LKS_BY_FORK)
+        return lks_try_fork(prover, verdict, err);
     if (path->method == LKS_BY_KILLING)
         return lks_try_killing(prover, verdict, err);
     if (path->method == LKS_BY_CONTEXT_END)

@@ -36,6 +36,11 @@ void lks_prover_close(lks_prover *prover);
 #define lks_skip(verdict, ...)                                                                               \
     (snprintf((verdict)->skipped.text, sizeof(verdict)->skipped.text, __VA_ARGS__), true)
 
+/* A hit ends at a multiple of this. */
+static inline uint32_t lks_hit_rows(const lks_facts *facts) {
+    return facts->checkpoint_rows ? facts->checkpoint_rows : LKS_CHECK_PAGE_ROWS;
+}
+
 lks_label lks_prover_new_salt(lks_prover *prover);
 bool lks_prover_wants_long_one(const lks_prover *prover, const lks_path *path);
 
@@ -46,6 +51,10 @@ bool lks_await_copies(lks_session *session, lks_error *err);
 /* drafts.c */
 bool lks_try_drafts(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err);
 lks_trial lks_own_drafter_trial(lks_prover *prover, bool sampled);
+/* rings.c */
+bool lks_try_rejections(lks_prover *prover, lks_verdict *verdict, lks_error *err);
+bool lks_try_partings(lks_prover *prover, lks_verdict *verdict, lks_error *err);
+bool lks_try_fork(lks_prover *prover, lks_verdict *verdict, lks_error *err);
 /* kill.c */
 bool lks_try_killing(lks_prover *prover, lks_verdict *verdict, lks_error *err);
 /* daemons.c */

@@ -116,12 +116,12 @@ void lks_reference_free(lks_reference *reference) {
     json_decref(reference->digests);
 }
 
-bool lks_reference_plant(const lks_reference *reference, uint32_t n_same, const char *salt,
+bool lks_reference_plant(const lks_reference *reference, uint32_t n_prompt, uint32_t n_same, const char *salt,
                          lks_session *session, lks_error *err) {
     json_t *ids = json_array(), *reply = NULL;
     json_t *body = json_pack("{s[{sOsiss}]}", "sequences", "ids", ids, "max_tokens", 1, "cache_salt", salt);
     bool ok = body != NULL;
-    for (uint32_t i = 0; ok && i < reference->n_prompt; i++) {
+    for (uint32_t i = 0; ok && i < n_prompt; i++) {
         json_int_t id = json_integer_value(json_array_get(reference->ids, i)) + (i >= n_same);
         ok = json_array_append_new(ids, json_integer(id % session->facts.vocabulary)) == 0;
     }

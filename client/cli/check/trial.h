@@ -58,9 +58,8 @@ static inline uint32_t lks_reply_length(const lks_reference *reference) {
 bool lks_reference_run(lks_reference *reference, lks_session *session, lks_error *err);
 void lks_reference_free(lks_reference *reference);
 
-/* Leaves in the cache a prompt as long as the reference's, and equal to it in its first n_same tokens only.
- */
-bool lks_reference_plant(const lks_reference *reference, uint32_t n_same, const char *salt,
+/* Leaves in the cache a prompt that is equal to the reference's tokens in its first n_same only. */
+bool lks_reference_plant(const lks_reference *reference, uint32_t n_prompt, uint32_t n_same, const char *salt,
                          lks_session *session, lks_error *err);
 
 /* The trial as one of the "sequences" of /lockstep/logits, or NULL if memory ran out. */
