@@ -166,8 +166,8 @@ class Daemon:
             return self._final_log
         return (self.folder / "log").read_text(errors="replace")
 
-    def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + TIMEOUT_SECONDS
+    def wait_until_ready(self, seconds: float = TIMEOUT_SECONDS) -> None:
+        deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             status = self.process.poll()
             assert status is None, f"the daemon ended with status {status}:\n{self.log()}"

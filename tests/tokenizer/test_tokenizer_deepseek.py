@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from oracle import compare_hosted
 from support import gguf_writer, tiny_v4, v4_weights
 from support.daemon import Daemon
 from support.gguf_writer import Typed
@@ -93,6 +94,11 @@ def test_prompts_equal_those_of_the_official_encoder(daemons, v4, name):
     ids = daemons[case["release"]].call("/tokenize", case["request"])["tokens"]
     assert v4.oracle.decode(ids, skip_special_tokens=False) == case["prompt"]
     assert ids == v4.oracle.encode(case["prompt"]).ids
+
+
+def test_prompts_have_the_lengths_that_the_hosted_model_counted(daemons):
+    for case in json.loads(compare_hosted.RECORDED.read_bytes())["cases"]:
+        assert len(prompt_ids(daemons["first"], ("user", case["prompt"]))) == case["prompt_tokens"]
 
 
 def test_a_later_system_message_becomes_user_text(daemons):
