@@ -129,10 +129,12 @@ class Bench(Parts):
         status = self.daemon.settle()
         pool = status["device" if status["device"]["pages"] else "arena"]
         pages = pool["pages_cached"] * status["page_rows"] * status["model"]["kv_bytes_per_token"]
+        checkpoints = pool["checkpoints_cached"] * status["model"]["checkpoint_bytes"]
         show(
             name,
             f"prefill from {start:,}: {first / (depth - start) * 1e6:,.1f} µs a token; "
-            f"decode {step * 1e3:.2f} ms a token; pages {pages / depth:,.0f} B a token; "
+            f"decode {step * 1e3:.2f} ms a token; "
+            f"pages {pages / depth:,.0f} B a token, and cached checkpoints {checkpoints / depth:,.0f}; "
             f"{mebibytes(host_memory(status, 'resident_bytes'))} on the host{card_memory(self.args.worker)}",
         )
 

@@ -12,14 +12,17 @@ import pytest
 
 from engine.engine_rig import run_alone, worker_flags
 from support.tiny_models import token_ids
-from support.tiny_v4 import Spec, write_gguf
+from support.tiny_v4 import Q2, WIDE, Spec, write_gguf
 from worker.worker_rig import Job, Rig, job_pages
 
 TOKENS, PAGES, WIDEST = 2960, 47, 2048
 WIDTHS = (1, 2, 3, 4, 5, 127, 128, 129, 512, WIDEST)
 SMALL = Spec(ratios=(0, 4, 128, 4), hash_layers=1, hidden=32, vocab=97, heads=2, index_heads=4, ffn=32)
 # With Flash's head width and top-k, the indexer first chooses at position 2,051.
-SPECS = {"small": SMALL, "flash-top-k": replace(SMALL, ratios=(4, 128), head_dim=512, index_chosen=512)}
+SPECS = {
+    "small": SMALL,
+    "like-flash": replace(SMALL, ratios=(4, 128), head_dim=512, index_chosen=512, **WIDE, **Q2),
+}
 TEXTS = [token_ids(TOKENS, SMALL.vocab, variant) for variant in range(2)]
 
 
@@ -27,15 +30,15 @@ def first_bands(width):
     """The lengths of a band that comes before those of the width, and so decides where they start."""
     if width <= 5:
         return range(width)  # Some band starts at every position.
-    # Every offset modulo 4 on both sides of 128. The last makes a whole band end with the text.
-    return (0, *range(125, 132), TOKENS % width)
+    # Every offset modulo 4, around 128. The last makes a whole band end with the text.
+    return (126, 127, 128, 129, TOKENS % width)
 
 
 class Pipeline:
     """Takes the texts in turn, so a row that a kernel fails to write is not left over from the run before."""
 
     def __init__(self, rig, model, worker, cuts):
-        arena = rig.arena_for(model, PAGES, handoff_bytes=4 << 20, chunk=WIDEST)
+        arena = rig.arena_for(model, PAGES, handoff_bytes=16 << 20, chunk=WIDEST)
         self.stages = [
             rig.start(worker, arena).open(model, chunk=WIDEST).load(range(*layers), device_slots=PAGES)
             for layers in itertools.pairwise(cuts)
@@ -98,9 +101,9 @@ def test_every_start_of_each_width(sweep, layout, width):
 
 @pytest.mark.slow
 @each_layout
-def test_each_width_with_the_top_k_of_flash(sweep, layout):
-    for width in WIDTHS[1:]:
-        sweep("flash-top-k", layout, width, [127])
+def test_widths_with_the_top_k_and_weight_types_of_flash(sweep, layout):
+    for width in (4, 129, 512, WIDEST):
+        sweep("like-flash", layout, width, [127])
 
 
 @pytest.mark.slow

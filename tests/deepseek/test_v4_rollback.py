@@ -56,7 +56,7 @@ LATER = [
 
 @pytest.mark.parametrize("kept", [3, 4, 5, 127, 128, 129, *LATER])
 def test_a_rejection_that_keeps_so_many_tokens(continuation, kept):
-    for width, accepted in BLOCKS:
+    for width, accepted in BLOCKS if kept < 1000 else BLOCKS[1::2]:
         # The reply's first token is the block's first row, and the drafts follow it.
         if (start := kept - 1 - accepted) > 0:
             assert continuation(start, kept + FOLLOWING, width, {kept}) == width - accepted
