@@ -190,7 +190,7 @@ static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *m
     device->shape = lks_shape_of(&device->limits, step->is_draft);
     device->kernels = step->path.plain ? device->plain_kernels : device->fast_kernels;
     device->samples = samples;
-    device->can_expand = device->slots_checked = device->writers_checked = false;
+    device->slots_checked = device->writers_checked = false;
     device->fault.status = LKS_STATUS_OK;
     pass(model, step);
     device->step = NULL;

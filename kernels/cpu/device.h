@@ -62,6 +62,7 @@ struct lks_device {
     lks_draw draws; /* the scratch of all sampling threads */
     lks_moe_scratch moe;
     lks_stream_gates *gates; /* [row] */
+    uint32_t gated_rows;     /* of the last collapse */
     lks_index_queries *index_queries;
     uint32_t *index_ranks;
 
@@ -71,7 +72,7 @@ struct lks_device {
     const lks_cpu_kernels *kernels;
     lks_sample *samples;
     uint32_t operand_rows, operand_cols;
-    bool can_expand, slots_checked, writers_checked;
+    bool slots_checked, writers_checked;
     lks_fault fault; /* after the first, operations do nothing */
 };
 

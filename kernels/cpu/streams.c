@@ -49,7 +49,7 @@ void lks_cpu_collapse_streams(lks_device *device, const float *streams, const lk
     const collapsing job = {device, mixer, streams, n_gates};
     lks_cpu_parallel(device, (lks_loop){project, &job, n_rows * (n_gates + 1), mixer->dim, 0});
     lks_cpu_parallel(device, (lks_loop){collapse_rows, &job, n_rows, mixer->dim + 2000, 0});
-    device->can_expand = !mixer->is_head;
+    device->gated_rows = mixer->is_head ? 0 : n_rows;
 }
 
 typedef struct {
@@ -68,7 +68,7 @@ static void expand_rows(const void *context, uint32_t begin, uint32_t end, uint3
 }
 
 void lks_cpu_expand_streams(lks_device *device, float *streams, const float *y, uint32_t dim) {
-    if (!device->can_expand)
+    if (device->gated_rows != device->step->n_rows)
         lks_cpu_fail(device, "streams are expanded without the gates of a collapse");
     lks_cpu_parallel(device, (lks_loop){expand_rows,
                                         &(stream_job){device, streams, y, dim, (size_t)LKS_STREAMS * dim},
