@@ -30,6 +30,6 @@ endfunction()
 lks_add_cpu_isa(plain isa/blocks_plain.c)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   lks_add_cpu_isa(fma isa/blocks_plain.c -mfma)
-  lks_add_cpu_isa(avx2 "isa/bank_avx2.c;isa/blocks_avx2.c;isa/panel_avx2.c"
+  lks_add_cpu_isa(avx2 "isa/bank_avx2.c;isa/bank_few_avx2.c;isa/blocks_avx2.c;isa/panel_avx2.c"
                   -mavx2 -mfma -mf16c -DLKS_ISA_AVX2 ${avx2_options})
 endif()

@@ -11,6 +11,7 @@
 #define LKS_CHAIN_ROWS 6     /* of them, with float weights, in registers at once */
 #define LKS_FEW_CHAIN_ROWS 2 /* up to here, twice as many outputs instead */
 #define LKS_BLOCK_ROWS 4     /* with quantized weights, in registers at once */
+#define LKS_FEW_BANK_ROWS 4  /* up to here, an expert is not unpacked first */
 #define LKS_PART_KEYS 256
 #define LKS_BLOCK_QUERIES 48
 #define LKS_BLOCK_HEADS 16 /* of latent attention, that meet a tile at once */

@@ -99,6 +99,8 @@ static void add_piece(lks_code_runs runs, const piece *part, lks_lanes *segments
 }
 
 void LKS_ISA(multiply_bank_blocks)(const lks_bank_product *product, lks_strip_sums *totals) {
+    if (lks_multiply_few_rows(product, totals))
+        return;
     const size_t cols = product->cols, segment_cols = lks_segment_cols(cols), row_bytes = product->row_bytes;
     const size_t piece_bytes =
         (size_t)LKS_WIDE_BLOCK / product->info->block_weights * product->info->block_bytes;

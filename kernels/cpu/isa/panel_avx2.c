@@ -2,58 +2,14 @@
  * they are still packed. No load reaches outside its block. */
 #include "kernels/cpu/isa/panel_avx2.h"
 
-#include "kernels/quant/decode_banks.h"
+#include "kernels/cpu/isa/fields_avx2.h"
 
-#define MXFP4_OFFSET 12 /* these make every value positive */
-#define IQ2_OFFSET 43
-
-typedef int32_t ints __attribute__((vector_size(32)));
-
-typedef struct {
-    const uint8_t *block;
-    size_t stride;
-} rows;
-
-LKS_INLINE void load_words(rows from, size_t offset, size_t count, __m256i *words) {
-    for (size_t i = 0; i < count; i += 4)
-        lks_turn_words(from.block + offset + 4 * i, from.stride, words + i);
-}
-
-LKS_INLINE __m256i load_word(rows from, size_t offset, size_t which) {
-    __m256i words[4];
-    load_words(from, offset, 4, words);
-    return words[which];
-}
-
-LKS_INLINE ints field(__m256i word, size_t from, unsigned width) {
-    return (ints)_mm256_srli_epi32(word, (int)from) & ((1 << width) - 1);
-}
-
-/* `width` bits of every byte, moved from bit `from` to bit `to`. */
-LKS_INLINE __m256i byte_fields(__m256i bytes, size_t from, unsigned width, unsigned to) {
-    bytes =
-        from > to ? _mm256_srli_epi16(bytes, (int)(from - to)) : _mm256_slli_epi16(bytes, (int)(to - from));
-    return bytes & _mm256_set1_epi8((char)(((1u << width) - 1) << to));
-}
-
-LKS_INLINE lks_lanes f16_field(__m256i word, size_t from) {
-    const __m256i halves = (__m256i)field(word, from, 16);
-    return _mm256_cvtph_ps(
-        _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
-}
-
-LKS_INLINE __m256i pair(ints low, ints high) {
-    return _mm256_blend_epi16((__m256i)low, _mm256_slli_epi32((__m256i)high, 16), 0xAA);
-}
+#define IQ2_OFFSET 43 /* makes every value positive */
 
 LKS_INLINE void set_scales(lks_unpacked_group *group, ints low, ints high, short code_offset) {
     group->scales[0] = pair(low, low);
     group->scales[1] = pair(high, high);
     group->offsets = _mm256_mullo_epi16(pair(low, high), _mm256_set1_epi16(code_offset));
-}
-
-LKS_INLINE __m256i table_of(uint64_t low, uint64_t high) {
-    return _mm256_setr_epi64x((long long)low, (long long)high, (long long)low, (long long)high);
 }
 
 LKS_INLINE void take_nibbles(lks_unpacked_group *group, rows from, size_t offset, const __m256i *table) {
@@ -97,12 +53,8 @@ LKS_INLINE void unpack_q8_0(rows from, lks_unpacked_group *group) {
 }
 
 LKS_INLINE void unpack_mxfp4(rows from, lks_unpacked_group *group) {
-    const __m256i table =
-        _mm256_add_epi8(table_of(LKS_MXFP4_TABLE_LOW, LKS_MXFP4_TABLE_HIGH), _mm256_set1_epi8(MXFP4_OFFSET));
-    const ints exponent = field(load_word(from, 0, 0), 0, 8);
-    /* The two smallest factors are subnormal. */
-    group->d = (lks_lanes)_mm256_blendv_epi8((__m256i)((exponent - 1) * (1 << 23)),
-                                             (__m256i)((exponent + 1) << 21), (__m256i)(exponent < 2));
+    const __m256i table = mxfp4_codes();
+    group->d = mxfp4_factors(from);
     group->offsets = _mm256_set1_epi16(MXFP4_OFFSET);
     take_nibbles(group, from, 1, &table);
 }
@@ -158,8 +110,8 @@ static void unpack_q4_k(rows from, bool has_fifth_bit, lks_unpacked_group *group
     load_words(from, 0, 4, head);
     groups->d = f16_field(head[0], 0);
     groups->dmin = f16_field(head[0], 16);
-    const __m256i scales[2] = {head[1], byte_fields(head[3], 0, 4, 0) | byte_fields(head[1], 6, 2, 4)};
-    const __m256i mins[2] = {head[2], byte_fields(head[3], 4, 4, 0) | byte_fields(head[2], 6, 2, 4)};
+    __m256i scales[2], mins[2];
+    k_scales(head, scales, mins);
     for (size_t g = 0; g < LKS_PANEL_GROUPS; g++) {
         const ints scale = field(scales[g / 4], g % 4 * 8, 6), min = field(mins[g / 4], g % 4 * 8, 6);
         set_scales(&groups[g], scale, scale, 0);
@@ -200,29 +152,6 @@ static void unpack_iq4_xs(rows from, lks_unpacked_group *groups) {
     }
 }
 
-/* Four sevens of a word as four bytes, each completed as lks_iq2_signs does. */
-LKS_INLINE __m256i iq2_signs(__m256i word) {
-    const __m256i sevens = (__m256i)(field(word, 0, 7) | field(word, 7, 7) << 8 | field(word, 14, 7) << 16 |
-                                     field(word, 21, 7) << 24);
-    const __m256i folded = byte_fields(sevens ^ _mm256_srli_epi16(sevens, 4), 0, 4, 0);
-    return sevens | _mm256_shuffle_epi8(table_of(0x8000008000808000u, 0x0080800080000080u), folded);
-}
-
-/* The grid entries of rows r, r + 1, r + 4 and r + 5. Loads and blends beat a gather on most CPUs. */
-LKS_INLINE __m256 grid_entries(const uint8_t *index, size_t stride) {
-    __m256i entries[4];
-    LKS_UNROLL
-    for (size_t i = 0; i < 4; i++)
-        entries[i] = _mm256_set1_epi64x((long long)lks_iq2_grid[index[(i % 2 + i / 2 * 4) * stride]]);
-    return (__m256)_mm256_blend_epi32(_mm256_blend_epi32(entries[0], entries[1], 0x0C),
-                                      _mm256_blend_epi32(entries[2], entries[3], 0xC0), 0xF0);
-}
-
-LKS_INLINE __m256i iq2_codes(__m256 magnitudes, __m256i negative) {
-    return _mm256_add_epi8((__m256i)magnitudes ^ negative,
-                           _mm256_sub_epi8(_mm256_set1_epi8(IQ2_OFFSET), negative));
-}
-
 static void unpack_iq2_xxs(rows from, lks_unpacked_group *groups) {
     __m256i words[2 * LKS_PANEL_GROUPS];
     load_words(from, 2, (size_t)2 * LKS_PANEL_GROUPS, words);
@@ -234,13 +163,11 @@ static void unpack_iq2_xxs(rows from, lks_unpacked_group *groups) {
         set_scales(&groups[g], scale, scale, IQ2_OFFSET);
         LKS_UNROLL
         for (size_t entry = 0; entry < 4; entry++) {
-            const uint8_t *index = from.block + 2 + 8 * g + entry;
-            const __m256 a = grid_entries(index, from.stride),
-                         b = grid_entries(index + 2 * from.stride, from.stride);
-            groups[g].quads[2 * entry] =
-                iq2_codes(_mm256_shuffle_ps(a, b, 0x88), spread_bits(signs, 8 * entry));
-            groups[g].quads[2 * entry + 1] =
-                iq2_codes(_mm256_shuffle_ps(a, b, 0xDD), spread_bits(signs, 8 * entry + 4));
+            __m256i magnitudes[2], directions[2];
+            iq2_entry(from, g, entry, signs, magnitudes, directions);
+            for (size_t i = 0; i < 2; i++)
+                groups[g].quads[2 * entry + i] =
+                    _mm256_add_epi8(_mm256_sign_epi8(magnitudes[i], directions[i]), _mm256_set1_epi8(IQ2_OFFSET));
         }
     }
 }

@@ -22,4 +22,7 @@ typedef enum { LKS_SIGNED_CODES, LKS_RUNS_OF_1, LKS_RUNS_OF_2, LKS_RUNS_OF_4 = 4
 lks_code_runs lks_unpack_panel(lks_type type, const uint8_t *blocks, size_t row_bytes, size_t n_groups,
                                lks_unpacked_group *groups);
 
+/* multiply_bank_blocks without unpacking. False, with nothing done, for other types and more rows. */
+bool lks_multiply_few_rows(const lks_bank_product *product, lks_strip_sums *totals);
+
 #endif
