@@ -54,6 +54,10 @@ typedef struct {
     uint32_t n_compressed;
 } lks_latent_list;
 
+static inline uint32_t lks_list_length(const lks_latent_list *list) {
+    return list->n_window + list->n_compressed;
+}
+
 static inline const void *lks_list_entry(const lks_latent_list *list, uint32_t entry) {
     if (entry < list->n_window)
         return lks_ring_row(&list->window, list->first_position + entry);

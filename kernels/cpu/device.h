@@ -9,6 +9,7 @@
 
 #define LKS_SPLIT_ROWS 4 /* steps up to this size also share out each row's keys */
 #define LKS_SPLIT_PARTIALS 8192
+#define LKS_SPLIT_LATENT_PARTS 64 /* of all the rows of such a step */
 #define LKS_SAMPLING_THREADS 8
 #define LKS_INDEX_BATCH 32 /* rows whose scores are held at once */
 
@@ -59,7 +60,8 @@ struct lks_device {
     lks_row_place *places;
     lks_query_range *ranges;
     lks_partial *partials;
-    lks_draw draws; /* the scratch of all sampling threads */
+    float *latent_partials; /* [row][head][part] */
+    lks_draw draws;         /* the scratch of all sampling threads */
     lks_moe_scratch moe;
     lks_stream_gates *gates; /* [row] */
     uint32_t gated_rows;     /* of the last collapse */
@@ -95,6 +97,7 @@ bool lks_cpu_attach_state(lks_device *device, const lks_state_room *room, lks_fa
 
 /* Fails the step, unless it has already failed, and returns false. */
 bool lks_cpu_fail(lks_device *device, const char *format, ...) __attribute__((format(printf, 2, 3)));
+uint32_t lks_cpu_step_threads(const lks_device *device);
 /* Runs a loop on the step's threads; loop.threads, unless 0, is a further limit. */
 void lks_cpu_parallel(const lks_device *device, lks_loop loop);
 /* Gives the operand a new shape. False if the step has failed or the shape does not fit. */

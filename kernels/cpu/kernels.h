@@ -91,6 +91,15 @@ typedef struct {
     lks_latent_list list;
 } lks_latent_heads;
 
+static inline uint32_t lks_count_latent_parts(const lks_latent_list *list) {
+    return (lks_list_length(list) + LKS_PART_KEYS - 1) / LKS_PART_KEYS;
+}
+
+/* One head's attention over one part: its sums, its top and its mass, up to the end of a cache line. */
+static inline size_t lks_latent_partial_floats(size_t dim) {
+    return dim + 16;
+}
+
 /* The attention of one query over some keys. */
 typedef struct {
     float out[LKS_MAX_HEAD_DIM];
@@ -167,6 +176,11 @@ typedef struct {
     void (*rank_index_rows)(uint32_t *ranks, const lks_index_queries *queries, const lks_paged_rows *rows,
                             uint32_t first, uint32_t end);
     void (*attend_latent)(float *y, const lks_latent_heads *heads);
+    /* The same in two stages. A head's partials follow each other, and head_stride is in floats. */
+    void (*attend_latent_part)(float *partials, size_t head_stride, const lks_latent_heads *heads,
+                               uint32_t part);
+    void (*fold_latent_parts)(float *y, const float *partials, size_t head_stride,
+                              const lks_latent_heads *heads);
 } lks_cpu_kernels;
 
 static inline void lks_partial_clear(lks_partial *partial, size_t head_dim) {

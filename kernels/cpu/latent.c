@@ -138,6 +138,7 @@ typedef struct {
     const lks_latent_attention *attention;
     lks_paged_rows compressed;
     size_t block_heads, n_blocks; /* of a row */
+    size_t n_parts;               /* into which the longest list is split among threads */
 } attending;
 
 static uint32_t window_start(const attending *job, const lks_span *span, uint32_t position) {
@@ -166,23 +167,52 @@ static lks_latent_list list_of(const attending *job, size_t row) {
     return list;
 }
 
+typedef struct {
+    lks_latent_heads heads;
+    float *y, *partials;
+    size_t head_stride;
+} head_block;
+
+/* Blocks are numbered through all the rows. */
+static head_block find_block(const attending *job, size_t block) {
+    const lks_latent_attention *attention = job->attention;
+    const size_t row = block / job->n_blocks, head = block % job->n_blocks * job->block_heads;
+    const size_t head_stride =
+        job->n_parts > 1 ? job->n_parts * lks_latent_partial_floats(attention->dim) : 0;
+    const lks_latent_heads heads = {.form = job->form,
+                                    .queries =
+                                        lks_columns_row(attention->queries, row) + head * attention->dim,
+                                    .sinks = attention->sinks + head,
+                                    .n_heads = lks_min_size(job->block_heads, attention->n_heads - head),
+                                    .dim = attention->dim,
+                                    .position = job->device->places[row].position,
+                                    .score_scale = attention->score_scale,
+                                    .list = list_of(job, row)};
+    return (head_block){heads, lks_operand_row(job->device, row) + head * attention->dim,
+                        job->device->latent_partials + (row * attention->n_heads + head) * head_stride,
+                        head_stride};
+}
+
+static void attend_parts(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
+    (void)thread;
+    const attending *job = context;
+    for (size_t item = begin; item < end; item++) {
+        const head_block block = find_block(job, item / job->n_parts);
+        const uint32_t part = (uint32_t)(item % job->n_parts);
+        if (part < lks_count_latent_parts(&block.heads.list))
+            job->device->kernels->attend_latent_part(block.partials, block.head_stride, &block.heads, part);
+    }
+}
+
 static void attend_blocks(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
     (void)thread;
     const attending *job = context;
-    const lks_latent_attention *attention = job->attention;
     for (size_t item = begin; item < end; item++) {
-        const size_t row = item / job->n_blocks, head = item % job->n_blocks * job->block_heads;
-        const lks_latent_heads heads = {.form = job->form,
-                                        .queries =
-                                            lks_columns_row(attention->queries, row) + head * attention->dim,
-                                        .sinks = attention->sinks + head,
-                                        .n_heads = lks_min_size(job->block_heads, attention->n_heads - head),
-                                        .dim = attention->dim,
-                                        .position = job->device->places[row].position,
-                                        .score_scale = attention->score_scale,
-                                        .list = list_of(job, row)};
-        job->device->kernels->attend_latent(lks_operand_row(job->device, row) + head * attention->dim,
-                                            &heads);
+        const head_block block = find_block(job, item);
+        if (job->n_parts > 1)
+            job->device->kernels->fold_latent_parts(block.y, block.partials, block.head_stride, &block.heads);
+        else
+            job->device->kernels->attend_latent(block.y, &block.heads);
     }
 }
 
@@ -216,17 +246,34 @@ static bool check_attention(lks_device *device, attending *job) {
     return check_choices(device, job);
 }
 
+/* Where threads would be idle, lists are split. Then blocks are halved, which is slower. */
+static void share_out(attending *job, size_t n_rows) {
+    const size_t threads = lks_cpu_step_threads(job->device), n_heads = job->attention->n_heads;
+    size_t longest = 1;
+    for (size_t row = 0; n_rows <= LKS_SPLIT_ROWS && row < n_rows; row++) {
+        const lks_latent_list list = list_of(job, row);
+        longest = lks_max_size(longest, lks_count_latent_parts(&list));
+    }
+    const bool is_short = threads > 1 && n_rows * n_heads < 2 * threads * LKS_BLOCK_HEADS;
+    job->n_parts = is_short && n_rows * longest <= LKS_SPLIT_LATENT_PARTS ? longest : 1;
+    job->block_heads =
+        n_rows * n_heads * job->n_parts < threads * LKS_BLOCK_HEADS ? LKS_BLOCK_HEADS / 2 : LKS_BLOCK_HEADS;
+    job->n_blocks = (n_heads + job->block_heads - 1) / job->block_heads;
+}
+
 void lks_cpu_attend_latent(lks_device *device, const lks_latent_form *form,
                            const lks_latent_attention *attention) {
     const uint32_t n_rows = device->step->n_rows;
-    attending job = {device, form, attention, .block_heads = LKS_BLOCK_HEADS};
+    attending job = {device, form, .attention = attention};
     if (!lks_cpu_begin_operand(device, n_rows, attention->n_heads * attention->dim) || n_rows == 0 ||
         !check_attention(device, &job))
         return;
-    /* Half blocks are slower, but leave fewer threads idle. */
-    if ((size_t)n_rows * attention->n_heads < (size_t)device->threads * LKS_BLOCK_HEADS)
-        job.block_heads /= 2;
-    job.n_blocks = (attention->n_heads + job.block_heads - 1) / job.block_heads;
-    lks_cpu_parallel(device, (lks_loop){attend_blocks, &job, n_rows * (uint32_t)job.n_blocks,
-                                        (size_t)attention->window.reach * attention->dim, 0});
+    share_out(&job, n_rows);
+    const uint32_t n_blocks = n_rows * (uint32_t)job.n_blocks;
+    const size_t part_cost = (size_t)attention->window.reach * attention->dim;
+    if (job.n_parts > 1)
+        lks_cpu_parallel(device,
+                         (lks_loop){attend_parts, &job, n_blocks * (uint32_t)job.n_parts, part_cost, 0});
+    lks_cpu_parallel(device, (lks_loop){attend_blocks, &job, n_blocks,
+                                        job.n_parts > 1 ? 4 * job.n_parts * attention->dim : part_cost, 0});
 }

@@ -27,8 +27,12 @@ bool lks_cpu_fail(lks_device *device, const char *format, ...) {
     return lks_fault_set(&device->fault, LKS_STATUS_FAULT, "cpu: %s", text);
 }
 
+uint32_t lks_cpu_step_threads(const lks_device *device) {
+    return device->step->path.threads ? device->step->path.threads : device->threads;
+}
+
 void lks_cpu_parallel(const lks_device *device, lks_loop loop) {
-    uint32_t threads = device->step->path.threads ? device->step->path.threads : device->threads;
+    uint32_t threads = lks_cpu_step_threads(device);
     loop.threads = loop.threads && loop.threads < threads ? loop.threads : threads;
     if (!lks_cpu_failed(device))
         lks_pool_run(device->pool, &loop);

@@ -55,6 +55,8 @@ static void plan_scratch(scratch_plan *plan, const lks_limits *limits, lks_devic
     device->draws.masses = plan_array(plan, candidates, sizeof(uint64_t));
     plan_experts(plan, &limits->experts, limits->max_rows, &device->moe);
     device->gates = plan_array(plan, limits->stream_dim ? rows : 0, sizeof(lks_stream_gates));
+    device->latent_partials = plan_array(plan, (size_t)LKS_SPLIT_LATENT_PARTS * limits->latent.n_heads,
+                                         lks_latent_partial_floats(limits->latent.dim) * sizeof(float));
     size_t choosers = limits->latent.most_indexed ? lks_min_size(limits->max_rows, LKS_INDEX_BATCH) : 0;
     device->index_queries = plan_array(plan, choosers, sizeof(lks_index_queries));
     device->index_ranks = plan_array(plan, choosers * limits->latent.most_indexed, sizeof(uint32_t));

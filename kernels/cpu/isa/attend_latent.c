@@ -37,7 +37,7 @@ static void attend_tile(const lks_latent_heads *heads, uint32_t first, uint32_t 
     const size_t dim = heads->dim, n_lanes = lks_whole_lanes(heads->n_heads);
     for (uint32_t key = 0; key < count; key++)
         LKS_ISA(widen)
-        (work->tile + (size_t)key * ROW_STRIDE, type, lks_list_entry(&heads->list, first + key), dim);
+    (work->tile + (size_t)key * ROW_STRIDE, type, lks_list_entry(&heads->list, first + key), dim);
     memset(work->scores, 0, sizeof work->scores);
     const lks_chains scoring = {.weights = (const uint8_t *)work->queries,
                                 .x = work->tile,
@@ -68,38 +68,77 @@ static void attend_tile(const lks_latent_heads *heads, uint32_t first, uint32_t 
     }
 }
 
-static void attend_part(const lks_latent_heads *heads, uint32_t first, uint32_t end, workspace *work) {
+static void attend_part(const lks_latent_heads *heads, uint32_t part, workspace *work) {
+    const uint32_t end =
+        (uint32_t)lks_min_size((size_t)(part + 1) * LKS_PART_KEYS, lks_list_length(&heads->list));
     for (size_t head = 0; head < heads->n_heads; head++) {
         memset(work->outs + head * ROW_STRIDE, 0, heads->dim * sizeof(float));
         work->tops[head] = -INFINITY;
         work->masses[head] = lks_lanes_all(0.0f);
     }
-    for (; first < end; first += LKS_TILE_KEYS)
+    for (uint32_t first = part * LKS_PART_KEYS; first < end; first += LKS_TILE_KEYS)
         attend_tile(heads, first, (uint32_t)lks_min_size(LKS_TILE_KEYS, end - first), work);
+}
+
+typedef struct {
+    float top, mass;
+} head_total;
+
+static head_total start_head(float *y, float sink, size_t dim) {
+    const float score = lks_clamp_score(sink * LKS_LOG2E), top = ceilf(score);
+    memset(y, 0, dim * sizeof *y);
+    return (head_total){top, lks_exp2(score - top)};
+}
+
+static void finish_head(float *y, head_total total, const lks_turn *turn, size_t dim) {
+    for (size_t i = 0; i < dim; i++)
+        y[i] = y[i] / total.mass + 0.0f;
+    LKS_ISA(turn_pairs)(y, dim, turn, -1.0f);
 }
 
 void LKS_ISA(attend_latent)(float *y, const lks_latent_heads *heads) {
     const size_t dim = heads->dim, n_heads = heads->n_heads;
-    const uint32_t length = heads->list.n_window + heads->list.n_compressed;
     const lks_turn turn = LKS_ISA(turn_at)(heads->form, heads->position);
     _Alignas(64) workspace work;
-    float tops[LKS_BLOCK_HEADS], masses[LKS_BLOCK_HEADS];
+    head_total totals[LKS_BLOCK_HEADS];
     prepare_queries(heads, &turn, &work);
-    memset(y, 0, n_heads * dim * sizeof *y);
-    for (size_t head = 0; head < n_heads; head++) {
-        const float sink = lks_clamp_score(heads->sinks[head] * LKS_LOG2E);
-        tops[head] = ceilf(sink);
-        masses[head] = lks_exp2(sink - tops[head]);
-    }
-    for (uint32_t first = 0; first < length; first += LKS_PART_KEYS) {
-        attend_part(heads, first, (uint32_t)lks_min_size(first + LKS_PART_KEYS, length), &work);
+    for (size_t head = 0; head < n_heads; head++)
+        totals[head] = start_head(y + head * dim, heads->sinks[head], dim);
+    for (uint32_t part = 0; part < lks_count_latent_parts(&heads->list); part++) {
+        attend_part(heads, part, &work);
         for (size_t head = 0; head < n_heads; head++)
-            lks_fold_part(&tops[head], &masses[head], y + head * dim, work.tops[head],
+            lks_fold_part(&totals[head].top, &totals[head].mass, y + head * dim, work.tops[head],
                           lks_lanes_halve(work.masses[head]), work.outs + head * ROW_STRIDE, dim);
     }
-    for (size_t head = 0; head < n_heads; head++, y += dim) {
-        for (size_t i = 0; i < dim; i++)
-            y[i] = y[i] / masses[head] + 0.0f;
-        LKS_ISA(turn_pairs)(y, dim, &turn, -1.0f);
+    for (size_t head = 0; head < n_heads; head++)
+        finish_head(y + head * dim, totals[head], &turn, dim);
+}
+
+void LKS_ISA(attend_latent_part)(float *partials, size_t head_stride, const lks_latent_heads *heads,
+                                 uint32_t part) {
+    const size_t dim = heads->dim;
+    const lks_turn turn = LKS_ISA(turn_at)(heads->form, heads->position);
+    _Alignas(64) workspace work;
+    prepare_queries(heads, &turn, &work);
+    attend_part(heads, part, &work);
+    for (size_t head = 0; head < heads->n_heads; head++) {
+        float *partial = partials + head * head_stride + part * lks_latent_partial_floats(dim);
+        memcpy(partial, work.outs + head * ROW_STRIDE, dim * sizeof *partial);
+        partial[dim] = work.tops[head];
+        partial[dim + 1] = lks_lanes_halve(work.masses[head]);
+    }
+}
+
+void LKS_ISA(fold_latent_parts)(float *y, const float *partials, size_t head_stride,
+                                const lks_latent_heads *heads) {
+    const size_t dim = heads->dim;
+    const lks_turn turn = LKS_ISA(turn_at)(heads->form, heads->position);
+    for (size_t head = 0; head < heads->n_heads; head++, y += dim) {
+        head_total total = start_head(y, heads->sinks[head], dim);
+        for (uint32_t part = 0; part < lks_count_latent_parts(&heads->list); part++) {
+            const float *partial = partials + head * head_stride + part * lks_latent_partial_floats(dim);
+            lks_fold_part(&total.top, &total.mass, y, partial[dim], partial[dim + 1], partial, dim);
+        }
+        finish_head(y, total, &turn, dim);
     }
 }

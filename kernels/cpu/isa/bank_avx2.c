@@ -76,8 +76,12 @@ LKS_INLINE void add_tile(lks_code_runs runs, bool is_wide, const piece *part, lk
     LKS_NO_UNROLL
     for (; row + LKS_BLOCK_ROWS <= n_rows; row += LKS_BLOCK_ROWS)
         add_rows(runs, is_wide, part, row, LKS_BLOCK_ROWS, segments);
-    LKS_NO_UNROLL
-    for (; row < n_rows; row++)
+    _Static_assert(LKS_BLOCK_ROWS == 4, "one case for each remainder");
+    if (n_rows - row == 3)
+        add_rows(runs, is_wide, part, row, 3, segments);
+    else if (n_rows - row == 2)
+        add_rows(runs, is_wide, part, row, 2, segments);
+    else if (n_rows - row == 1)
         add_rows(runs, is_wide, part, row, 1, segments);
 }
 

@@ -1,5 +1,6 @@
 /* Experts' weights against a few int8 rows, in AVX2, for the types that DeepSeek V4's files have. A step of
- * decoding gives an expert one row, which cannot repay unpacking, so codes are multiplied as they are read. */
+ * decoding gives an expert one row, which cannot repay unpacking, so codes are multiplied as they are read.
+ */
 #include "kernels/cpu/isa/fields_avx2.h"
 #include "kernels/cpu/isa/panel_avx2.h"
 
@@ -11,7 +12,7 @@ typedef struct {
     size_t count, index;
 } meeting;
 
-/* Requests that are spread through a block overlap with its work. In a burst they would stall it. */
+/* Rows are read side by side, but the next panel is requested from end to end, a share at a time. */
 LKS_INLINE void prefetch_share(const meeting *at, size_t block_bytes, size_t share, size_t n_shares) {
     const size_t bytes = LKS_PANEL_ROWS * block_bytes / n_shares;
     LKS_UNROLL
@@ -33,13 +34,15 @@ LKS_INLINE __m256i add_scaled(__m256i sum, __m256i narrow, __m256i scale) {
 }
 
 /* Adds the products of four quads, whose sum fits in 16 bits, with the 16 columns from `col` on. */
-LKS_INLINE void add_half_group(const meeting *at, const __m256i *quads, size_t col, __m256i scale, __m256i *sums) {
+LKS_INLINE void add_half_group(const meeting *at, const __m256i *quads, size_t col, __m256i scale,
+                               __m256i *sums) {
     LKS_UNROLL
     for (size_t row = 0; row < at->count; row++) {
         __m256i narrow = _mm256_maddubs_epi16(quads[0], x_quad(at, row, col));
         LKS_UNROLL
         for (size_t i = 1; i < 4; i++)
-            narrow = lks_settled(_mm256_add_epi16(narrow, _mm256_maddubs_epi16(quads[i], x_quad(at, row, col + 4 * i))));
+            narrow = lks_settled(
+                _mm256_add_epi16(narrow, _mm256_maddubs_epi16(quads[i], x_quad(at, row, col + 4 * i))));
         sums[row] = add_scaled(sums[row], narrow, scale);
     }
 }
@@ -47,11 +50,13 @@ LKS_INLINE void add_half_group(const meeting *at, const __m256i *quads, size_t c
 LKS_INLINE void add_sums(const meeting *at, const __m256i *sums, lks_lanes factor, lks_lanes *segments) {
     LKS_UNROLL
     for (size_t row = 0; row < at->count; row++)
-        segments[row] = lks_lanes_fma(_mm256_cvtepi32_ps(sums[row]), factor * at->x[row].scales[at->index], segments[row]);
+        segments[row] = lks_lanes_fma(_mm256_cvtepi32_ps(sums[row]), factor * at->x[row].scales[at->index],
+                                      segments[row]);
 }
 
 /* `mins` has a byte for each of the rows' sums from `first` on. */
-LKS_INLINE void add_minimums(const meeting *at, const __m256i *mins, size_t first, size_t n_sums, lks_lanes dmin, lks_lanes *segments) {
+LKS_INLINE void add_minimums(const meeting *at, const __m256i *mins, size_t first, size_t n_sums,
+                             lks_lanes dmin, lks_lanes *segments) {
     __m256i sums[LKS_FEW_BANK_ROWS] = {0};
     LKS_UNROLL
     for (size_t i = 0; i < n_sums; i += 2) {
@@ -74,7 +79,8 @@ LKS_INLINE void add_mxfp4(const meeting *at, size_t block_bytes, lks_lanes *segm
     prefetch_share(at, block_bytes, 0, 1);
     LKS_UNROLL
     for (size_t row = 0; row < at->count; row++)
-        sums[row] = _mm256_madd_epi16(x_sums(at, row, LKS_GROUP_WEIGHTS, 0), _mm256_set1_epi16(-MXFP4_OFFSET));
+        sums[row] =
+            _mm256_madd_epi16(x_sums(at, row, LKS_GROUP_WEIGHTS, 0), _mm256_set1_epi16(-MXFP4_OFFSET));
     load_words(at->weights, 1, 4, words);
     LKS_UNROLL
     for (size_t half = 0; half < 2; half++) {
@@ -88,7 +94,8 @@ LKS_INLINE void add_mxfp4(const meeting *at, size_t block_bytes, lks_lanes *segm
 }
 
 /* In Q2_K and Q4_K, each 16 bytes of codes hold the same half of 8 / width groups. */
-LKS_INLINE void add_planes(const meeting *at, size_t block_bytes, unsigned width, const __m256i *scales, __m256i *sums) {
+LKS_INLINE void add_planes(const meeting *at, size_t block_bytes, unsigned width, const __m256i *scales,
+                           __m256i *sums) {
     const size_t n_planes = 8 / width, n_pieces = (size_t)2 * width, halves_per_scale = width == 2 ? 1 : 2;
     LKS_UNROLL
     for (size_t piece = 0; piece < n_pieces; piece++) {
@@ -97,9 +104,11 @@ LKS_INLINE void add_planes(const meeting *at, size_t block_bytes, unsigned width
         load_words(at->weights, 16 + 16 * piece, 4, words);
         LKS_UNROLL
         for (size_t plane = 0; plane < n_planes; plane++) {
-            const size_t half = 2 * (piece / 2 * n_planes + plane) + piece % 2, scale = half / halves_per_scale;
+            const size_t half = 2 * (piece / 2 * n_planes + plane) + piece % 2,
+                         scale = half / halves_per_scale;
             take_fields(quads, words, plane * width, width);
-            add_half_group(at, quads, at->index * LKS_WIDE_BLOCK + 16 * half, byte_pair(scales[scale / 4], scale % 4, scale % 4), sums);
+            add_half_group(at, quads, at->index * LKS_WIDE_BLOCK + 16 * half,
+                           byte_pair(scales[scale / 4], scale % 4, scale % 4), sums);
         }
     }
 }
@@ -141,7 +150,8 @@ LKS_INLINE void add_iq2_xxs(const meeting *at, size_t block_bytes, lks_lanes *se
             LKS_UNROLL
             for (size_t row = 0; row < at->count; row++) {
                 for (size_t i = 0; i < 2; i++)
-                    pairs[i] = _mm256_maddubs_epi16(magnitudes[i], _mm256_sign_epi8(x_quad(at, row, col + 4 * i), directions[i]));
+                    pairs[i] = _mm256_maddubs_epi16(
+                        magnitudes[i], _mm256_sign_epi8(x_quad(at, row, col + 4 * i), directions[i]));
                 sums[row] = add_scaled(sums[row], _mm256_add_epi16(pairs[0], pairs[1]), scale);
             }
         }
@@ -153,7 +163,8 @@ typedef void block_adder(const meeting *at, size_t block_bytes, lks_lanes *segme
 
 LKS_INLINE void multiply_rows(block_adder *add_block, size_t block_weights, size_t block_bytes, size_t count,
                               const lks_bank_product *product, lks_strip_sums *totals) {
-    const size_t n_blocks = product->cols / block_weights, segment_blocks = lks_segment_cols(product->cols) / block_weights;
+    const size_t n_blocks = product->cols / block_weights,
+                 segment_blocks = lks_segment_cols(product->cols) / block_weights;
     lks_int8_tile x[LKS_FEW_BANK_ROWS];
     for (size_t row = 0; row < count; row++)
         x[row] = lks_int8_row(product->x[row], product->cols);
@@ -163,7 +174,8 @@ LKS_INLINE void multiply_rows(block_adder *add_block, size_t block_weights, size
         while (at.index < n_blocks) {
             lks_lanes segments[LKS_FEW_BANK_ROWS] = {0};
             LKS_NO_UNROLL
-            for (const size_t end = lks_min_size(at.index + segment_blocks, n_blocks); at.index < end; at.index++) {
+            for (const size_t end = lks_min_size(at.index + segment_blocks, n_blocks); at.index < end;
+                 at.index++) {
                 add_block(&at, block_bytes, segments);
                 at.weights.block += block_bytes;
                 at.upcoming += LKS_PANEL_ROWS * block_bytes;
@@ -174,16 +186,18 @@ LKS_INLINE void multiply_rows(block_adder *add_block, size_t block_weights, size
     }
 }
 
-#define DEFINE_KERNEL(name, block_weights, block_bytes) \
-    static __attribute__((noinline)) void multiply_##name(const lks_bank_product *product, lks_strip_sums *totals) { \
-        if (product->n_rows == 1) \
-            multiply_rows(add_##name, block_weights, block_bytes, 1, product, totals); \
-        else if (product->n_rows == 2) \
-            multiply_rows(add_##name, block_weights, block_bytes, 2, product, totals); \
-        else if (product->n_rows == 3) \
-            multiply_rows(add_##name, block_weights, block_bytes, 3, product, totals); \
-        else \
-            multiply_rows(add_##name, block_weights, block_bytes, 4, product, totals); \
+_Static_assert(LKS_FEW_BANK_ROWS == 4, "one case for each row count");
+#define DEFINE_KERNEL(name, block_weights, block_bytes)                                                      \
+    static __attribute__((noinline)) void multiply_##name(const lks_bank_product *product,                   \
+                                                          lks_strip_sums *totals) {                          \
+        if (product->n_rows == 1)                                                                            \
+            multiply_rows(add_##name, block_weights, block_bytes, 1, product, totals);                       \
+        else if (product->n_rows == 2)                                                                       \
+            multiply_rows(add_##name, block_weights, block_bytes, 2, product, totals);                       \
+        else if (product->n_rows == 3)                                                                       \
+            multiply_rows(add_##name, block_weights, block_bytes, 3, product, totals);                       \
+        else                                                                                                 \
+            multiply_rows(add_##name, block_weights, block_bytes, 4, product, totals);                       \
     }
 DEFINE_KERNEL(mxfp4, LKS_GROUP_WEIGHTS, 17)
 DEFINE_KERNEL(q2_k, LKS_WIDE_BLOCK, 84)

@@ -66,13 +66,15 @@ LKS_INLINE void k_scales(const __m256i *head, __m256i *scales, __m256i *mins) {
 }
 
 LKS_INLINE __m256i mxfp4_codes(void) {
-    return _mm256_add_epi8(table_of(LKS_MXFP4_TABLE_LOW, LKS_MXFP4_TABLE_HIGH), _mm256_set1_epi8(MXFP4_OFFSET));
+    return _mm256_add_epi8(table_of(LKS_MXFP4_TABLE_LOW, LKS_MXFP4_TABLE_HIGH),
+                           _mm256_set1_epi8(MXFP4_OFFSET));
 }
 
 /* The two smallest are subnormal. */
 LKS_INLINE lks_lanes mxfp4_factors(rows from) {
     const ints exponent = field(load_word(from, 0, 0), 0, 8);
-    return (lks_lanes)_mm256_max_epi32(_mm256_slli_epi32((__m256i)(exponent - 1), 23), (__m256i)((exponent + 1) << 21));
+    return (lks_lanes)_mm256_max_epi32(_mm256_slli_epi32((__m256i)(exponent - 1), 23),
+                                       (__m256i)((exponent + 1) << 21));
 }
 
 /* Four sevens of a word as four bytes, each completed as lks_iq2_signs does. */
@@ -93,12 +95,14 @@ LKS_INLINE __m256 grid_entries(const uint8_t *index, size_t stride) {
                                       _mm256_blend_epi32(entries[2], entries[3], 0xC0), 0xF0);
 }
 
-/* The two quads of a grid entry. A direction is negative where the weight is, and otherwise positive: a sign's
- * bit alone carries its byte past 127. */
-LKS_INLINE void iq2_entry(rows from, size_t g, size_t entry, __m256i signs, __m256i *magnitudes, __m256i *directions) {
+/* The two quads of a grid entry. A direction is negative where the weight is, and otherwise positive: a
+ * sign's bit alone carries its byte past 127. */
+LKS_INLINE void iq2_entry(rows from, size_t g, size_t entry, __m256i signs, __m256i *magnitudes,
+                          __m256i *directions) {
     const uint8_t *index = from.block + 2 + 8 * g + entry;
     const __m256 a = grid_entries(index, from.stride), b = grid_entries(index + 2 * from.stride, from.stride);
-    const __m256i bytes = _mm256_shuffle_epi8(signs, (__m256i)(0x01010101 * ((int)entry + (ints){0, 4, 8, 12, 0, 4, 8, 12})));
+    const __m256i bytes =
+        _mm256_shuffle_epi8(signs, (__m256i)(0x01010101 * ((int)entry + (ints){0, 4, 8, 12, 0, 4, 8, 12})));
     magnitudes[0] = (__m256i)_mm256_shuffle_ps(a, b, 0x88);
     magnitudes[1] = (__m256i)_mm256_shuffle_ps(a, b, 0xDD);
     directions[0] = _mm256_add_epi8(bytes & _mm256_set1_epi32(0x08040201), _mm256_set1_epi8(127));

@@ -47,8 +47,7 @@ void LKS_ISA(rank_index_rows)(uint32_t *ranks, const lks_index_queries *queries,
         const size_t count = lks_min_size(TILE_ROWS, end - first);
         for (uint32_t i = 0; i < count; i++)
             LKS_ISA(widen)
-            (tile + (size_t)i * LKS_INDEX_DIM, queries->row_type, lks_paged_row(rows, first + i),
-             LKS_INDEX_DIM);
+        (tile + (size_t)i * LKS_INDEX_DIM, queries->row_type, lks_paged_row(rows, first + i), LKS_INDEX_DIM);
         memset(dots, 0, sizeof dots);
         const lks_chains chains = {.weights = (const uint8_t *)queries->columns,
                                    .x = tile,

@@ -54,5 +54,9 @@ void LKS_ISA(prepare_index_queries)(lks_index_queries *queries, const lks_latent
 void LKS_ISA(rank_index_rows)(uint32_t *ranks, const lks_index_queries *queries, const lks_paged_rows *rows,
                               uint32_t first, uint32_t end);
 void LKS_ISA(attend_latent)(float *y, const lks_latent_heads *heads);
+void LKS_ISA(attend_latent_part)(float *partials, size_t head_stride, const lks_latent_heads *heads,
+                                 uint32_t part);
+void LKS_ISA(fold_latent_parts)(float *y, const float *partials, size_t head_stride,
+                                const lks_latent_heads *heads);
 
 #endif

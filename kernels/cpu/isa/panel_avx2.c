@@ -166,8 +166,8 @@ static void unpack_iq2_xxs(rows from, lks_unpacked_group *groups) {
             __m256i magnitudes[2], directions[2];
             iq2_entry(from, g, entry, signs, magnitudes, directions);
             for (size_t i = 0; i < 2; i++)
-                groups[g].quads[2 * entry + i] =
-                    _mm256_add_epi8(_mm256_sign_epi8(magnitudes[i], directions[i]), _mm256_set1_epi8(IQ2_OFFSET));
+                groups[g].quads[2 * entry + i] = _mm256_add_epi8(
+                    _mm256_sign_epi8(magnitudes[i], directions[i]), _mm256_set1_epi8(IQ2_OFFSET));
         }
     }
 }

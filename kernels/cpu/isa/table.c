@@ -28,4 +28,6 @@ const lks_cpu_kernels LKS_ISA(kernels) = {
     .prepare_index_queries = LKS_ISA(prepare_index_queries),
     .rank_index_rows = LKS_ISA(rank_index_rows),
     .attend_latent = LKS_ISA(attend_latent),
+    .attend_latent_part = LKS_ISA(attend_latent_part),
+    .fold_latent_parts = LKS_ISA(fold_latent_parts),
 };
