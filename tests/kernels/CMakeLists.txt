@@ -1,6 +1,6 @@
 # The same tests of kernels/backend.h for every back end.
 add_library(lks_op_tests OBJECT
-  batches.c courses.c latent_layer.c latent_reference.c ops_main.c rig.c small_floats.c weights.c
+  batches.c courses.c latent_formulas.c latent_layer.c latent_reference.c ops_main.c rig.c small_floats.c weights.c
   test_attention.c test_columns.c test_copies.c test_draft_attention.c test_draft_rows.c test_experts.c
   test_latent.c test_matmul.c test_rings.c test_rounding.c test_routing.c test_rows.c test_sample.c
   test_streams.c)

@@ -57,6 +57,13 @@ void run_layer_step(latent_layer *layer, lks_step step, const course_row *rows);
 
 float layer_input(const latent_layer *layer, course_row row, size_t col);
 size_t layer_row_width(const latent_layer *layer, size_t compressor); /* in words */
+
+static inline float layer_element(const latent_layer *layer, const float *stored_row, size_t i) {
+    uint16_t half;
+    memcpy(&half, (const uint8_t *)stored_row + i * sizeof half, sizeof half);
+    return layer->form.rounds ? lks_f16_to_f32(half) : stored_row[i];
+}
+
 /* As recorded. */
 const float *layer_window_row(const latent_layer *layer, uint32_t position);
 

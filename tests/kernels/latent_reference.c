@@ -1,13 +1,11 @@
 #include "tests/kernels/latent_reference.h"
 
+#include "tests/kernels/latent_formulas.h"
 #include "tests/kernels/small_floats.h"
 
 static void widen(const latent_layer *layer, const float *row, size_t dim, double *x) {
-    for (size_t i = 0; i < dim; i++) {
-        uint16_t half;
-        memcpy(&half, (const uint8_t *)row + i * sizeof half, sizeof half);
-        x[i] = layer->form.rounds ? lks_f16_to_f32(half) : row[i];
-    }
+    for (size_t i = 0; i < dim; i++)
+        x[i] = layer_element(layer, row, i);
 }
 
 static void read_inputs(const latent_layer *layer, course_row row, size_t first_col, size_t dim, double *x) {
@@ -113,6 +111,8 @@ void check_stored_row(const latent_layer *layer, size_t compressor, course_row r
             stored[i] >= ranges[i].low && stored[i] <= ranges[i].high,
             "compressor %zu at position %u: element %zu is %.9g, not in [%.9g, %.9g]; unrounded it is %.9g",
             compressor, row.position, i, stored[i], ranges[i].low, ranges[i].high, x[i]);
+    if (layer->rig.portable)
+        check_portable_row(layer, compressor, row, got);
 }
 
 typedef struct {
@@ -197,6 +197,8 @@ void check_choice(const latent_layer *layer, course_row row, const uint32_t *cho
     require(worst_kept.value + worst_kept.error >= best_left.value - best_left.error,
             "position %u keeps row %u (%.9g +- %.3g), but not row %u (%.9g +- %.3g)", row.position,
             worst_kept.j, worst_kept.value, worst_kept.error, best_left.j, best_left.value, best_left.error);
+    if (layer->rig.portable)
+        check_portable_choice(layer, row, chosen);
 }
 
 /* Errors are in proportion to the weighted magnitudes. A GPU has f16 queries, weights and results. */
@@ -238,4 +240,6 @@ void check_attention(const latent_layer *layer, course_row row, const float *con
     for (size_t head = 0; head < layer->shape.n_heads; head++)
         check_head(layer, row, head, wide, count, got + head * dim);
     free(wide);
+    if (layer->rig.portable)
+        check_portable_attention(layer, row, vectors, count, got);
 }

@@ -244,11 +244,15 @@ float portable_halve(float *values, size_t count) {
     return values[0];
 }
 
-void portable_rms_norm(float *y, const float *x, const float *weight, size_t dim, float eps) {
+float portable_dot(const float *a, const float *b, size_t dim) {
     float lanes[32] = {0};
     for (size_t i = 0; i < dim; i++)
-        lanes[i % 32] = fmaf(x[i], x[i], lanes[i % 32]);
-    float squares = portable_halve(lanes, 32);
+        lanes[i % 32] = fmaf(a[i], b[i], lanes[i % 32]);
+    return portable_halve(lanes, 32);
+}
+
+void portable_rms_norm(float *y, const float *x, const float *weight, size_t dim, float eps) {
+    float squares = portable_dot(x, x, dim);
     for (size_t i = 0; i < dim; i++)
         y[i] = x[i] * (1.0f / sqrtf(squares / (float)dim + eps)) * weight[i];
 }

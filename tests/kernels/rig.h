@@ -107,6 +107,7 @@ void expect_near(float got, double want, double tolerance, const char *what, siz
 
 /* The formulas of docs/arithmetic.md that several tests need. */
 float portable_halve(float *values, size_t count);
+float portable_dot(const float *a, const float *b, size_t dim);
 void portable_rms_norm(float *y, const float *x, const float *weight, size_t dim, float eps);
 void exact_rms_norm(double *y, const float *x, const float *weight, size_t dim, float eps);
 double exact_swiglu(double gate, double up, double limit); /* a limit of 0 is none */

@@ -27,6 +27,17 @@ double round_small_float(const small_float *format, double x, double largest) {
     return copysign(small_float_value(format, code) * scale, x);
 }
 
+void round_groups(const small_float *format, float *x, size_t count) {
+    for (size_t first = 0; first < count; first += format->group) {
+        const size_t end = first + format->group < count ? first + format->group : count;
+        float largest = 0;
+        for (size_t i = first; i < end; i++)
+            largest = fmaxf(largest, fabsf(x[i]));
+        for (size_t i = first; i < end; i++)
+            x[i] = (float)round_small_float(format, x[i], largest);
+    }
+}
+
 void exact_hadamard(double *x) {
     double sums[POINTS] = {0};
     for (unsigned j = 0; j < POINTS; j++)

@@ -18,6 +18,7 @@ extern const small_float e4m3, e2m1;
 double small_float_value(const small_float *format, int code);
 /* x, in a group whose largest magnitude is `largest`. */
 double round_small_float(const small_float *format, double x, double largest);
+void round_groups(const small_float *format, float *x, size_t count); /* the last may be short */
 /* The 128-point Walsh-Hadamard transform in natural order, without its gain. */
 void exact_hadamard(double *x);
 

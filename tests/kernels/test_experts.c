@@ -10,6 +10,10 @@
 
 enum { GATE, UP, DOWN, N_BANKS };
 
+#define TYPE_ENTRY(name, ...) LKS_TYPE_##name,
+static const lks_type bank_types[] = {LKS_TYPE_F32, LKS_TYPE_F16, LKS_TYPE_BF16,
+                                      LKS_QUANT_TYPES(TYPE_ENTRY) LKS_BANK_TYPES(TYPE_ENTRY)};
+
 typedef struct {
     lks_type types[N_BANKS];
     uint32_t hidden, ffn, n_experts, n_chosen;
@@ -17,6 +21,9 @@ typedef struct {
     float limit;
     bool accumulates;
     bool skips_formula; /* which is slow */
+    bool is_extreme;    /* every byte of codes is `fill`, and a row's inputs are all equal */
+    int fill;
+    bool has_tiny_scales; /* in MXFP4 down weights */
 } expert_case;
 
 typedef struct {
@@ -139,8 +146,9 @@ static void check_row(expert_pass *pass, size_t row, const float *got) {
     const char *what = rig_text("row %zu of %u, whose first expert is %g", row, shape->n_rows, chosen[0]);
     for (size_t i = 0; i < shape->hidden; i++) {
         const float before = pass->before ? pass->before[row * shape->hidden + i] : 0;
-        expect_near(got[i], before + want.sums[i].value, want.sums[i].tolerance + 0x1p-22 * fabsf(before),
-                    what, i);
+        if (!shape->is_extreme) /* the estimate needs errors that are independent */
+            expect_near(got[i], before + want.sums[i].value, want.sums[i].tolerance + 0x1p-22 * fabsf(before),
+                        what, i);
         if (want.has_formula)
             expect_near(got[i], before + want.formula_sums[i], 0.0, what, i);
     }
@@ -167,7 +175,8 @@ static const float *make_operand(expert_pass *pass) {
         squares += weights.wide[i] * weights.wide[i];
     float *x = rig_randoms(&pass->rig, count, 0, 4 / sqrtf(squares));
     for (size_t i = 0; i < count; i++)
-        x[i] *= row_scales[i / hidden % COUNT(row_scales)];
+        x[i] = pass->shape->is_extreme ? (i / hidden % 2 ? 0.01f : -0.01f)
+                                       : x[i] * row_scales[i / hidden % COUNT(row_scales)];
     return x;
 }
 
@@ -177,15 +186,20 @@ static void make_experts(expert_pass *pass) {
     for (size_t b = 0; b < N_BANKS; b++) {
         const uint32_t rows = b == DOWN ? shape->hidden : shape->ffn,
                        cols = b == DOWN ? shape->ffn : shape->hidden;
-        for (size_t e = 0; e < shape->n_experts; e++)
-            pass->file_rows[b][e] = make_file_rows(&pass->rig, shape->types[b], rows, cols, RANDOM_CODES);
+        for (size_t e = 0; e < shape->n_experts; e++) {
+            uint8_t *bytes = make_file_rows(&pass->rig, shape->types[b], rows, cols,
+                                            shape->is_extreme ? shape->fill : RANDOM_CODES);
+            for (size_t block = 0; shape->has_tiny_scales && b == DOWN && block < (size_t)rows * cols / 32;
+                 block++)
+                bytes[block * lks_row_bytes(LKS_TYPE_MXFP4, 32)] = (uint8_t)(rig_random(&pass->rig) % 4);
+            pass->file_rows[b][e] = bytes;
+        }
         banks[b] = make_bank(&pass->rig, shape->types[b], shape->n_experts, rows, cols, pass->file_rows[b]);
     }
     pass->experts = (lks_experts){banks[GATE], banks[UP], banks[DOWN], shape->limit, shape->accumulates};
 }
 
-static void test_experts(void **state) {
-    const expert_case *shape = *state;
+static void check_experts(const expert_case *shape) {
     const size_t n_rows = shape->n_rows, count = n_rows * shape->hidden;
     expert_pass pass = {.shape = shape};
     test_rig *rig = &pass.rig;
@@ -222,6 +236,44 @@ static void test_experts(void **state) {
     rig_close(rig);
 }
 
+static void test_experts(void **state) {
+    check_experts(*state);
+}
+
+/* The largest codes and scales against the largest activations: where a CPU's 16-bit sum would overflow. */
+static void test_experts_with_extreme_codes(void **state) {
+    (void)state;
+    static const int fills[] = {0x00, 0x77, 0x80, 0xFF};
+    for (size_t i = 0; i < COUNT(bank_types) * COUNT(fills); i++) {
+        const lks_type type = bank_types[i / COUNT(fills)];
+        if (lks_type_find(type)->block_weights > 1)
+            check_experts(&(expert_case){.types = {type, type, LKS_TYPE_Q8_0},
+                                         .hidden = 256,
+                                         .ffn = 32,
+                                         .n_experts = 2,
+                                         .n_chosen = 1,
+                                         .n_rows = 9,
+                                         .n_checked = 2,
+                                         .is_extreme = true,
+                                         .fill = fills[i % COUNT(fills)]});
+    }
+}
+
+/* A GPU holds scales as f16, and so has none this small. */
+static void test_experts_with_subnormal_mxfp4_scales(void **state) {
+    (void)state;
+    if (strcmp(lks_backend_get()->name, "cpu") != 0)
+        skip();
+    check_experts(&(expert_case){.types = {LKS_TYPE_MXFP4, LKS_TYPE_MXFP4, LKS_TYPE_MXFP4},
+                                 .hidden = 64,
+                                 .ffn = 64,
+                                 .n_experts = 2,
+                                 .n_chosen = 1,
+                                 .n_rows = 9,
+                                 .n_checked = 1,
+                                 .has_tiny_scales = true});
+}
+
 /* The widths are no multiple of a GPU's tile where the type allows that, and long enough to wrap its ring. */
 static expert_case case_of_type(lks_type type) {
     const bool is_wide = lks_type_find(type)->block_weights == 256;
@@ -236,15 +288,13 @@ static expert_case case_of_type(lks_type type) {
 }
 
 static int run_every_type(void) {
-#define TYPE_ENTRY(name, ...) LKS_TYPE_##name,
-    static const lks_type types[] = {LKS_TYPE_F32, LKS_TYPE_F16, LKS_TYPE_BF16,
-                                     LKS_QUANT_TYPES(TYPE_ENTRY) LKS_BANK_TYPES(TYPE_ENTRY)};
-    char names[COUNT(types)][64];
-    expert_case cases[COUNT(types)];
-    struct CMUnitTest tests[COUNT(types)];
-    for (size_t t = 0; t < COUNT(types); t++) {
-        (void)snprintf(names[t], sizeof names[t], "test_experts_of_type_%s", lks_type_find(types[t])->name);
-        cases[t] = case_of_type(types[t]);
+    char names[COUNT(bank_types)][64];
+    expert_case cases[COUNT(bank_types)];
+    struct CMUnitTest tests[COUNT(bank_types)];
+    for (size_t t = 0; t < COUNT(bank_types); t++) {
+        (void)snprintf(names[t], sizeof names[t], "test_experts_of_type_%s",
+                       lks_type_find(bank_types[t])->name);
+        cases[t] = case_of_type(bank_types[t]);
         tests[t] =
             (struct CMUnitTest){.name = names[t], .test_func = test_experts, .initial_state = &cases[t]};
     }
@@ -265,6 +315,8 @@ static int run_every_type(void) {
 
 int run_expert_tests(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_experts_with_extreme_codes),
+        cmocka_unit_test(test_experts_with_subnormal_mxfp4_scales),
         EXPERTS("sweep_matches_the_reference", IQ2_XXS, IQ2_XXS, MXFP4, SIZES(256, 32, 4, 2, 140, 7),
                 .limit = 3),
         EXPERTS("sweep_of_mixed_types", MXFP4, Q2_K, BF16, SIZES(256, 160, 3, 3, 140, 7),

@@ -114,17 +114,6 @@ static void check_stored(const float *x, const float *want, uint32_t dim, uint32
     rig_close(rig);
 }
 
-static void round_groups(const small_float *format, float *x, size_t count) {
-    for (size_t first = 0; first < count; first += format->group) {
-        const size_t end = first + format->group < count ? first + format->group : count;
-        float largest = 0;
-        for (size_t i = first; i < end; i++)
-            largest = fmaxf(largest, fabsf(x[i]));
-        for (size_t i = first; i < end; i++)
-            x[i] = (float)round_small_float(format, x[i], largest);
-    }
-}
-
 /* Each group has a scale of its own, from below the floor to the top of f16, and its largest value anywhere.
  */
 static void test_sweep_of_stored_fp8_matches_the_reference(void **state) {

@@ -85,6 +85,21 @@ static double find_weights(const lks_router *router, size_t row, uint32_t token,
     return margin;
 }
 
+/* Softmax weights by the formula. The tests of experts' products have the other kind of score. */
+static void check_softmax(const lks_router *router, size_t row, const float *got) {
+    const float *logits = router->logits.first + row * router->logits.stride;
+    float top = -INFINITY, lanes[32] = {0};
+    for (size_t e = 0; e < router->n_experts; e++)
+        top = fmaxf(top, logits[e]);
+    for (size_t e = 0; e < router->n_experts; e++)
+        lanes[e % 32] += lks_exp2((logits[e] - top) * LKS_LOG2E);
+    const float mass = portable_halve(lanes, 32);
+    for (size_t e = 0; e < router->n_experts; e++)
+        if (got[e] != 0)
+            expect_near(got[e], router->scale * (lks_exp2((logits[e] - top) * LKS_LOG2E) / mass), 0.0,
+                        rig_text("row %zu by the formula", row), e);
+}
+
 /* Rows are in turn ordinary, of three values, all equal, very low, and spread past softplus's straight part.
  */
 static float draw_logit(test_rig *rig, size_t row) {
@@ -151,6 +166,8 @@ static void test_routing(void **state) {
             rig_text("the experts' weights in row %zu (of kind %zu) of %u", row, row % 5, n_rows);
         for (size_t e = 0; e < hidden; e++)
             expect_near(y[row * hidden + e], weights[e], 3e-5 * weights[e], what, e);
+        if (rig->portable && shape->score == LKS_SCORE_SOFTMAX && !shape->normalizes)
+            check_softmax(&pass.host, row, y + row * hidden);
     }
     expect_same_in_any_batch(&rows, y);
     rig_close(rig);

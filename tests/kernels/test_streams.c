@@ -167,6 +167,61 @@ static void check_row(const stream_pass *pass, size_t row, const float *got) {
     }
 }
 
+static void divide_line(float *line, size_t stride, float eps) {
+    const float sum =
+        portable_halve((float[]){line[0], line[stride], line[2 * stride], line[3 * stride]}, 4) + eps;
+    for (size_t i = 0; i < 4; i++)
+        line[i * stride] /= sum;
+}
+
+static void portable_gates(const lks_mixer *mixer, const float *x, float *gates) {
+    const size_t dim = mixer->dim;
+    for (size_t g = 0; g < (mixer->is_head ? LKS_STREAMS : LKS_STREAM_GATES); g++) {
+        float sum = 0, squares = 0;
+        for (size_t j = 0; j < LKS_STREAMS; j++) {
+            sum += portable_dot(mixer->projection + (g * LKS_STREAMS + j) * dim, x + j * dim, dim);
+            squares += portable_dot(x + j * dim, x + j * dim, dim);
+        }
+        const float z = fmaf(sum * (1 / sqrtf(squares / (float)(4 * dim) + mixer->norm_eps)),
+                             mixer->scales[g < 8 ? g / 4 : 2], mixer->base[g]);
+        gates[g] = g < 4 ? lks_sigmoid(z) + mixer->eps : g < 8 ? 2 * lks_sigmoid(z) : z;
+    }
+    for (float *row = gates + 8; row < gates + LKS_STREAM_GATES; row += 4) {
+        const float top = fmaxf(fmaxf(row[0], row[1]), fmaxf(row[2], row[3]));
+        for (size_t k = 0; k < 4; k++)
+            row[k] = lks_exp2((row[k] - top) * LKS_LOG2E);
+        divide_line(row, 1, 0);
+        for (size_t k = 0; k < 4; k++)
+            row[k] += mixer->eps;
+    }
+    for (size_t round = 1; round < (size_t)2 * mixer->iterations; round++)
+        for (size_t line = 0; line < 4; line++)
+            divide_line(gates + 8 + (round % 2 ? line : 4 * line), round % 2 ? 4 : 1, mixer->eps);
+}
+
+static void check_formulas(const stream_pass *pass, size_t row, const float *got) {
+    const size_t dim = pass->host.dim;
+    const float *x = pass->host_streams + row * LKS_STREAMS * dim;
+    float gates[LKS_STREAM_GATES] = {0}, *want = pass->room;
+    portable_gates(&pass->host, x, gates);
+    for (size_t i = 0; i < dim; i++) {
+        want[i] = 0;
+        for (size_t j = 0; j < LKS_STREAMS; j++)
+            want[i] = fmaf(gates[j], x[j * dim + i], want[i]);
+        want[dim + i] = (x[i] + x[dim + i] + x[2 * dim + i] + x[3 * dim + i]) / 4;
+        for (size_t k = 0; k < LKS_STREAMS; k++) {
+            float *sum = &want[(2 + k) * dim + i];
+            *sum = gates[4 + k] * pass->host_added[row * dim + i];
+            for (size_t j = 0; j < LKS_STREAMS; j++)
+                *sum = fmaf(gates[8 + 4 * j + k], x[j * dim + i], *sum);
+        }
+    }
+    portable_rms_norm(want, want, pass->host.norm, dim, pass->host.norm_eps);
+    const char *what = rig_text("row %zu by the formulas", row);
+    for (size_t i = 0; i < result_width(&pass->host); i++)
+        expect_near(got[i], want[i], 0.0, what, i);
+}
+
 /* Rows are in turn ordinary, huge, small enough for the norms' eps to count, and zero. */
 static void make_inputs(stream_pass *pass, const stream_case *shape, uint32_t n_rows) {
     static const float row_scales[] = {1, 1e5f, 1e-3f, 3, 0}, scales[] = {0.7f, -1.1f, 1.6f};
@@ -214,8 +269,11 @@ static void test_streams(void **state) {
     const batched_rows rows = {rig, n_rows, result_width(&pass.host), shape->is_head ? run_head : run_layer,
                                &pass};
     const float *results = run_whole_batch(&rows);
-    for (size_t row = 0; row < n_rows; row++)
+    for (size_t row = 0; row < n_rows; row++) {
         check_row(&pass, row, results + row * rows.width);
+        if (rig->portable)
+            check_formulas(&pass, row, results + row * rows.width);
+    }
     expect_same_in_any_batch(&rows, results);
     rig_close(rig);
 }

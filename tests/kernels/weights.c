@@ -39,7 +39,7 @@ static void fill_floats(test_rig *rig, const lks_type_info *info, uint8_t *bytes
     }
 }
 
-const uint8_t *make_file_rows(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, int fill) {
+uint8_t *make_file_rows(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, int fill) {
     const lks_type_info *info = lks_type_find(type);
     size_t size = rows * lks_row_bytes(type, cols);
     uint8_t *bytes = (uint8_t *)rig_take(rig, size + 1, 1) + 1; /* files promise no alignment */

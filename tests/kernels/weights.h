@@ -18,7 +18,7 @@ typedef struct {
 
 /* Every byte of a block but its f16 factors is `fill`, or random. Float weights are always random. */
 test_weights make_weights(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, int fill);
-const uint8_t *make_file_rows(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, int fill);
+uint8_t *make_file_rows(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, int fill);
 /* Written in uneven pieces, from the rows of each expert. */
 lks_bank *make_bank(test_rig *rig, lks_type type, uint32_t n_experts, uint32_t rows, uint32_t cols,
                     const uint8_t *const *file_rows);
