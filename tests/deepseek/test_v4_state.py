@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -296,3 +297,13 @@ def test_only_the_last_chunk_has_logits_and_a_hit_computes_them_again(on_cpu, ri
     assert hit(daemon, cold, ids(385), 1) == 384
     shapes = [(rows, n_outputs) for rows, _, n_outputs, *_ in rig.runs()]
     assert shapes == [(100, 0), (100, 0), (100, 0), (85, 1), (40, 1), (1, 1)]
+
+
+def test_a_model_of_only_windows_keeps_all_its_state_in_checkpoints(serve, worker, tmp_path):
+    model, replies = write_gguf(tmp_path / "windows.gguf", replace(SPEC, ratios=(0, 0))), []
+    for _ in range(2):
+        daemon = serve(model, "--worker", worker, "--kv-dir", tmp_path / "kv", *SMALL)
+        daemon.wait_for(lambda now: now["disk"]["ready"])
+        replies += run_alone(daemon, ask(ids(300)))
+        daemon.stop()
+    assert outputs(replies[0]) == outputs(replies[1]) and replies[1]["cached_tokens"] == 256
