@@ -30,7 +30,9 @@ def references():
 
 @pytest.fixture
 def logits(programs, worker):
-    return lambda model, ids, *flags: run_logits(programs.lockstep, model, ids, "--worker", worker, *flags)
+    return lambda model, ids, *flags: run_logits(
+        programs.lockstep, model, ids, f"--worker={worker}", f"--ctx={TOKENS + 1}", *flags
+    )
 
 
 def errors(got, want):

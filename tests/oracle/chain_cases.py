@@ -36,8 +36,9 @@ QWEN3_CASES = {
 
 V4_TARGET = tiny_v4.Spec(ratios=(0, 4, 128), hash_layers=1, context=512)
 V4_EXACT_TOLERANCE = 1e-4  # of every logit, where all is f32
-# Rounding flips a choice of experts or rows here and there, so this is a limit on the median row's error.
-V4_ROUNDED_TOLERANCE = 3e-2
+# A GPU's rounding flips a choice of experts or rows here and there, so these limit the median row's error.
+V4_TENSOR_TOLERANCE = 2e-3
+V4_ROUNDED_TOLERANCE = 1e-2
 
 
 def v4_name(kind: str, rounds: bool) -> str:

@@ -72,7 +72,7 @@ def errors_against_pytorch(stages, name):
 @pytest.mark.parametrize(("kind", "form"), [(kind, form) for kind in FORMS for form in FORMS[kind]])
 def test_draft_logits_agree_with_pytorch(start, worker, kind, form):
     median, worst = errors_against_pytorch(start(kind, form, rounds=False), chain_cases.v4_name(kind, False))
-    assert median < chain_cases.V4_ROUNDED_TOLERANCE
+    assert median < chain_cases.V4_TENSOR_TOLERANCE
     assert worker != "cpu" or worst < chain_cases.V4_EXACT_TOLERANCE
 
 
