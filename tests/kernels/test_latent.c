@@ -181,10 +181,11 @@ static int run_small_layers(void) {
 }
 
 static int run_real_layers(void) {
+    const CMUnitTestFunction courses_if_large = rig_is_large ? test_courses : test_reference;
     const struct CMUnitTest tests[] = {
         LATENT("flash_ratio_4", test_courses, FLASH, INDEXED(64, 512), REAL(2048)),
-        LATENT("flash_ratio_128", test_courses, FLASH, .ratio = 128, REAL(8192)),
-        LATENT("pro_ratio_4", test_courses, PRO, INDEXED(64, 1024), REAL(4096)),
+        LATENT("flash_ratio_128", courses_if_large, FLASH, .ratio = 128, REAL(8192)),
+        LATENT("pro_ratio_4", courses_if_large, PRO, INDEXED(64, 1024), REAL(4096)),
     };
     const struct CMUnitTest large_tests[] = {
         LATENT("flash_from_the_start", test_courses, FLASH, INDEXED(64, 512), REAL(0)),
