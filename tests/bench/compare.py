@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from bench.peer import peer_rates, run_peer
 from support import random_gguf
 from support.daemon import Daemon, Programs
 
@@ -53,10 +53,8 @@ GPU_SUITE = {
 CPU_SUITE = {"0.6b Q8_0": [DECODE, Work(512)], "0.6b Q4_K_M": [DECODE, Work(512)]}
 
 
-def output_of(*command: object, env: dict[str, str] | None = None) -> str:
-    done = subprocess.run(
-        [str(word) for word in command], capture_output=True, text=True, env=env, check=False
-    )
+def output_of(*command: object) -> str:
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
     if done.returncode != 0:
         sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
     return done.stdout
@@ -64,8 +62,6 @@ def output_of(*command: object, env: dict[str, str] | None = None) -> str:
 
 def peer_rate(folder: Path, model: Path, work: Work, args: argparse.Namespace) -> float:
     on_gpu = args.worker != "cpu"
-    env = {**os.environ, "GGML_CUDA_GRAPH_OPT": "1"}
-    env["LD_LIBRARY_PATH"] = f"{folder}:{env.get('LD_LIBRARY_PATH', '')}"
     flags = ["-m", model, "-ngl", 99 * on_gpu, "-fa", "on", *(["-t", args.threads] if args.threads else [])]
     if work.streams > 1:
         flags += [
@@ -77,15 +73,14 @@ def peer_rate(folder: Path, model: Path, work: Work, args: argparse.Namespace) -
             ",".join([str(work.streams)] * args.repeats),
         ]
         flags += ["-c", work.streams * (work.depth + DECODE_TOKENS), "--output-format", "jsonl"]
-        lines = output_of(folder / "llama-batched-bench", *flags, env=env).splitlines()
+        lines = run_peer(folder / "llama-batched-bench", *flags).splitlines()
         return float(
             statistics.median(json.loads(line)["speed_tg"] for line in lines if line.startswith("{"))
         )
     flags += ["-p", work.prompt, "-n", 0 if work.prompt else DECODE_TOKENS, "-d", work.depth]
-    flags += ["-ub", max(work.prompt, 512), "-r", args.repeats, "-o", "json"]
-    return float(
-        statistics.median(json.loads(output_of(folder / "llama-bench", *flags, env=env))[0]["samples_ts"])
-    )
+    flags += ["-ub", max(work.prompt, 512), "-r", args.repeats]
+    [rate] = peer_rates(folder, *flags).values()
+    return rate
 
 
 def our_report(programs: Programs, daemon: Daemon, work: Work, repeats: int) -> Any:

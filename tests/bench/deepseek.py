@@ -17,6 +17,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from bench.parts import TABLE_HEAD, Parts, limit_time, show
+from bench.peer import peer_rates
 from bench.replies import Reply, stream_reply
 from support.daemon import Daemon, Programs
 
@@ -169,6 +170,24 @@ class Bench(Parts):
         if "error" in self.daemon.log() or "warn" in self.daemon.log():
             print(self.daemon.log(), file=sys.stderr)
 
+    def peer(self) -> None:
+        args = self.args
+        flags = [
+            "-m",
+            args.model,
+            "-ngl",
+            99 * (args.worker != "cpu"),
+            "-fa",
+            "on",
+            "-ub",
+            2048,
+            "-r",
+            args.repeats,
+        ]
+        flags += ["-p", ",".join(map(str, args.prompts)), "-n", args.tokens, "-d", f"0,{max(args.prompts)}"]
+        for name, rate in peer_rates(args.peer, *flags).items():
+            show(f"llama.cpp, {name}", f"{rate:,.1f} tokens/s")
+
     def measure(self) -> None:
         args = self.args
         works: dict[str, list[tuple[Any, ...]]] = {
@@ -181,6 +200,8 @@ class Bench(Parts):
         if "split" in args.parts:
             halves = [f"{args.worker},layers={layers}" for layers in args.split]
             self.attempt("split", self.session, "split", halves, [("split", self.bands)])
+        if args.peer:
+            self.attempt("llama.cpp", self.peer)
 
 
 def main() -> None:
@@ -190,6 +211,7 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="such as `python -m support.random_gguf flash43 q2` writes")
     parser.add_argument("--worker", default="cuda:0")
     parser.add_argument("--build-dir", type=Path, default=Path("build"))
+    parser.add_argument("--peer", type=Path, help="a folder with llama-bench, which is run last")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="in this order, split last")
     parser.add_argument("--prompts", nargs="+", type=int, default=[2048, 8192], help="lengths, for speed")
     parser.add_argument("--band-tokens", type=int, default=2048, help="the prompt of bands and split")
