@@ -1,5 +1,6 @@
 """--kv-dir as users meet it. Every reply is compared with one that bypassed the cache."""
 
+import hashlib
 import os
 import random
 import resource
@@ -106,6 +107,15 @@ def test_a_conversation_outlives_the_daemon(serve, worker, folder, tmp_path):
     counts = disk(second)
     assert [counts[name] for name in ("read", "written", "entries", "damaged", "failed")] == [5, 5, 10, 0, 0]
     assert 0 < counts["bytes"] <= counts["limit"]
+
+
+def test_a_dense_models_entries_keep_their_names_and_bytes(start, folder):
+    """Users have caches in this form. Other pages need another kernel version, which gives other names."""
+    fill(start(), 2)
+    assert {path.name: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for path in entries(folder)} == {
+        "63da267b9f899f4a7137cc22a85510d5-cb93df253ac7b0d802ec7012653383d4-0": "7a5b0bf1403519d9",
+        "63da267b9f899f4a7137cc22a85510d5-ef4751a2ab497fa86163e01aae6f1e6c-1": "1b80f373b9145ce7",
+    }
 
 
 def test_no_folder_means_no_disk_tier_and_a_bad_one_is_refused(rig):
