@@ -143,6 +143,26 @@ uint32_t lks_checkpoints_cut(const lks_sched *sched, const lks_seq *seq, uint32_
     return second ? second - 1 - seq->n_sent : n_rows;
 }
 
+/* Enough for one from each step under way, and then for one that is wanted. */
+static bool has_slots_to_spare(const lks_sched *sched, const lks_lane_state *lane) {
+    for (uint32_t h = 0; h < lane->n_homes; h++) {
+        lks_kv_counts counts = lks_kv_pool_counts(pool_of(sched, lane, h));
+        if (counts.available <= lks_lane_depth(lane->shape) || 2 * counts.available < counts.total)
+            return false;
+    }
+    return true;
+}
+
+/* A prefill may be cancelled at any step, and its seat is then lost. So a job that is wanted to save nowhere
+ * saves as late as it can. */
+static uint32_t choose_save(const lks_sched *sched, const lks_seq *seq, const lks_sched_job *job) {
+    uint32_t end = job->position + job->n_rows, wanted = next_wanted(sched, seq, job->position, end);
+    uint32_t last = end - end % STRIDE;
+    if (wanted || !lks_has_rings(sched->layout) || last <= job->position || end >= seq->n_known)
+        return wanted;
+    return has_slots_to_spare(sched, &sched->lanes[seq->lane]) ? last : 0;
+}
+
 /* ---- Jobs ---- */
 
 /* One slot in each pool that the lane computes in, or none at all. */
@@ -158,8 +178,7 @@ static bool take_targets(lks_sched *sched, const lks_lane_state *lane, uint32_t 
 
 void lks_checkpoints_plan(lks_sched *sched, lks_seq *seq, const lks_sched_job *job, lks_job_state *states) {
     const lks_lane_state *lane = &sched->lanes[seq->lane];
-    uint32_t targets[LKS_POOLS] = {0},
-             save_at = next_wanted(sched, seq, job->position, job->position + job->n_rows);
+    uint32_t targets[LKS_POOLS] = {0}, save_at = choose_save(sched, seq, job);
     if (save_at && !take_targets(sched, lane, targets)) {
         sched->totals.checkpoints_skipped++;
         save_at = 0;

@@ -1,6 +1,8 @@
 """V4's seats and checkpoints through the daemon. Every reply must be that of a cold token-by-token run."""
 
+import contextlib
 import functools
+import json
 import os
 import signal
 from dataclasses import replace
@@ -144,8 +146,32 @@ def test_prompts_that_leave_a_cached_one(start, cold, layout, checkpoint):
 def test_a_long_prompt_has_checkpoints_at_intervals(start, cold):
     daemon, prompt = start(), ids(4400)
     plant(daemon, parted(prompt, 4300))
-    assert daemon.status()["checkpoints_saved"] == 2
+    assert daemon.status()["arena"]["checkpoints_cached"] == 2
     assert hit(daemon, cold, prompt) == 4096
+
+
+@pytest.mark.parametrize("layout", ["cuda:0", SPLIT.format("cuda:0")])
+def test_a_cancelled_prefill_keeps_its_progress(on_cpu, rig, cold, layout):
+    daemon, prompt = rig.serve(*worker_flags(layout), "--chunk", 100, *SMALL), ids(1000)
+    rig.set("hold-at", 450)
+    with contextlib.closing(daemon.connect()) as connection:
+        connection.request("POST", "/lockstep/logits", json.dumps({"sequences": [ask(prompt)]}))
+        rig.wait_until_holding()
+    daemon.wait_for(lambda now: now["running"] + now["waiting"] == 0)
+    rig.clear("hold-at")
+    status = daemon.settle()
+    assert status["arena"]["checkpoints_cached"] == 1
+    assert hit(daemon, cold, prompt) == status["workers"][0]["rows"] // 128 * 128 >= 384
+
+
+def test_a_long_request_stays_cached_among_short_ones(start, cold):
+    size = size_for(start(), 100, 4)
+    daemon = start("--kv-size", size, "--kv-device-size", size)
+    plant(daemon, ids(1000))
+    for variant in range(1, 7):
+        plant(daemon, ids(140, variant))
+    assert daemon.status()["arena"]["checkpoints"] < 7
+    assert hit(daemon, cold, ids(1000)) == 896
 
 
 def test_a_reply_leaves_only_its_last_checkpoint(start, cold):
