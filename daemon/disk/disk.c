@@ -267,7 +267,7 @@ static bool fits_limit(lks_disk *disk, const lks_disk_entry *entry) {
         return true;
     if (!disk->has_warned_of_size)
         lks_log(LKS_LOG_WARN,
-                "the disk cache cannot hold a page of %" PRIu64 " bytes: --kv-dir-size is %" PRIu64 "%s",
+                "the disk cache cannot hold an entry of %" PRIu64 " bytes: --kv-dir-size is %" PRIu64 "%s",
                 lks_disk_cost(entry), disk->counts.limit,
                 disk->has_default_limit ? ", a quarter of the free space" : "");
     disk->has_warned_of_size = true;

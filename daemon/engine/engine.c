@@ -130,9 +130,10 @@ static void announce(const lks_engine *engine) {
     const lks_engine_model *model = &engine->model;
     const lks_layout *layout = engine->layout;
     if (!engine->options->ctx && model->context < model->model_context)
-        lks_log(LKS_LOG_WARN, "the context is %u tokens, not the model's %u, because the KV cache has %s",
+        lks_log(LKS_LOG_WARN, "the context is %u tokens, not the model's %u, because the KV cache has %s%s",
                 model->context, model->model_context,
-                lks_size_as_text(lks_pages_for(model->context) * layout->page_bytes).text);
+                lks_size_as_text(lks_pages_for(model->context) * layout->page_bytes).text,
+                lks_has_rings(layout) ? " beside its checkpoints" : "");
     lks_log(LKS_LOG_DEBUG, "loaded %s (%s, %s); context %u tokens, KV arena up to %s", model->name,
             model->weight_type, lks_size_as_text(model->weight_bytes).text, model->context,
             lks_size_as_text(layout->arena_slots * layout->page_bytes +

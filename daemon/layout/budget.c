@@ -10,10 +10,9 @@
 #define ALIGNMENT ((uint64_t)1 << 16) /* a multiple of every system's page size */
 #define CHECKPOINT_INTERVAL 4096
 #define CHECKPOINTS_SHARE 3 /* they get one part in this many of a pool */
-#define CHECKPOINTS_PER_REQUEST                                                                              \
-    4                 /* besides intervals: a fork, the prompt's, the reply's and its successor              \
-                       */
-#define SEATS_SHARE 4 /* by default they take at most one part in this many of what weights leave */
+#define SEATS_SHARE 4       /* by default they take at most one part in this many of what weights leave */
+/* Besides those at intervals: a fork, the prompt's, the reply's and its successor. */
+#define CHECKPOINTS_PER_REQUEST 4
 
 /* One pool of slots, in bytes. */
 typedef struct {

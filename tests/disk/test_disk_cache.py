@@ -344,7 +344,7 @@ def test_a_limit_below_one_page_is_said_once(start, folder):
     daemon = start("--kv-dir-size", "1K")
     fill(daemon, 3)
     assert not entries(folder)
-    assert daemon.log().count("cannot hold a page") == 1
+    assert daemon.log().count("cannot hold an entry") == 1
 
 
 def test_a_full_disk_costs_only_the_caching(start, folder):
