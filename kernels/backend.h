@@ -233,6 +233,19 @@ typedef struct {
 
     /* Chooses every row's experts, and runs them on the operand, which stays as it is. */
     void (*experts)(lks_device *device, float *y, const lks_router *router, const lks_experts *experts);
+    /* The same in three parts, with the same bits, in a step with no_graphs. No other operation may come
+     * between them. `route` waits for the choice, and returns it in host memory as [rows][n_chosen], or NULL
+     * after a fault. A row gets nonsense if one of its experts is in no wave. */
+    const uint32_t *(*route)(lks_device *device, const lks_router *router, const lks_loose_experts *experts);
+    lks_ticket (*run_wave)(lks_device *device, const lks_router *router, const lks_loose_experts *experts,
+                           const lks_wave *wave, lks_ticket after_send);
+    void (*add_picks)(lks_device *device, float *y, const lks_router *router,
+                      const lks_loose_experts *experts);
+    /* Only with own_memory, and between runs too. Sends are copies to the device that run in order, beside
+     * the pass. `host` may change once the send has been awaited. */
+    lks_ticket (*send)(lks_device *device, void *target, const void *host, size_t bytes,
+                       lks_ticket after_wave);
+    void (*await_send)(lks_device *device, lks_ticket send);
 
     /* Finds each row's gates. operand = rms_norm(the sum of pre[j] * stream j) * norm. */
     void (*collapse_streams)(lks_device *device, const float *streams, const lks_mixer *mixer);

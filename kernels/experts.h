@@ -2,10 +2,16 @@
 #ifndef LKS_KERNELS_EXPERTS_H
 #define LKS_KERNELS_EXPERTS_H
 
+#include "kernels/quant/types.h"
 #include "kernels/rows.h"
 
 #define LKS_MAX_EXPERTS 512
 #define LKS_MAX_CHOSEN_EXPERTS 16
+#define LKS_MAX_WAVE 32
+#define LKS_EXPERT_ALIGNMENT 64
+#define LKS_EXPERT_OVERREAD 1024 /* a device with its own memory may read this far past an expert's end */
+
+enum { LKS_GATE, LKS_UP, LKS_DOWN, LKS_EXPERT_MATRICES };
 
 /* One matrix for each expert, of one shape and type, with columns in multiples of 32. They stay in the file's
  * block layout, and kernels find them through a table of addresses. */
@@ -39,6 +45,31 @@ typedef struct {
     float limit;                      /* as in lks_clamped_swiglu */
     bool accumulate;                  /* y += instead of y = */
 } lks_experts;
+
+/* As lks_experts, without banks. Each expert is one piece of memory, which may be elsewhere in every step. */
+typedef struct {
+    lks_type types[LKS_EXPERT_MATRICES];
+    size_t
+        offsets[LKS_EXPERT_MATRICES]; /* in that piece; multiples of LKS_EXPERT_ALIGNMENT, like its address */
+    uint32_t hidden, ffn;
+    float limit;
+    bool accumulate;
+} lks_loose_experts;
+
+typedef struct {
+    uint32_t expert;
+    uint32_t n_picks; /* how often the step's rows chose it: at least once */
+    const uint8_t *memory;
+} lks_wave_member;
+
+/* Some of the experts that a step has chosen. */
+typedef struct {
+    lks_wave_member members[LKS_MAX_WAVE];
+    uint32_t count;
+} lks_wave;
+
+/* Numbers a device's waves from 1, and apart from them its sends. 0 is none. */
+typedef uint64_t lks_ticket;
 
 LKS_SHARED float lks_clamp_gate(float gate, float limit) {
     return limit > 0.0f && gate > limit ? limit : gate;

@@ -32,6 +32,7 @@ typedef struct {
 
 typedef struct {
     lks_pick *picks;         /* [row][slot] */
+    uint32_t *chosen;        /* their experts alone */
     uint32_t *sorted;        /* indices of picks, by expert */
     uint8_t *int8_inputs[2]; /* [row], for blocks of 32 and of 256 */
     float *activations;      /* in sorted order, as are their int8 forms */
@@ -133,6 +134,11 @@ void lks_cpu_rms_norm_columns(lks_device *device, lks_columns x, const float *we
                               float eps);
 void lks_cpu_swiglu_columns(lks_device *device, lks_columns gate_up, uint32_t dim, float limit);
 void lks_cpu_experts(lks_device *device, float *y, const lks_router *router, const lks_experts *experts);
+const uint32_t *lks_cpu_route(lks_device *device, const lks_router *router, const lks_loose_experts *experts);
+lks_ticket lks_cpu_run_wave(lks_device *device, const lks_router *router, const lks_loose_experts *experts,
+                            const lks_wave *wave, lks_ticket after_send);
+void lks_cpu_add_picks(lks_device *device, float *y, const lks_router *router,
+                       const lks_loose_experts *experts);
 void lks_cpu_collapse_streams(lks_device *device, const float *streams, const lks_mixer *mixer);
 void lks_cpu_expand_streams(lks_device *device, float *streams, const float *y, uint32_t dim);
 void lks_cpu_average_streams(lks_device *device, float *y, uint32_t y_stride, const float *streams,

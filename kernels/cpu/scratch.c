@@ -22,6 +22,7 @@ static void plan_experts(scratch_plan *plan, const lks_expert_limits *limits, si
                          lks_moe_scratch *moe) {
     const size_t picks = rows * limits->n_chosen;
     moe->picks = plan_array(plan, picks, sizeof(lks_pick));
+    moe->chosen = plan_array(plan, picks, sizeof(uint32_t));
     moe->sorted = plan_array(plan, picks, sizeof(uint32_t));
     for (size_t wide = 0; wide < 2; wide++)
         moe->int8_inputs[wide] = plan_array(plan, rows, lks_int8_row_bytes(limits->hidden));

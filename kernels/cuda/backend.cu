@@ -62,7 +62,9 @@ void close(lks_device *device) {
     if (device->stream)
         cudaStreamSynchronize(device->stream);
     forget_graphs(device);
+    close_sends(device);
     close_pages(device);
+    cudaFreeHost(device->chosen_on_host);
     cudaFreeHost(device->samples);
     cudaFreeHost(device->plan_host);
     cudaFree(device->plan_device);
@@ -213,6 +215,11 @@ const lks_backend *lks_backend_get(void) {
         .matmul = lks::matmul,
         .sample = lks::sample,
         .experts = lks::experts,
+        .route = lks::route,
+        .run_wave = lks::run_wave,
+        .add_picks = lks::add_picks,
+        .send = lks::send,
+        .await_send = lks::await_send,
         .collapse_streams = lks::collapse_streams,
         .expand_streams = lks::expand_streams,
         .average_streams = lks::average_streams,

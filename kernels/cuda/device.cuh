@@ -114,6 +114,12 @@ struct copy_lane {
     void *bounce; /* pinned memory for a page or a checkpoint */
 };
 
+/* An event for each of the latest tickets. The oldest stands for all before it. */
+struct ticket_ring {
+    cudaEvent_t events[256];
+    lks_ticket last, awaited; /* the second by the other stream */
+};
+
 struct allocation {
     allocation *next;
     void *memory;
@@ -163,8 +169,12 @@ struct lks_device {
     float2 *latent_weights;
     uint32_t *chosen_experts, *sorted_pairs;
     lks::expert_item *expert_items;
-    __half *expert_inputs;
+    __half *expert_inputs, *expert_activations;
     float *expert_weights, *expert_scales, *expert_outputs;
+    const uint8_t **wave_addresses; /* [matrix][expert] */
+    uint32_t *chosen_on_host;       /* pinned */
+    cudaStream_t send_stream;
+    lks::ticket_ring sends, waves;
 
     lks::slot_array pages, checkpoints, seats;
     lks::copy_lane lane;

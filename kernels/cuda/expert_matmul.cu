@@ -159,9 +159,11 @@ __global__ void __launch_bounds__(Shape::threads, Shape::is_wide ? 1 : 3)
     if (item.count == 0)
         return;
     weight_rows<Shape> weights(job, job.addresses[blockIdx.y][item.expert], blockIdx.x * Shape::rows);
+    uint32_t x_row = item.first + threadIdx.x;
     if (threadIdx.x < item.count) {
-        uint32_t pair = pairs[threadIdx.x] = product.plan.sorted_pairs[item.first + threadIdx.x];
-        inputs[threadIdx.x] = product.x.values + (size_t)(pair / product.pairs_per_x_row) * product.x.pitch;
+        uint32_t pair = pairs[threadIdx.x] = product.plan.sorted_pairs[x_row];
+        x_row = product.pairs_per_x_row ? pair / product.pairs_per_x_row : x_row;
+        inputs[threadIdx.x] = product.x.values + (size_t)x_row * product.x.pitch;
     }
     __syncthreads();
 
@@ -178,7 +180,7 @@ __global__ void __launch_bounds__(Shape::threads, Shape::is_wide ? 1 : 3)
     for (uint32_t stage = 0; stage + 1 < Shape::stages; stage++)
         fetch(stage);
     if (threadIdx.x < item.count)
-        x_scales[threadIdx.x] = product.x.scales[pairs[threadIdx.x] / product.pairs_per_x_row];
+        x_scales[threadIdx.x] = product.x.scales[x_row];
     warp_sums<Shape> sums = {};
 #pragma unroll 1
     for (uint32_t stage = 0; stage < n_stages; stage++) {

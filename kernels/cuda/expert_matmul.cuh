@@ -5,8 +5,8 @@
 
 namespace lks {
 
-/* Rows are fetched in whole stages and aligned chunks, so this much past an expert's end must be readable. */
-constexpr size_t expert_overread_bytes = 1024;
+/* Rows are fetched in whole stages and aligned chunks. */
+constexpr size_t expert_overread_bytes = LKS_EXPERT_OVERREAD;
 
 /* Rows of f16 in their natural order, each with a power-of-two scale, and zeros up to the pitch. */
 struct plain_rows {
@@ -26,13 +26,14 @@ struct expert_plan {
     uint32_t n_items, item_pairs;
 };
 
+/* The pairs belong to at most n_experts. */
 expert_plan plan_experts(const lks_device *device, uint32_t n_experts, uint32_t n_pairs);
 
 struct expert_product {
     expert_plan plan;
     plain_rows x;
-    uint32_t pairs_per_x_row;
-    float *y; /* [pair][y_pitch] */
+    uint32_t pairs_per_x_row; /* 0: x has a row for each of the sorted pairs */
+    float *y;                 /* [pair][y_pitch] */
     uint32_t y_pitch;
 };
 

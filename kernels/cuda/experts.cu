@@ -12,7 +12,8 @@ constexpr uint32_t sum_threads = 256, most_items = 65535; /* a grid is no deeper
 struct routing {
     lks_router op;
     const row_plan *rows;
-    uint32_t *chosen; /* [row][n_chosen], like the weights */
+    uint32_t *chosen;         /* [row][n_chosen], like the weights */
+    uint32_t *chosen_on_host; /* or NULL */
     float *weights;
 };
 
@@ -68,15 +69,17 @@ __global__ void __launch_bounds__(row_threads, 2) route_rows(routing job, operan
     for (uint32_t i = 0; i < op.n_chosen; i++)
         total += scores[chosen[i]];
     job.chosen[row * op.n_chosen + own] = chosen[own];
+    if (job.chosen_on_host)
+        job.chosen_on_host[row * op.n_chosen + own] = chosen[own];
     job.weights[row * op.n_chosen + own] = op.normalizes ? weight / (total + 1e-20f) : weight;
 }
 
 /* One block, with a thread for each expert. The order within an expert is left to chance, and changes no sum.
  */
-__global__ void __launch_bounds__(row_threads)
-    sort_pairs(expert_plan plan, const uint32_t *chosen, uint32_t n_pairs) {
+template <class Filter>
+__device__ __forceinline__ void sort_pairs(expert_plan plan, const uint32_t *chosen, uint32_t n_pairs,
+                                           Filter runs) {
     __shared__ uint32_t cursors[row_threads];
-    start_next_kernel();
     cursors[threadIdx.x] = 0;
     __syncthreads();
     await_earlier_kernels();
@@ -84,7 +87,8 @@ __global__ void __launch_bounds__(row_threads)
         plan.items[item] = {};
 #pragma unroll 4
     for (uint32_t pair = threadIdx.x; pair < n_pairs; pair += row_threads)
-        atomicAdd(&cursors[chosen[pair]], 1);
+        if (uint32_t expert = chosen[pair]; runs(expert))
+            atomicAdd(&cursors[expert], 1);
     __syncthreads();
     uint32_t count = cursors[threadIdx.x], n_items = ceil_div(count, plan.item_pairs);
     uint32_t first = cursors[threadIdx.x] = block_sum_before(count), first_item = block_sum_before(n_items);
@@ -93,12 +97,43 @@ __global__ void __launch_bounds__(row_threads)
                                       min(plan.item_pairs, count - i * plan.item_pairs)};
 #pragma unroll 4
     for (uint32_t pair = threadIdx.x; pair < n_pairs; pair += row_threads)
-        plan.sorted_pairs[atomicAdd(&cursors[chosen[pair]], 1)] = pair;
+        if (uint32_t expert = chosen[pair]; runs(expert))
+            plan.sorted_pairs[atomicAdd(&cursors[expert], 1)] = pair;
+}
+
+__global__ void __launch_bounds__(row_threads)
+    sort_all(expert_plan plan, const uint32_t *chosen, uint32_t n_pairs) {
+    start_next_kernel();
+    sort_pairs(plan, chosen, n_pairs, [](uint32_t) { return true; });
+}
+
+struct wave_listing {
+    lks_wave wave;
+    size_t offsets[LKS_EXPERT_MATRICES];
+    const uint8_t **addresses; /* [matrix][n_experts] */
+    uint32_t n_experts;
+};
+
+/* It also writes where the wave's experts are. */
+__global__ void __launch_bounds__(row_threads)
+    sort_wave(expert_plan plan, const uint32_t *chosen, uint32_t n_pairs,
+              const __grid_constant__ wave_listing job) {
+    __shared__ bool is_member[row_threads];
+    start_next_kernel();
+    is_member[threadIdx.x] = false;
+    __syncthreads();
+    if (threadIdx.x < job.wave.count)
+        is_member[job.wave.members[threadIdx.x].expert] = true;
+    sort_pairs(plan, chosen, n_pairs, [](uint32_t expert) { return is_member[expert]; });
+    if (uint32_t matrix = threadIdx.x % LKS_EXPERT_MATRICES, i = threadIdx.x / LKS_EXPERT_MATRICES;
+        i < job.wave.count)
+        job.addresses[matrix * job.n_experts + job.wave.members[i].expert] =
+            job.wave.members[i].memory + job.offsets[matrix];
 }
 
 __global__ void __launch_bounds__(sum_threads)
     add_outputs(float4 *y, const float4 *outputs, const float *weights, uint32_t n_chosen, uint32_t quads,
-                bool accumulate) {
+                uint32_t pitch, bool accumulate) {
     start_next_kernel();
     await_earlier_kernels();
     size_t row = blockIdx.x, col = blockIdx.y * sum_threads + threadIdx.x;
@@ -107,44 +142,129 @@ __global__ void __launch_bounds__(sum_threads)
     float4 sum = {}, before = accumulate ? y[row * quads + col] : float4{};
 #pragma unroll 6
     for (uint32_t i = 0; i < n_chosen; i++)
-        sum = add_scaled(sum, weights[row * n_chosen + i], outputs[(row * n_chosen + i) * quads + col]);
+        sum = add_scaled(sum, weights[row * n_chosen + i], outputs[(row * n_chosen + i) * pitch + col]);
     y[row * quads + col] = add_scaled(before, 1.0f, sum);
 }
 
-bool experts_fit(const lks_expert_limits &limits, const lks_router &router, const lks_experts &experts) {
+bool banks_fit(const lks_router &router, const lks_experts &experts) {
     const lks_bank &gate = *experts.gate, &up = *experts.up, &down = *experts.down;
-    return router.n_chosen > 0 &&
-           router.n_chosen <= min(min(limits.n_chosen, router.n_experts), (uint32_t)LKS_MAX_CHOSEN_EXPERTS) &&
-           gate.cols <= limits.hidden && gate.rows <= limits.ffn && up.rows == gate.rows &&
-           up.cols == gate.cols && down.rows == gate.cols && down.cols == gate.rows &&
+    return up.rows == gate.rows && up.cols == gate.cols && down.rows == gate.cols && down.cols == gate.rows &&
            router.n_experts <= min(gate.n_experts, min(up.n_experts, down.n_experts));
 }
+
+/* One layer's experts on the operand's rows. A pair's gates and ups, and then its output, have one row of
+ * `outputs` to themselves, so experts may run in any order. */
+struct mixture {
+    lks_device *device;
+    const lks_router &router;
+    uint32_t hidden, ffn;
+
+    uint32_t n_pairs() const {
+        return device->operand_rows * router.n_chosen;
+    }
+    uint32_t pitch() const {
+        return max(2 * ffn, hidden);
+    }
+    plain_rows inputs() const {
+        return {device->expert_inputs, device->operand_scales, round_up(hidden, tile_cols)};
+    }
+
+    bool fits() const {
+        const lks_expert_limits &room = device->limits.experts;
+        bool ok =
+            router.n_chosen > 0 &&
+            router.n_chosen <= min(min(room.n_chosen, router.n_experts), (uint32_t)LKS_MAX_CHOSEN_EXPERTS) &&
+            router.n_experts <= room.n_experts && hidden <= room.hidden && ffn <= room.ffn;
+        if (!ok)
+            refuse(device, "the experts do not fit each other or the room for them");
+        return ok;
+    }
+
+    bool can_launch(const expert_plan &plan) const {
+        if (plan.n_items > most_items)
+            refuse(device, "a step has too many rows for its experts: lower --chunk");
+        return plan.n_items <= most_items;
+    }
+
+    void route(uint32_t *chosen_on_host) const {
+        launch(device, route_rows, device->operand_rows, row_threads, 0,
+               routing{router, device->plan.rows, device->chosen_experts, chosen_on_host,
+                       device->expert_weights},
+               current_operand(device), inputs());
+    }
+
+    void multiply(const expert_plan &plan, uint32_t n_sorted, const lks_experts &experts) const {
+        plain_rows activations = {device->expert_activations, device->expert_scales,
+                                  round_up(ffn, tile_cols)};
+        float *outputs = device->expert_outputs;
+        multiply_experts(device, {plan, inputs(), router.n_chosen, outputs, pitch()}, experts.gate,
+                         experts.up);
+        launch_swiglu(device, activations, n_sorted, {outputs, pitch()}, ffn, experts.limit,
+                      plan.sorted_pairs);
+        multiply_experts(device, {plan, activations, 0, outputs, pitch()}, experts.down, nullptr);
+    }
+
+    void add(float *y, bool accumulate) const {
+        launch(device, add_outputs, dim3(device->operand_rows, ceil_div(hidden / 4, sum_threads)),
+               sum_threads, 0, reinterpret_cast<float4 *>(y),
+               reinterpret_cast<const float4 *>(device->expert_outputs), device->expert_weights,
+               router.n_chosen, hidden / 4, pitch() / 4, accumulate);
+    }
+};
 
 } // namespace
 
 void experts(lks_device *device, float *y, const lks_router *router, const lks_experts *experts) {
-    uint32_t n_rows = device->operand_rows, n_pairs = n_rows * router->n_chosen;
-    uint32_t hidden = experts->gate->cols, ffn = experts->gate->rows;
-    expert_plan plan = plan_experts(device, router->n_experts, n_pairs);
-    if (!experts_fit(device->limits.experts, *router, *experts))
+    mixture layer = {device, *router, experts->gate->cols, experts->gate->rows};
+    expert_plan plan = plan_experts(device, router->n_experts, layer.n_pairs());
+    if (!banks_fit(*router, *experts))
         return refuse(device, "the experts do not fit each other or the room for them");
-    if (plan.n_items > most_items)
-        return refuse(device, "a step has too many rows for its experts: lower --chunk");
-    if (n_rows == 0)
+    if (!layer.fits() || !layer.can_launch(plan) || device->operand_rows == 0)
         return;
-    plain_rows x = {device->expert_inputs, device->operand_scales, round_up(hidden, tile_cols)};
-    plain_rows gated_rows = {device->expert_inputs, device->expert_scales, round_up(ffn, tile_cols)};
-    float *outputs = device->expert_outputs;
-    launch(device, route_rows, n_rows, row_threads, 0,
-           routing{*router, device->plan.rows, device->chosen_experts, device->expert_weights},
-           current_operand(device), x);
-    launch(device, sort_pairs, 1, row_threads, 0, plan, device->chosen_experts, n_pairs);
-    multiply_experts(device, {plan, x, router->n_chosen, outputs, 2 * ffn}, experts->gate, experts->up);
-    launch_swiglu(device, gated_rows, n_pairs, {outputs, 2 * ffn}, ffn, experts->limit);
-    multiply_experts(device, {plan, gated_rows, 1, outputs, hidden}, experts->down, nullptr);
-    launch(device, add_outputs, dim3(n_rows, ceil_div(hidden / 4, sum_threads)), sum_threads, 0,
-           reinterpret_cast<float4 *>(y), reinterpret_cast<const float4 *>(outputs), device->expert_weights,
-           router->n_chosen, hidden / 4, experts->accumulate);
+    layer.route(nullptr);
+    launch(device, sort_all, 1, row_threads, 0, plan, device->chosen_experts, layer.n_pairs());
+    layer.multiply(plan, layer.n_pairs(), *experts);
+    layer.add(y, experts->accumulate);
+}
+
+const uint32_t *route(lks_device *device, const lks_router *router, const lks_loose_experts *experts) {
+    mixture layer = {device, *router, experts->hidden, experts->ffn};
+    if (layer.fits())
+        layer.route(device->chosen_on_host);
+    note(device, cudaStreamSynchronize(device->stream));
+    return device->error == cudaSuccess ? device->chosen_on_host : nullptr;
+}
+
+lks_ticket run_wave(lks_device *device, const lks_router *router, const lks_loose_experts *experts,
+                    const lks_wave *wave, lks_ticket after_send) {
+    mixture layer = {device, *router, experts->hidden, experts->ffn};
+    wave_listing listing = {*wave, {}, device->wave_addresses, router->n_experts};
+    lks_bank banks[LKS_EXPERT_MATRICES];
+    for (size_t i = 0; i < LKS_EXPERT_MATRICES; i++) {
+        listing.offsets[i] = experts->offsets[i];
+        banks[i] = {nullptr,
+                    experts->types[i],
+                    router->n_experts,
+                    i == LKS_DOWN ? layer.hidden : layer.ffn,
+                    i == LKS_DOWN ? layer.ffn : layer.hidden,
+                    nullptr,
+                    device->wave_addresses + i * router->n_experts};
+    }
+    uint32_t n_sorted = 0;
+    for (uint32_t i = 0; i < wave->count; i++)
+        n_sorted += wave->members[i].n_picks;
+    expert_plan plan = plan_experts(device, wave->count, n_sorted);
+    if (!layer.can_launch(plan))
+        return 0;
+    begin_wave(device, after_send);
+    launch(device, sort_wave, 1, row_threads, 0, plan, device->chosen_experts, layer.n_pairs(), listing);
+    layer.multiply(plan, n_sorted,
+                   {&banks[LKS_GATE], &banks[LKS_UP], &banks[LKS_DOWN], experts->limit, false});
+    return end_wave(device);
+}
+
+void add_picks(lks_device *device, float *y, const lks_router *router, const lks_loose_experts *experts) {
+    mixture{device, *router, experts->hidden, experts->ffn}.add(y, experts->accumulate);
 }
 
 } // namespace lks

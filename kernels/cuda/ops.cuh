@@ -44,6 +44,16 @@ void matmul(lks_device *device, float *y, const lks_matmul *matmul);
 void sample(lks_device *device, const float *logits);
 
 void experts(lks_device *device, float *y, const lks_router *router, const lks_experts *experts);
+const uint32_t *route(lks_device *device, const lks_router *router, const lks_loose_experts *experts);
+lks_ticket run_wave(lks_device *device, const lks_router *router, const lks_loose_experts *experts,
+                    const lks_wave *wave, lks_ticket after_send);
+void add_picks(lks_device *device, float *y, const lks_router *router, const lks_loose_experts *experts);
+lks_ticket send(lks_device *device, void *target, const void *host, size_t bytes, lks_ticket after_wave);
+void await_send(lks_device *device, lks_ticket send);
+/* These order the pass against the sends. */
+void begin_wave(lks_device *device, lks_ticket after_send);
+lks_ticket end_wave(lks_device *device);
+void close_sends(lks_device *device);
 
 void collapse_streams(lks_device *device, const float *streams, const lks_mixer *mixer);
 void expand_streams(lks_device *device, float *streams, const float *y, uint32_t dim);

@@ -75,10 +75,10 @@ __device__ inline float gated(float gate, float up, float limit) {
 
 template <int Kept, class Out>
 __global__ void __launch_bounds__(row_threads)
-    swiglu_rows(Out out, lks_columns gate_up, uint32_t dim, float limit) {
+    swiglu_rows(Out out, lks_columns gate_up, uint32_t dim, float limit, const uint32_t *rows) {
     start_next_kernel();
     await_earlier_kernels();
-    const float *gates = gate_up.first + (size_t)blockIdx.x * gate_up.stride;
+    const float *gates = gate_up.first + (size_t)(rows ? rows[blockIdx.x] : blockIdx.x) * gate_up.stride;
     write_row<Kept>(
         out, dim,
         [&](uint32_t col) {
@@ -88,11 +88,12 @@ __global__ void __launch_bounds__(row_threads)
         [] { return 1.0f; });
 }
 
+/* Row i comes from row rows[i], or from row i without them. */
 template <class Out>
 void launch_swiglu(lks_device *device, Out out, uint32_t n_rows, lks_columns gate_up, uint32_t dim,
-                   float limit) {
+                   float limit, const uint32_t *rows = nullptr) {
     launch(device, dim <= 2 * sweep_cols ? swiglu_rows<2, Out> : swiglu_rows<7, Out>, n_rows, row_threads, 0,
-           out, gate_up, dim, limit);
+           out, gate_up, dim, limit, rows);
 }
 
 } // namespace lks

@@ -47,13 +47,14 @@ template <class Visit> void each_latent_scratch(const lks_limits *limits, Visit 
 template <class Visit> void each_expert_scratch(const lks_limits *limits, Visit visit) {
     const lks_expert_limits &experts = limits->experts;
     size_t rows = limits->max_rows, pairs = rows * experts.n_chosen;
-    size_t inputs = max(rows * round_up(experts.hidden, tile_cols), pairs * round_up(experts.ffn, tile_cols));
     visit(&lks_device::chosen_experts, pairs * sizeof(uint32_t));
     visit(&lks_device::sorted_pairs, pairs * sizeof(uint32_t));
     visit(&lks_device::expert_items, pairs * sizeof(expert_item));
     visit(&lks_device::expert_weights, pairs * sizeof(float));
     visit(&lks_device::expert_scales, pairs * sizeof(float));
-    visit(&lks_device::expert_inputs, inputs * sizeof(__half));
+    visit(&lks_device::expert_inputs, rows * round_up(experts.hidden, tile_cols) * sizeof(__half));
+    visit(&lks_device::expert_activations, pairs * round_up(experts.ffn, tile_cols) * sizeof(__half));
+    visit(&lks_device::wave_addresses, size_t{LKS_EXPERT_MATRICES} * experts.n_experts * sizeof(void *));
     visit(&lks_device::expert_outputs, pairs * max(2 * experts.ffn, experts.hidden) * sizeof(float));
 }
 
@@ -82,7 +83,10 @@ bool reserve(lks_device *device, const lks_limits *limits, lks_fault *fault) {
         ok = memory != nullptr;
     });
     size_t sample_bytes = max(limits->max_outputs, 1u) * sizeof(lks_sample);
-    return ok && check(cudaMallocHost(&device->samples, sample_bytes), "pinning host memory", fault);
+    size_t chosen_bytes = (size_t)limits->max_rows * limits->experts.n_chosen * sizeof(uint32_t);
+    return ok && check(cudaMallocHost(&device->samples, sample_bytes), "pinning host memory", fault) &&
+           (chosen_bytes == 0 ||
+            check(cudaMallocHost(&device->chosen_on_host, chosen_bytes), "pinning host memory", fault));
 }
 
 } // namespace lks

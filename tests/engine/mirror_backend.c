@@ -15,7 +15,9 @@
  *   fault-on N     a step that holds token N reports a fault
  *   runs           gets a line for each run: rows, spans, outputs, threads, plain
  *   copies         gets a line for each batch: to the arena, pages, pinned pages
- * It reports a fault wherever its caller breaks a rule about pinned memory. */
+ *   experts        gets an s for each send of an expert, an r for each routing and a w for each wave
+ * It reports a fault wherever its caller breaks a rule about pinned memory. A send spoils its target at once
+ * and is carried out as late as the rules allow, so a missing wait shows. */
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -27,6 +29,7 @@
 
 #define DEFAULT_FREE_BYTES ((uint64_t)64 << 20)
 #define POLL_MICROSECONDS 2000
+#define MOST_SENDS 1024
 
 const lks_backend *__real_lks_backend_get(void);
 const lks_backend *__wrap_lks_backend_get(void);
@@ -36,6 +39,16 @@ typedef struct pinned_range {
     uintptr_t start, end;
 } pinned_range;
 
+typedef struct {
+    void *target;
+    const void *host;
+    size_t bytes;
+} late_send;
+
+static struct {
+    late_send queue[MOST_SENDS];
+    lks_ticket n_queued, n_done;
+} sends;
 static uint32_t device_index;
 static struct {
     char *base;
@@ -106,6 +119,7 @@ static void close_device(lks_device *device) {
     free(shelves[false].base);
     free(shelves[true].base);
     memset(shelves, 0, sizeof shelves);
+    sends.n_queued = sends.n_done = 0;
     while (pinned) {
         pinned_range *range = pinned;
         pinned = range->next;
@@ -218,6 +232,45 @@ static bool write_floats(lks_device *device, float *target, const float *host, s
            __real_lks_backend_get()->write_floats(device, target, host, count, fault);
 }
 
+static void log_expert_event(char letter) {
+    FILE *log = open_log("experts");
+    if (log) {
+        fputc(letter, log);
+        fclose(log);
+    }
+}
+
+static const uint32_t *route(lks_device *device, const lks_router *router, const lks_loose_experts *experts) {
+    log_expert_event('r');
+    return __real_lks_backend_get()->route(device, router, experts);
+}
+
+static void await_send(lks_device *device, lks_ticket ticket) {
+    (void)device;
+    for (; sends.n_done < ticket; sends.n_done++) {
+        const late_send *send = &sends.queue[sends.n_done % MOST_SENDS];
+        memcpy(send->target, send->host, send->bytes);
+    }
+}
+
+static lks_ticket send_late(lks_device *device, void *target, const void *host, size_t bytes,
+                            lks_ticket after_wave) {
+    (void)after_wave;
+    log_expert_event('s');
+    if (sends.n_queued - sends.n_done == MOST_SENDS)
+        await_send(device, sends.n_done + 1);
+    memset(target, 0xFF, bytes);
+    sends.queue[sends.n_queued % MOST_SENDS] = (late_send){target, host, bytes};
+    return ++sends.n_queued;
+}
+
+static lks_ticket run_wave(lks_device *device, const lks_router *router, const lks_loose_experts *experts,
+                           const lks_wave *wave, lks_ticket after_send) {
+    log_expert_event('w');
+    await_send(device, after_send);
+    return __real_lks_backend_get()->run_wave(device, router, experts, wave, 0);
+}
+
 static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
                 lks_fault *fault) {
     uint64_t position = UINT64_MAX, poison = UINT64_MAX;
@@ -251,5 +304,9 @@ const lks_backend *__wrap_lks_backend_get(void) {
     backend.read_floats = read_floats;
     backend.write_floats = write_floats;
     backend.run = run;
+    backend.send = send_late;
+    backend.await_send = await_send;
+    backend.route = route;
+    backend.run_wave = run_wave;
     return &backend;
 }
