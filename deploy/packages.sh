@@ -55,6 +55,7 @@ need_build_packages() {
     need libjansson-dev has_library jansson
     need libpcre2-dev has_library libpcre2-8
     need libutf8proc-dev has_library libutf8proc
+    need liburing-dev has_library liburing
     need libxxhash-dev has_library libxxhash
     need libssl-dev has_library libcrypto
     need libcurl4-openssl-dev has_library libcurl

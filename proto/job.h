@@ -40,11 +40,21 @@ typedef enum {
     LKS_LOGITS_FULL,   /* the digest and the row */
 } lks_logits_mode;
 
+/* Which experts a step reads, if they stream. */
+typedef enum {
+    LKS_READ_AUTO, /* the chosen ones. A band that uses nearly all starts on a layer before it has chosen. */
+    LKS_READ_CHOSEN, /* never any other */
+    LKS_READ_LAYERS, /* all */
+} lks_expert_reads;
+
 /* Which code runs a step. None of it may change a bit. */
 typedef struct {
     uint32_t threads; /* 0 is all */
     bool no_graphs;
     bool plain; /* the code for the oldest supported hardware */
+    lks_expert_reads expert_reads;
+    bool starts_cold;    /* a sequence's first row empties the expert caches */
+    bool shuffles_reads; /* of experts: they end in a random order */
 } lks_kernel_path;
 
 #endif

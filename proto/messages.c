@@ -80,17 +80,25 @@ RECORD(model, TEXT(name), TEXT(family), TEXT(weight_type), U32(n_layers), U32(vo
        PLAIN(bytes_per_token, U64), BLOB(layers, lks_layer_size), PLAIN(first_bytes, U64),
        PLAIN(last_bytes, U64), PLAIN(tied_bytes, U64), PLAIN(scratch_bytes, U64),
        PLAIN(handoff_row_bytes, U64), NESTED(stamp, digest), PLAIN(checkpoint_bytes, U64),
-       PLAIN(rounds_kv, BOOL), U32(selects_from), NESTED(drafter, drafter), NESTED(vocabulary, vocabulary));
+       PLAIN(rounds_kv, BOOL), U32(selects_from), NESTED(drafter, drafter), NESTED(vocabulary, vocabulary),
+       U32(n_experts), U32(n_chosen));
 #undef OWNER
 
 #define OWNER lks_load_message
 RECORD(load, U32(first_layer), U32(n_layers), PLAIN(has_drafter, BOOL), U32(arena_slots), U32(device_slots),
        PLAIN(arena_bytes, U64), U32(context), PLAIN(pins_all, BOOL), TEXT(hash_folder), U32(n_seats),
-       U32(arena_checkpoints), U32(device_checkpoints), PLAIN(checkpoints_offset, U64));
+       U32(arena_checkpoints), U32(device_checkpoints), PLAIN(checkpoints_offset, U64),
+       PLAIN(expert_cache, U64), PLAIN(expert_ram, U64));
+#undef OWNER
+
+#define OWNER lks_expert_setup
+RECORD(expert_setup, U32(cache_slots), U32(ram_slots), ENUM(reading, LKS_READING_BUFFERED),
+       PLAIN(is_pinned, BOOL));
 #undef OWNER
 
 #define OWNER lks_ready_message
-RECORD(ready, NESTED(device, device), NESTED(loaded, digest), PLAIN(has_hash, BOOL), NESTED(hash, digest));
+RECORD(ready, NESTED(device, device), NESTED(loaded, digest), PLAIN(has_hash, BOOL), NESTED(hash, digest),
+       NESTED(experts, expert_setup));
 #undef OWNER
 
 #define OWNER lks_sampling
@@ -112,7 +120,8 @@ RECORD(job, U32(position), U32(n_rows), U32(feedback), U32(n_outputs), U32(next_
 #undef OWNER
 
 #define OWNER lks_kernel_path
-RECORD(path, U32(threads), PLAIN(no_graphs, BOOL), PLAIN(plain, BOOL));
+RECORD(path, U32(threads), PLAIN(no_graphs, BOOL), PLAIN(plain, BOOL), ENUM(expert_reads, LKS_READ_LAYERS),
+       PLAIN(starts_cold, BOOL), PLAIN(shuffles_reads, BOOL));
 #undef OWNER
 
 #define OWNER lks_step_message
@@ -120,10 +129,20 @@ RECORD(step, PLAIN(id, U64), NESTED(path, path), PLAIN(handoff, U64), LIST(jobs,
        BLOB(lagging, uint32_t), BLOB(slots, uint32_t), BLOB(uses, lks_token_use));
 #undef OWNER
 
+#define OWNER lks_job_failure
+RECORD(job_failure, U32(job), NESTED(error, failure));
+#undef OWNER
+
+#define OWNER lks_expert_counts
+RECORD(expert_counts, PLAIN(hits, U64), PLAIN(misses, U64), PLAIN(ram_hits, U64), PLAIN(bytes_read, U64),
+       PLAIN(bytes_sent, U64), PLAIN(waves, U64));
+#undef OWNER
+
 #define OWNER lks_result_message
 RECORD(result, PLAIN(step, U64), PLAIN(is_last, BOOL), BLOB(outputs, lks_output), BLOB(top_tokens, uint32_t),
        BLOB(top_logprobs, float), BLOB(logits, float), BLOB(drafts, uint32_t), BLOB(draft_logits, float),
-       PLAIN(draft_nanoseconds, U64), PLAIN(other_nanoseconds, U64));
+       PLAIN(draft_nanoseconds, U64), PLAIN(other_nanoseconds, U64), LIST(failures, job_failure),
+       NESTED(experts, expert_counts));
 #undef OWNER
 
 #define OWNER lks_copy_message

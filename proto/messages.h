@@ -14,6 +14,7 @@
 
 #include "proto/codec.h"
 #include "proto/digest.h"
+#include "proto/experts.h"
 #include "proto/job.h"
 #include "proto/paths.h"
 #include "proto/vocabulary.h"
@@ -70,6 +71,8 @@ typedef struct {
     uint64_t weight_bytes;                 /* in the back end's layout */
     uint64_t page_bytes;                   /* a page holds its layers in order */
     uint64_t seat_bytes, checkpoint_bytes; /* and so do these, in a model with rings */
+    uint64_t bank_bytes;                   /* of the weights, the routed experts' */
+    uint64_t expert_bytes;                 /* what one of them takes in an expert cache */
 } lks_layer_size;
 
 typedef enum {
@@ -111,7 +114,8 @@ typedef struct {
     lks_digest stamp;           /* of the files' identities, sizes and times */
     uint64_t checkpoint_bytes;  /* lks_padded_checkpoint of its layers'; 0 where pages hold all state */
     bool rounds_kv;
-    uint32_t selects_from; /* the first position at which attention leaves out some rows, or 0 */
+    uint32_t selects_from;        /* the first position at which attention leaves out some rows, or 0 */
+    uint32_t n_experts, n_chosen; /* in each layer that has any, and for each token */
     lks_drafter_facts drafter;
     lks_vocabulary vocabulary;
 } lks_model_message;
@@ -131,6 +135,9 @@ typedef struct {
     /* Only for a model with rings. */
     uint32_t n_seats, arena_checkpoints, device_checkpoints;
     uint64_t checkpoints_offset; /* in the arena */
+    /* Not 0: experts stream through so many bytes of the device's memory, and of the host's if that is apart.
+     */
+    uint64_t expert_cache, expert_ram;
 } lks_load_message;
 
 typedef struct {
@@ -138,6 +145,7 @@ typedef struct {
     lks_digest loaded;         /* of the settings and the weights that it read */
     bool has_hash;             /* then no HASHED follows */
     lks_digest hash;
+    lks_expert_setup experts;
 } lks_ready_message;
 
 /* What penalties and bias need to know about one token. */
@@ -223,6 +231,12 @@ typedef struct {
     float logprob;
 } lks_output;
 
+/* The job's outputs and all that it wrote are nonsense. The worker, and the step's other jobs, are sound. */
+typedef struct {
+    uint32_t job;
+    lks_error error;
+} lks_job_failure;
+
 /* The next outputs of a step, in the order of its jobs. Many outputs come in several messages. */
 typedef struct {
     uint64_t step;
@@ -230,6 +244,9 @@ typedef struct {
     lks_buffer outputs;                  /* lks_output */
     lks_buffer top_tokens, top_logprobs; /* uint32_t, float: the job's n_top an output */
     lks_buffer logits;                   /* float: a row for each output with LKS_LOGITS_FULL */
+    /* In the first message. */
+    lks_buffer failures; /* lks_job_failure */
+    lks_expert_counts experts;
     /* In the last message. */
     lks_buffer drafts;          /* uint32_t: n_wanted a job, from the worker with the drafter */
     lks_buffer draft_logits;    /* float: a row for each of those drafts, with shows_draft_logits */

@@ -70,6 +70,7 @@ typedef struct {
     bool graphs;       /* true by default */
     bool kv_rounding;  /* likewise */
     uint64_t kv_size, kv_device_size;
+    uint64_t expert_cache, expert_ram;
     const char *draft;    /* "ngram", "off" or a drafter's files; NULL is "ngram" */
     uint32_t draft_width; /* the tokens drafted for every step; 0 is "auto" */
     const char *kv_dir;   /* NULL: no disk tier */

@@ -1,5 +1,6 @@
 add_subdirectory(format)
 add_subdirectory(model)
+add_subdirectory(experts)
 add_subdirectory(draft)
 
 # The whole program but for its back end.

@@ -7,6 +7,7 @@
 
 #include "proto/log.h"
 #include "worker/background.h"
+#include "worker/experts/store.h"
 #include "worker/hasher.h"
 #include "worker/mirror.h"
 #include "worker/pulse.h"
@@ -66,6 +67,9 @@ static bool describe(worker *self, lks_error *err) {
 static bool send_ready(worker *self, lks_error *err) {
     lks_ready_message ready = {.loaded = self->session.loaded};
     lks_session_describe_device(&self->session, &ready.device);
+    const lks_expert_store *experts = lks_model_expert_store(self->session.model);
+    if (experts)
+        ready.experts = lks_expert_store_setup(experts);
     ready.has_hash = self->hasher && lks_hasher_wait(self->hasher, HASH_WAIT_MILLISECONDS, &ready.hash);
     bool ok = lks_link_send(self->jobs, LKS_MESSAGE_READY, &ready, err);
     lks_message_release(LKS_MESSAGE_READY, &ready);

@@ -6,6 +6,7 @@
 
 #include "worker/background.h"
 #include "worker/batch.h"
+#include "worker/experts/store.h"
 
 /* A result is sent once it holds this many bytes of logits, so a wide step streams in bounded memory. */
 #define RESULT_LOGIT_BYTES (4u << 20)
@@ -49,6 +50,8 @@ static bool send_result(lks_runner *runner, bool is_last, lks_error *err) {
     lks_buffer_truncate(&result->logits, 0);
     lks_buffer_truncate(&result->drafts, 0);
     lks_buffer_truncate(&result->draft_logits, 0);
+    lks_buffer_truncate(&result->failures, 0);
+    result->experts = (lks_expert_counts){0};
     result->draft_nanoseconds = result->other_nanoseconds = 0;
     return ok;
 }
@@ -106,20 +109,27 @@ static bool run_batch(lks_runner *runner, bool drafter_joins, lks_error *err) {
     const lks_session *session = runner->session;
     const lks_step_message *step = &runner->step;
     lks_batch *batch = &runner->batch;
+    lks_expert_store *experts = lks_model_expert_store(session->model);
     lks_step pass = {
         .tokens = LKS_ITEMS(step->tokens, uint32_t),
         .n_rows = LKS_N_ITEMS(step->tokens, uint32_t),
         .spans = LKS_ITEMS(batch->spans, lks_span),
         .n_spans = LKS_N_ITEMS(batch->spans, lks_span),
-        .path = {.threads = step->path.threads, .no_graphs = step->path.no_graphs, .plain = step->path.plain},
+        .path = {.threads = step->path.threads,
+                 .no_graphs = step->path.no_graphs || experts,
+                 .plain = step->path.plain},
     };
     uint32_t n_outputs = LKS_N_ITEMS(batch->samplers, lks_sampler), most = session->capacity.max_outputs;
+    if (experts)
+        lks_expert_store_begin(experts, step);
     for (uint32_t first = 0; first == 0 || first < n_outputs; first += most) {
         lks_fault fault = {0};
         select_outputs(batch, first, n_outputs - first < most ? n_outputs - first : most, &pass);
         if (!session->backend->run(session->device, &pass, drafter_joins ? pass_and_read : lks_model_pass,
                                    drafter_joins ? (void *)runner : session->model, runner->samples, &fault))
             return lks_session_fail(&fault, err);
+        if (experts && first == 0)
+            lks_expert_store_report(experts, &runner->result);
         for (uint32_t i = 0; i < pass.n_outputs; i++) {
             uint32_t job = LKS_ITEMS(batch->output_jobs, uint32_t)[first + i];
             const lks_job *asked = &LKS_ITEMS(step->jobs, lks_job)[job];

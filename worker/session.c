@@ -152,13 +152,15 @@ bool lks_session_open_model(lks_session *session, const lks_open_message *reques
         .checkpoint_bytes = session->shelves[LKS_CHECKPOINTS].slot_bytes,
         .rounds_kv = info->rounds_kv,
         .selects_from = info->selects_from,
+        .n_experts = lks_model_limits(session->model)->experts.n_experts,
+        .n_chosen = lks_model_limits(session->model)->experts.n_chosen,
         .drafter = session->drafter_facts,
     };
     reply->scratch_bytes = scratch_bytes(session);
     for (uint32_t i = 0; i < info->n_layers; i++) {
         const lks_layer_info *layer = &info->layers[i];
-        lks_layer_size size = {layer->weight_bytes, layer->page_bytes, layer->seat_bytes,
-                               layer->checkpoint_bytes};
+        lks_layer_size size = {layer->weight_bytes,     layer->page_bytes, layer->seat_bytes,
+                               layer->checkpoint_bytes, layer->bank_bytes, layer->expert_bytes};
         lks_buffer_append(&reply->layers, &size, sizeof size);
     }
     snprintf(reply->name, sizeof reply->name, "%s", info->name);
@@ -269,6 +271,8 @@ static bool load_weights(lks_session *session, lks_layer_range layers, lks_error
         .taps = session->drafter ? lks_drafter_describe(session->drafter)->taps : (lks_taps){0},
         .features = session->features,
         .capacity = session->capacity,
+        .expert_cache = session->sizes.expert_cache,
+        .expert_ram = session->sizes.expert_ram,
         .threads = session->threads,
     };
     if (!lks_model_load(session->model, session->device, &options, err))
@@ -311,9 +315,9 @@ bool lks_session_load(lks_session *session, const lks_load_message *sizes, lks_e
 
 void lks_session_close(lks_session *session) {
     lks_drafter_close(session->drafter);
-    lks_model_close(session->model);
     if (session->backend)
         session->backend->close(session->device);
+    lks_model_close(session->model);
     for (size_t i = 0; i < LKS_COUNT(session->shelves); i++)
         lks_arena_unmap(&session->shelves[i].view);
     lks_arena_unmap(&session->handoffs);

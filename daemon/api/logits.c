@@ -17,6 +17,14 @@ static bool read_tier(lks_tier *tier, const json_t *name, lks_problem *problem) 
            lks_invalid(problem, "from", "from must be \"device\", \"arena\" or \"disk\"");
 }
 
+static bool read_expert_reads(lks_expert_reads *reads, const json_t *name, lks_problem *problem) {
+    *reads = lks_is_text(name, "layers")   ? LKS_READ_LAYERS
+             : lks_is_text(name, "chosen") ? LKS_READ_CHOSEN
+                                           : LKS_READ_AUTO;
+    return !name || *reads != LKS_READ_AUTO || lks_is_text(name, "auto") ||
+           lks_invalid(problem, "expert_reads", "expert_reads must be \"auto\", \"chosen\" or \"layers\"");
+}
+
 static bool read_path(lks_request_path *path, const json_t *sequence, lks_problem *problem) {
     json_t *given = NULL;
     bool graphs = true;
@@ -25,6 +33,9 @@ static bool read_path(lks_request_path *path, const json_t *sequence, lks_proble
               lks_read_count(given, "threads", 0, UINT32_MAX, &path->kernels.threads, problem) &&
               lks_read_bool(given, "graphs", &graphs, problem) &&
               lks_read_bool(given, "plain", &path->kernels.plain, problem) &&
+              read_expert_reads(&path->kernels.expert_reads, lks_field(given, "expert_reads"), problem) &&
+              lks_read_bool(given, "cold_experts", &path->kernels.starts_cold, problem) &&
+              lks_read_bool(given, "shuffle_reads", &path->kernels.shuffles_reads, problem) &&
               lks_read_bool(given, "reload", &path->reload, problem) &&
               lks_read_count(given, "preempt", 0, UINT32_MAX, &path->preempt, problem) &&
               read_tier(&path->from, lks_field(given, "from"), problem);

@@ -82,6 +82,8 @@ static void put_model(lks_buffer *out, const lks_served_model *model, const char
     put_count(out, "kv_bytes_per_token", facts->kv_bytes_per_token);
     put_count(out, "checkpoint_bytes", facts->checkpoint_bytes);
     put_count(out, "selects_from", facts->selects_from);
+    put_count(out, "expert_bytes", facts->expert_bytes);
+    put_count(out, "least_expert_cache", facts->least_expert_cache);
     put_json(out, "has_tokenizer", lks_json_bool(model->tokenizer));
     put_json(out, "has_chat_template", lks_json_bool(model->chat.compiled));
     put_sampling(out, &model->sampling);
@@ -113,6 +115,41 @@ static void put_pool(lks_buffer *out, const char *name, const lks_kv_status *poo
     lks_buffer_puts(out, "}");
 }
 
+static void put_expert_counts(lks_buffer *out, const lks_expert_counts *counts) {
+    put_count(out, "hits", counts->hits);
+    put_count(out, "misses", counts->misses);
+    put_count(out, "bytes_read", counts->bytes_read);
+    put_count(out, "ram_hits", counts->ram_hits);
+    put_count(out, "bytes_sent", counts->bytes_sent);
+    put_count(out, "waves", counts->waves);
+}
+
+static void put_streaming(lks_buffer *out, const lks_expert_status *experts) {
+    static const char *const readings[] = {
+        [LKS_READING_URING] = "io_uring", [LKS_READING_PREAD] = "pread", [LKS_READING_BUFFERED] = "buffered"};
+    put_json(out, "streaming", experts->cache_bytes ? "{" : "null");
+    if (!experts->cache_bytes)
+        return;
+    put_count(out, "experts", experts->count);
+    put_count(out, "cache_bytes", experts->cache_bytes);
+    put_count(out, "cache_slots", experts->setup.cache_slots);
+    put_count(out, "ram_bytes", experts->ram_bytes);
+    put_count(out, "ram_slots", experts->setup.ram_slots);
+    put_json(out, "pinned", lks_json_bool(experts->setup.is_pinned));
+    put_text(out, "reads", readings[experts->setup.reading]);
+    put_expert_counts(out, &experts->counts);
+    lks_buffer_puts(out, "}");
+}
+
+static void put_experts(lks_buffer *out, const lks_engine_status *status) {
+    lks_expert_counts sum = {0};
+    for (uint32_t i = 0; i < status->n_workers; i++)
+        lks_add_expert_counts(&sum, &status->workers[i].experts.counts);
+    put_json(out, "experts", "{");
+    put_expert_counts(out, &sum);
+    lks_buffer_puts(out, "}");
+}
+
 static void write_worker(lks_buffer *out, const lks_worker_status *worker) {
     uint32_t layers[] = {worker->first_layer, worker->first_layer + worker->n_layers - 1};
     lks_buffer_puts(out, "{");
@@ -132,6 +169,7 @@ static void write_worker(lks_buffer *out, const lks_worker_status *worker) {
     lks_write_ids(member(out, "thresholds"), worker->thresholds, worker->n_thresholds);
     put_pool(out, "mirror", &worker->mirror);
     put_count(out, "pages_pinned", worker->pages_pinned);
+    put_streaming(out, &worker->experts);
     put_count(out, "steps", worker->steps);
     put_count(out, "rows", worker->rows);
     put_memory(out, worker->pid);
@@ -214,8 +252,7 @@ void lks_api_write_status(const lks_api *api, lks_buffer *out) {
         write_worker(out, &status.workers[i]);
     }
     lks_buffer_puts(out, "]");
-    /* Every expert is loaded with the model, so none is ever looked up. */
-    put_json(out, "experts", "{\"hits\":0,\"misses\":0,\"bytes_read\":0}");
+    put_experts(out, &status);
     put_json(out, "graphs", lks_json_bool(api->options->graphs));
     put_draft(out, api, &status);
     put_engine(out, &status);

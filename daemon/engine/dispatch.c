@@ -70,6 +70,7 @@ lks_job_size lks_dispatch_size_of(const lks_sched_step *step) {
 void lks_dispatch_expect_step(lks_engine *engine, uint32_t worker) {
     const lks_sched_step *step = lks_sched_step_at(engine->sched, worker, 0);
     lks_job_size size = step ? lks_dispatch_size_of(step) : (lks_job_size){0};
+    size.streams_experts = engine->layout->workers[worker].expert_cache > 0;
     lks_supervisor_expect(engine->supervisor, worker, LKS_CHANNEL_JOBS, step ? &size : NULL);
 }
 

@@ -1,6 +1,7 @@
 /* The engine's life. Whatever changes its state only wakes it: steps are planned, and a stop is carried out,
  * in a turn of their own, outside every callback. */
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "daemon/engine/internal.h"
 #include "daemon/layout/budget.h"
@@ -121,6 +122,11 @@ static void on_described(void *context) {
         .selects_from = model->selects_from,
         .vocabulary = &model->vocabulary,
     };
+    for (uint32_t i = 0; i < model->n_layers; i++) {
+        uint64_t bytes = LKS_ITEMS(model->layers, lks_layer_size)[i].expert_bytes;
+        engine->model.expert_bytes += bytes * model->n_experts;
+        engine->model.least_expert_cache = MAX(engine->model.least_expert_cache, bytes * model->n_chosen);
+    }
     lks_speculation_describe(engine);
     if (!engine->is_stopping)
         engine->events.described(engine->events.context);

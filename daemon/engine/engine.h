@@ -8,6 +8,7 @@
 #include <uv.h>
 
 #include "proto/error.h"
+#include "proto/experts.h"
 #include "proto/job.h"
 #include "proto/options.h"
 #include "proto/vocabulary.h"
@@ -47,10 +48,11 @@ typedef struct {
     uint32_t context;       /* in use: a prompt and its reply hold at most this many tokens */
     uint32_t model_context; /* the model's own limit */
     uint64_t parameters;
-    uint64_t weight_bytes;            /* on the device */
-    uint64_t bytes_per_token;         /* of weights that one decode step reads */
-    uint64_t kv_bytes_per_token;      /* of cache that one position holds */
-    uint64_t checkpoint_bytes;        /* 0 where pages hold all state */
+    uint64_t weight_bytes;                     /* on the device */
+    uint64_t bytes_per_token;                  /* of weights that one decode step reads */
+    uint64_t kv_bytes_per_token;               /* of cache that one position holds */
+    uint64_t checkpoint_bytes;                 /* 0 where pages hold all state */
+    uint64_t expert_bytes, least_expert_cache; /* for all routed experts, and for one token's of a layer */
     uint32_t selects_from;            /* the first position at which attention leaves out some rows, or 0 */
     const char *drafter;              /* "ngram", "dflash", "dspark", "mtp", "model" or "off" */
     const char *drafter_name;         /* of its files, or NULL */
@@ -70,6 +72,13 @@ typedef struct {
 } lks_kv_status;
 
 typedef struct {
+    uint32_t count;                  /* in its layers */
+    uint64_t cache_bytes, ram_bytes; /* these and the rest are zero unless they stream */
+    lks_expert_setup setup;
+    lks_expert_counts counts;
+} lks_expert_status;
+
+typedef struct {
     int pid;               /* 0 while there is no process */
     const char *state;     /* "loading", "ready" or "down" */
     char device[24];       /* "cpu" or "cuda:0" */
@@ -85,6 +94,7 @@ typedef struct {
     lks_kv_status mirror;                              /* zero unless it has its own memory */
     uint32_t pages_pinned;                             /* of the arena */
     uint64_t steps, rows;                              /* that it has finished, its predecessors' included */
+    lks_expert_status experts;
 } lks_worker_status;
 
 typedef struct {

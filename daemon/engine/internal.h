@@ -31,6 +31,7 @@ struct lks_request {
 typedef struct {
     uint32_t next_job, n_taken; /* its oldest step's next output: the job, and that job's outputs so far */
     uint64_t steps, rows;
+    lks_expert_counts experts;
 } lks_worker_books;
 
 typedef struct {

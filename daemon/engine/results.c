@@ -88,11 +88,32 @@ static bool end_stage(lks_engine *engine, const lks_sched_step *step) {
     return true;
 }
 
+static bool fail_jobs(lks_engine *engine, const lks_sched_step *step) {
+    const lks_buffer *failures = &engine->result.failures;
+    for (uint32_t i = 0; i < LKS_N_ITEMS(*failures, lks_job_failure); i++) {
+        const lks_job_failure *failure = &LKS_ITEMS(*failures, lks_job_failure)[i];
+        if (failure->job >= step->n_jobs)
+            return false;
+        lks_seq *seq = step->jobs[failure->job].seq;
+        if (!seq)
+            continue;
+        lks_log(LKS_LOG_WARN, "a request failed: %s", failure->error.text);
+        lks_sched_disown_jobs(engine->sched, seq);
+        /* The fault is the daemon's, whatever is wrong with the file. */
+        lks_error error;
+        lks_error_set(&error, LKS_EIO, "%s", failure->error.text);
+        if (seq->owner)
+            lks_request_finish(seq->owner, LKS_FINISH_ERROR, &error);
+    }
+    return true;
+}
+
 static bool take_result(lks_engine *engine, uint32_t worker) {
     const lks_result_message *result = &engine->result;
     const lks_sched_step *step = lks_sched_step_at(engine->sched, worker, 0);
-    if (!step || result->step != step->id)
+    if (!step || result->step != step->id || !fail_jobs(engine, step))
         return false;
+    lks_add_expert_counts(&engine->workers[worker].experts, &result->experts);
     for (result_cursor at = {0}; at.outputs < LKS_N_ITEMS(result->outputs, lks_output);) {
         lks_job *job = expected_job(engine, step);
         lks_row row;

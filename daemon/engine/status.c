@@ -49,10 +49,15 @@ static void describe_worker(const lks_engine *engine, uint32_t index, lks_worker
     status->rows = engine->workers[index].rows;
     if (!engine->layout)
         return;
-    status->first_layer = engine->layout->workers[index].first_layer;
-    status->n_layers = engine->layout->workers[index].n_layers;
-    lks_range_size own =
-        lks_size_of_worker(lks_supervisor_model(engine->supervisor), &engine->layout->workers[index]);
+    const lks_layout_worker *place = &engine->layout->workers[index];
+    const lks_model_message *model = lks_supervisor_model(engine->supervisor);
+    status->first_layer = place->first_layer;
+    status->n_layers = place->n_layers;
+    status->experts = (lks_expert_status){
+        lks_count_experts(model, place), place->expert_cache, place->expert_ram,
+        lks_supervisor_worker(engine->supervisor, index)->experts, engine->workers[index].experts};
+    status->has_graphs &= place->expert_cache == 0;
+    lks_range_size own = lks_size_of_worker(model, place);
     if (engine->sched)
         status->mirror =
             describe_pools(lks_sched_mirror(engine->sched, LKS_PAGES, index), own.page_bytes,

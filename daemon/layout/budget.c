@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "daemon/layout/experts.h"
+
 #define MIB ((uint64_t)1 << 20)
 #define HEADROOM (256 * MIB)      /* for the processes themselves, or for a driver and its graphs */
 #define LEAST_DEFAULT (256 * MIB) /* even on a machine that is busy at this moment */
@@ -47,7 +49,7 @@ static uint64_t remainder_of(uint64_t whole, uint64_t part) {
     return whole > part ? whole - part : 0;
 }
 
-static uint64_t less_headroom(uint64_t bytes) {
+uint64_t lks_less_headroom(uint64_t bytes) {
     return bytes - smaller(HEADROOM, bytes / 8);
 }
 
@@ -132,10 +134,10 @@ static tenants tenants_beside(const lks_demand *demand, const lks_layout *layout
     return all;
 }
 
-static uint64_t card_room(const lks_demand *demand, uint32_t worker, uint32_t n_workers) {
+uint64_t lks_card_room(const lks_demand *demand, uint32_t worker, uint32_t n_workers) {
     uint64_t room = lks_card_free_bytes(demand, worker);
     for (uint32_t i = 0; i < n_workers; i++)
-        room = less_headroom(room);
+        room = lks_less_headroom(room);
     return room;
 }
 
@@ -143,8 +145,8 @@ static void choose_parallel(const lks_demand *demand, lks_layout *layout) {
     layout->parallel = demand->options->parallel ? demand->options->parallel : LKS_DEFAULT_PARALLEL;
     for (uint32_t i = 0; !demand->options->parallel && i < layout->n_workers; i++) {
         tenants all = tenants_beside(demand, layout, i);
-        uint64_t room = demand->devices[i]->own_memory ? card_room(demand, i, all.n_workers)
-                                                       : less_headroom(demand->host.limit);
+        uint64_t room = demand->devices[i]->own_memory ? lks_card_room(demand, i, all.n_workers)
+                                                       : lks_less_headroom(demand->host.limit);
         uint64_t share = remainder_of(room, all.model_bytes) / SEATS_SHARE;
         if (all.seat_bytes > share)
             layout->parallel = (uint32_t)larger(share / (all.seat_bytes / layout->parallel), 1);
@@ -178,7 +180,7 @@ static uint64_t share_of_card(uint64_t bytes, const tenants *all, lks_range_size
 static bool size_mirror(const lks_demand *demand, lks_layout *layout, uint32_t worker, lks_error *err) {
     lks_worker_text card = lks_device_as_text(&demand->workers->items[worker]);
     tenants all = tenants_beside(demand, layout, worker);
-    uint64_t room = card_room(demand, worker, all.n_workers), taken = all.model_bytes + all.seat_bytes;
+    uint64_t room = lks_card_room(demand, worker, all.n_workers), taken = all.model_bytes + all.seat_bytes;
     if (!check_room(demand, card.text, &all, taken + all.page_bytes + all.checkpoint_bytes, room, err))
         return false;
     uint64_t left = room - taken, given = demand->options->kv_device_size;
@@ -265,8 +267,8 @@ static bool size_arena(const lks_demand *demand, lks_layout *layout, lks_error *
         }
     }
     uint64_t handoff_bytes = size_lanes(demand, layout),
-             taken = all.model_bytes + all.seat_bytes + handoff_bytes;
-    uint64_t room = less_headroom(demand->host.limit), given = demand->options->kv_size;
+             taken = all.model_bytes + all.seat_bytes + handoff_bytes + lks_expert_ram_bytes(layout);
+    uint64_t room = lks_less_headroom(demand->host.limit), given = demand->options->kv_size;
     if (!check_room(demand, place.text, &all, taken + layout->page_bytes + layout->checkpoint_bytes, room,
                     err))
         return false;

@@ -7,6 +7,10 @@
 /* Completes a layout that has its lanes. Refuses, with the numbers, a model or a flag that does not fit. */
 bool lks_budget(const lks_demand *demand, lks_layout *layout, lks_error *err);
 
+/* What is left of some memory, or of a worker's card, beside the processes themselves. */
+uint64_t lks_less_headroom(uint64_t bytes);
+uint64_t lks_card_room(const lks_demand *demand, uint32_t worker, uint32_t n_workers);
+
 typedef struct {
     char text[24];
 } lks_size_text;

@@ -6,11 +6,13 @@ lks_range_size lks_size_of_range(const lks_model_message *model, uint32_t first_
                                  bool has_drafter) {
     lks_range_size size = {0};
     if (has_drafter)
-        size = (lks_range_size){model->drafter.weight_bytes, model->drafter.page_bytes,
-                                model->drafter.seat_bytes, model->drafter.checkpoint_bytes};
+        size =
+            (lks_range_size){model->drafter.weight_bytes, model->drafter.page_bytes,
+                             model->drafter.seat_bytes, .checkpoint_bytes = model->drafter.checkpoint_bytes};
     const lks_layer_size *layers = LKS_ITEMS(model->layers, lks_layer_size);
     for (uint32_t i = first_layer; i < first_layer + n_layers; i++) {
         size.weight_bytes += layers[i].weight_bytes;
+        size.bank_bytes += layers[i].bank_bytes;
         size.page_bytes += layers[i].page_bytes;
         size.seat_bytes += layers[i].seat_bytes;
         size.checkpoint_bytes += layers[i].checkpoint_bytes;
@@ -25,6 +27,21 @@ lks_range_size lks_size_of_range(const lks_model_message *model, uint32_t first_
     if (has_embedding && has_head)
         size.weight_bytes -= model->tied_bytes;
     return size;
+}
+
+lks_range_size lks_size_of_worker(const lks_model_message *model, const lks_layout_worker *worker) {
+    lks_range_size size =
+        lks_size_of_range(model, worker->first_layer, worker->n_layers, worker->has_drafter);
+    if (worker->expert_cache)
+        size.weight_bytes += worker->expert_cache - size.bank_bytes;
+    return size;
+}
+
+uint32_t lks_count_experts(const lks_model_message *model, const lks_layout_worker *worker) {
+    uint32_t count = 0;
+    for (uint32_t i = worker->first_layer; i < worker->first_layer + worker->n_layers; i++)
+        count += LKS_ITEMS(model->layers, lks_layer_size)[i].expert_bytes ? model->n_experts : 0;
+    return count;
 }
 
 bool lks_share_memory(const lks_demand *demand, uint32_t a, uint32_t b) {

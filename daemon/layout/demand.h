@@ -22,10 +22,9 @@ typedef lks_layer_size lks_range_size;
 lks_range_size lks_size_of_range(const lks_model_message *model, uint32_t first_layer, uint32_t n_layers,
                                  bool has_drafter);
 
-static inline lks_range_size lks_size_of_worker(const lks_model_message *model,
-                                                const lks_layout_worker *worker) {
-    return lks_size_of_range(model, worker->first_layer, worker->n_layers, worker->has_drafter);
-}
+/* Among its weights, its expert cache takes the place of the experts that stream. */
+lks_range_size lks_size_of_worker(const lks_model_message *model, const lks_layout_worker *worker);
+uint32_t lks_count_experts(const lks_model_message *model, const lks_layout_worker *worker);
 
 /* Workers on one card do, and so do all that compute in host memory. */
 bool lks_share_memory(const lks_demand *demand, uint32_t a, uint32_t b);

@@ -19,6 +19,7 @@ typedef struct {
     lks_segments segments;          /* none: it idles */
     uint32_t device_slots;          /* 0: it computes in the arena */
     uint32_t device_checkpoints;
+    uint64_t expert_cache, expert_ram; /* in bytes; 0 unless its experts stream */
 } lks_layout_worker;
 
 /* Workers that hold every layer once, in order: the way that a step goes. A worker that holds only some

@@ -210,6 +210,10 @@ void lks_sched_remove(lks_sched *sched, lks_seq *seq) {
     lks_sweep(sched);
 }
 
+void lks_sched_disown_jobs(lks_sched *sched, lks_seq *seq) {
+    lks_unseat(sched, seq);
+}
+
 void lks_sched_preempt(lks_sched *sched, lks_seq *seq) {
     lks_unseat(sched, seq);
     seq->is_handed_over = false;

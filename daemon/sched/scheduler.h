@@ -50,6 +50,8 @@ void lks_sched_add_token(lks_seq *seq, const uint32_t *tokens);
 void lks_sched_remove(lks_sched *sched, lks_seq *seq);
 /* Leaves its full pages to the cache, and discards its jobs. It keeps its place in line. */
 void lks_sched_preempt(lks_sched *sched, lks_seq *seq);
+/* Before it is removed: nothing that its jobs under way have written may be cached. */
+void lks_sched_disown_jobs(lks_sched *sched, lks_seq *seq);
 /* Oldest first, with some that have no owner any more. Valid until the next call that changes anything. */
 lks_seq *const *lks_sched_seqs(const lks_sched *sched, size_t *n);
 

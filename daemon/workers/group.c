@@ -78,36 +78,6 @@ void lks_group_lose_first(lks_supervisor *group, lks_worker *worker, lks_phase r
     fail(group, &error);
 }
 
-static const char *why_idle(const lks_options *options) {
-    if (lks_drafter_path(options))
-        return "every lane has its drafter on another worker";
-    bool is_off = options->draft && strcmp(options->draft, "off") == 0;
-    return is_off ? "--draft is off" : "the ngram drafter needs no worker; see --draft";
-}
-
-/* Says what the user could not tell from the flags. */
-static void explain_layout(const lks_supervisor *group) {
-    bool has_mirror = false;
-    for (uint32_t i = 0; i < group->flags.count; i++) {
-        const lks_layout_worker *place = &group->layout.workers[i];
-        const char *name = group->workers[i].name.text;
-        has_mirror |= place->device_slots > 0;
-        if (place->has_drafter)
-            lks_log(LKS_LOG_DEBUG, "%s runs the drafter %s", name, group->workers[i].model.drafter.name);
-        if (!place->segments)
-            lks_log(LKS_LOG_INFO, "%s idles: it only drafts, and %s", name, why_idle(group->demand.options));
-        else if (group->flags.items[i].layers == LKS_LAYERS_AUTO)
-            lks_log(LKS_LOG_INFO, "%s holds layers %u-%u", name, place->first_layer,
-                    place->first_layer + place->n_layers - 1);
-    }
-    if (!group->demand.options->parallel && group->layout.parallel < LKS_DEFAULT_PARALLEL)
-        lks_log(LKS_LOG_INFO, "memory is short, so --parallel is %u, not %d", group->layout.parallel,
-                LKS_DEFAULT_PARALLEL);
-    if (group->demand.options->kv_device_size && !has_mirror)
-        lks_log(LKS_LOG_WARN, "--kv-device-size has no effect on %s, whose cache is set by --kv-size",
-                group->workers[group->first_holder].view.device);
-}
-
 static void lay_out(lks_supervisor *group) {
     lks_error err;
     group->demand.host = lks_host_memory_read("");
@@ -116,7 +86,7 @@ static void lay_out(lks_supervisor *group) {
         fail(group, &err);
         return;
     }
-    explain_layout(group);
+    lks_explain_layout(group);
     for (uint32_t i = 0; i < group->flags.count; i++)
         lks_worker_load(&group->workers[i], group->workers[i].model.stamp);
     group->events.described(group->events.context);
@@ -134,6 +104,7 @@ void lks_group_advance(lks_supervisor *group) {
         lay_out(group);
     if (!group->has_started && all_are(group, LKS_PHASE_SERVING)) {
         group->has_started = true;
+        lks_explain_experts(group);
         group->events.started(group->events.context);
     }
     const lks_worker *hasher = &group->workers[group->first_holder];

@@ -67,4 +67,8 @@ void lks_group_advance(lks_supervisor *group);
 void lks_group_lose_first(lks_supervisor *group, lks_worker *worker, lks_phase reached,
                           const lks_error *cause, lks_ending ending);
 
+/* explain.c */
+void lks_explain_layout(const lks_supervisor *group);
+void lks_explain_experts(const lks_supervisor *group); /* once all serve */
+
 #endif

@@ -41,6 +41,7 @@ typedef struct {
     lks_worker_state state;
     uint32_t restarts;
     uint32_t pinned_slots;
+    lks_expert_setup experts;
     lks_device_message facts; /* zero until it first answers */
     /* Its code is not LKS_OK while the worker is broken. Replacements are still tried, further apart. */
     lks_error breakage;
@@ -66,6 +67,7 @@ typedef struct {
     uint64_t keys;       /* the positions that its rows attend to, summed */
     uint64_t pages;      /* of a copy */
     uint64_t draft_rows; /* that a step's drafter catches up on or proposes, beside those rows */
+    bool streams_experts;
 } lks_job_size;
 
 /* Starts the deadline of the job that the channel is now working on, in place of the one before. NULL says

@@ -10,6 +10,7 @@
 #define CPU_PRODUCTS_PER_SECOND 2e7
 #define GPU_PRODUCTS_PER_SECOND 2e11
 #define COPY_BYTES_PER_SECOND 2e7
+#define DISK_BYTES_PER_SECOND 2e8
 #define PRODUCTS_PER_KV_BYTE 8 /* up to 16 query heads read each f16 value */
 #define WEIGHTS_PER_BYTE 4     /* more than any format packs */
 
@@ -25,6 +26,8 @@ static uint64_t default_seconds(const lks_job_size *size, const lks_model_messag
                       (double)size->keys * page_bytes / LKS_PAGE_ROWS * PRODUCTS_PER_KV_BYTE;
     double seconds = BASE_SECONDS + products / (is_gpu ? GPU_PRODUCTS_PER_SECOND : CPU_PRODUCTS_PER_SECOND) +
                      (double)size->pages * page_bytes / COPY_BYTES_PER_SECOND;
+    if (size->streams_experts) /* it may read every one ahead of need */
+        seconds += (double)model->weight_bytes / DISK_BYTES_PER_SECOND;
     return (uint64_t)(seconds < MOST_SECONDS ? seconds : MOST_SECONDS);
 }
 

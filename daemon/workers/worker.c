@@ -93,6 +93,8 @@ void lks_worker_load(lks_worker *worker, lks_digest stamp) {
         .arena_checkpoints = group->layout.arena_checkpoints,
         .device_checkpoints = place->device_checkpoints,
         .checkpoints_offset = group->layout.checkpoints_offset,
+        .expert_cache = place->expert_cache,
+        .expert_ram = place->expert_ram,
     };
     worker->is_hashing = should_hash(worker, stamp);
     if (worker->is_hashing)
@@ -132,6 +134,7 @@ static bool take_ready(lks_worker *self, lks_link *link, lks_error *err) {
     }
     lks_message_release(LKS_MESSAGE_DEVICE, &self->view.facts);
     self->view.facts = ready.device;
+    self->view.experts = ready.experts;
     self->loaded = ready.loaded;
     if (ready.has_hash)
         take_hash(self, ready.hash);

@@ -74,7 +74,7 @@ def test_mirrors_and_cpus_share_a_page(rig, model):
 def test_the_sizes_of_the_parts_add_up(rig, tmp_path, tied):
     path = write_gguf(tmp_path / "m.gguf", replace(SPEC, tied=tied))
     model = rig.start("cpu", rig.arena(1, PAGE_BYTES)).open(path).model
-    weights, pages, _, _ = zip(*struct.iter_unpack("QQQQ", model["layers"]), strict=True)
+    weights, pages, *_ = zip(*struct.iter_unpack("6Q", model["layers"]), strict=True)
     assert pages == (PAGE_BYTES // 3,) * 3
     assert model["first_bytes"] >= SPEC.vocab * SPEC.hidden * 4
     assert model["last_bytes"] == model["first_bytes"] + SPEC.hidden * 4

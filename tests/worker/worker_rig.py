@@ -23,13 +23,13 @@ from support.daemon import Programs, assert_no_sanitizer_report
 from support.tiny_drafters import DraftSpec
 from support.tiny_models import Spec
 
-VERSION = 3
+VERSION = 4
 KINDS = "FAILURE OPEN DEVICE MODEL LOAD READY STEP RESULT COPY COPIED PINNED HASHED QUIT".split()  # noqa: SIM905
 DEVICE_FIELDS = "name architecture math kernel_version threads own_memory graphs plain free_bytes thresholds"
 MODEL_FIELDS = (
     "name family weight_type n_layers vocab context chunk parameters page_bytes weight_bytes bytes_per_token "
     "layers first_bytes last_bytes tied_bytes scratch_bytes handoff_row_bytes stamp "
-    "checkpoint_bytes rounds_kv selects_from drafter vocabulary"
+    "checkpoint_bytes rounds_kv selects_from drafter vocabulary n_experts n_chosen"
 )
 DRAFTER_FIELDS = (
     "kind name most_drafts context reads_features is_sequential page_bytes weight_bytes borrows_tables "
@@ -241,8 +241,8 @@ class Worker:
         held = (layers.start, len(layers), has_drafter)
         checkpoints = (self.arena.n_checkpoints, device_checkpoints if self.device["own_memory"] else 0)
         state = (n_seats, *checkpoints, self.arena.checkpoints_offset)
-        self.jobs.send("LOAD", *held, *slots, *sizes, pins_all, str(hash_folder), *state)
-        _, self.loaded, has_hash, digest = self.jobs.expect("READY")
+        self.jobs.send("LOAD", *held, *slots, *sizes, pins_all, str(hash_folder), *state, 0, 0)
+        _, self.loaded, has_hash, digest, _ = self.jobs.expect("READY")
         self.hash = digest if has_hash else None
         return self
 
@@ -254,11 +254,12 @@ class Worker:
             b"".join(struct.pack("IIIf", *use) for job in jobs for use in job.uses),
         )
         handoff = self.arena.handoff if handoff is None else handoff
-        self.jobs.send("STEP", 7, [0, no_graphs, False], handoff, [job.fields() for job in jobs], *lists)
+        path = [0, no_graphs, False, 0, False, False]
+        self.jobs.send("STEP", 7, path, handoff, [job.fields() for job in jobs], *lists)
         outputs, logits, is_last = b"", b"", False
         while not is_last:
-            step, is_last, more, _, _, more_logits, drafts, *rest = self.jobs.expect("RESULT")
-            assert step == 7
+            step, is_last, more, _, _, more_logits, drafts, *rest, failures, _ = self.jobs.expect("RESULT")
+            assert step == 7 and not failures
             outputs, logits = outputs + more, logits + more_logits
         tokens = [token for _, token, _ in struct.iter_unpack("QIf", outputs)]
         return Result(tokens, logits, list(memoryview(drafts).cast("I")), *rest)

@@ -57,7 +57,8 @@ static bool measure(lks_file *file, lks_error *err) {
 }
 
 bool lks_file_open(lks_file *file, const char *path, lks_error *err) {
-    *file = (lks_file){.fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)}; /* A FIFO must not block. */
+    *file = (lks_file){.fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), /* A FIFO must not block. */
+                       .direct_fd = -1};
     if (file->fd < 0)
         return lks_fail(err, LKS_EIO, "cannot open %s: %s", path, strerror(errno));
     if (!(file->path = strdup(path))) {
@@ -71,7 +72,8 @@ bool lks_file_open(lks_file *file, const char *path, lks_error *err) {
 }
 
 bool lks_file_duplicate(lks_file *copy, const lks_file *file, lks_error *err) {
-    *copy = (lks_file){.fd = fcntl(file->fd, F_DUPFD_CLOEXEC, 0), .size = file->size, .stamp = file->stamp};
+    *copy = (lks_file){
+        .fd = fcntl(file->fd, F_DUPFD_CLOEXEC, 0), .direct_fd = -1, .size = file->size, .stamp = file->stamp};
     if (copy->fd < 0)
         return lks_fail(err, LKS_EIO, "cannot keep %s open: %s", file->path, strerror(errno));
     if ((copy->path = strdup(file->path)))
@@ -86,6 +88,13 @@ bool lks_file_is_unchanged(const lks_file *file) {
         return false;
     lks_file_stamp now = stamp_of(&status);
     return memcmp(&now, &file->stamp, sizeof now) == 0;
+}
+
+bool lks_file_is_unwritten(const lks_file *file) {
+    struct stat status;
+    return fstat(file->fd, &status) == 0 && (uint64_t)status.st_size == file->stamp.size &&
+           status.st_mtim.tv_sec == file->stamp.modified_seconds &&
+           status.st_mtim.tv_nsec == file->stamp.modified_nanoseconds;
 }
 
 bool lks_file_read(const lks_file *file, uint64_t offset, void *out, size_t size, lks_error *err) {
@@ -116,6 +125,8 @@ bool lks_file_truncated(const lks_file *file, const char *what, uint64_t needed,
 void lks_file_close(lks_file *file) {
     if (file->path)
         close(file->fd);
+    if (file->path && file->direct_fd >= 0)
+        close(file->direct_fd);
     free(file->path);
     *file = (lks_file){0};
 }

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     char *path; /* NULL unless it is open */
     int fd;
+    int direct_fd; /* -1, or the same file past the page cache: see worker/format/direct.h */
     uint64_t size;
     lks_file_stamp stamp; /* from before anything was read */
 } lks_file;
@@ -28,6 +29,8 @@ bool lks_file_open(lks_file *file, const char *path, lks_error *err);
 bool lks_file_duplicate(lks_file *copy, const lks_file *file, lks_error *err);
 /* False if the file no longer has its stamp, or cannot be asked. */
 bool lks_file_is_unchanged(const lks_file *file);
+/* Likewise, but renaming, linking and deleting it are no change. */
+bool lks_file_is_unwritten(const lks_file *file);
 /* Reads all `size` bytes or fails. Safe from any thread. */
 bool lks_file_read(const lks_file *file, uint64_t offset, void *out, size_t size, lks_error *err);
 /* Asks the kernel to start reading a range that is needed soon. */

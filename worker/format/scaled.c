@@ -89,14 +89,16 @@ static size_t row_bytes_of(const lks_tensor *tensor) {
     return tensor->type ? lks_row_bytes(tensor->type->type, cols) : cols;
 }
 
-static bool read_rows(const lks_source *source, const lks_tensor *tensor, size_t first_row, size_t n_rows,
-                      void *out, lks_error *err) {
-    return lks_file_read(&source->files[tensor->file], tensor->offset + first_row * row_bytes_of(tensor), out,
-                         n_rows * row_bytes_of(tensor), err);
+static bool read_rows(lks_direct *direct, const lks_source *source, const lks_tensor *tensor,
+                      size_t first_row, size_t n_rows, void *out, lks_error *err) {
+    return lks_direct_read(direct, &source->files[tensor->file],
+                           tensor->offset + first_row * row_bytes_of(tensor), out,
+                           n_rows * row_bytes_of(tensor), err);
 }
 
-bool lks_read_scaled_rows(const lks_source *source, const lks_tensor *tensor, const lks_tensor *scales,
-                          size_t first_row, size_t n_rows, void *out, lks_error *err) {
+bool lks_read_scaled_rows(lks_direct *direct, const lks_source *source, const lks_tensor *tensor,
+                          const lks_tensor *scales, size_t first_row, size_t n_rows, void *out,
+                          lks_error *err) {
     size_t width = row_bytes_of(tensor), scale_width = row_bytes_of(scales);
     size_t first_scales = scale_row_of(tensor, first_row);
     size_t n_scale_rows = scale_row_of(tensor, first_row + n_rows - 1) + 1 - first_scales;
@@ -104,8 +106,8 @@ bool lks_read_scaled_rows(const lks_source *source, const lks_tensor *tensor, co
     if (!codes)
         return lks_fail(err, LKS_ENOMEM, "no memory to read tensor %s", tensor->name);
     uint8_t *scale_rows = codes + n_rows * width;
-    bool ok = read_rows(source, tensor, first_row, n_rows, codes, err) &&
-              read_rows(source, scales, first_scales, n_scale_rows, scale_rows, err);
+    bool ok = read_rows(direct, source, tensor, first_row, n_rows, codes, err) &&
+              read_rows(direct, source, scales, first_scales, n_scale_rows, scale_rows, err);
     if (ok && is_fp8(tensor)) {
         float values[UINT8_MAX + 1];
         for (unsigned code = 0; code <= UINT8_MAX; code++)

@@ -4,6 +4,7 @@
 #ifndef LKS_WORKER_FORMAT_SCALED_H
 #define LKS_WORKER_FORMAT_SCALED_H
 
+#include "worker/format/direct.h"
 #include "worker/format/source.h"
 
 #define LKS_FP8_TILE 128
@@ -18,8 +19,9 @@ void lks_shape_of_scales(const lks_tensor *tensor, uint64_t *shape);
 lks_type lks_scaled_type(const lks_tensor *tensor);
 /* Reads rows, at least one, in that type. They are numbered through all the outer dimensions. A weight that
  * is NaN or overflows comes out so that lks_row_is_finite refuses it. Safe from any thread. */
-bool lks_read_scaled_rows(const lks_source *source, const lks_tensor *tensor, const lks_tensor *scales,
-                          size_t first_row, size_t n_rows, void *out, lks_error *err);
+bool lks_read_scaled_rows(lks_direct *direct, const lks_source *source, const lks_tensor *tensor,
+                          const lks_tensor *scales, size_t first_row, size_t n_rows, void *out,
+                          lks_error *err);
 
 /* Rounds to nearest even. */
 uint16_t lks_f32_to_bf16(float value);

@@ -31,6 +31,14 @@ typedef struct {
     uint64_t offset, bytes; /* within the file; bytes is 0 with neither `type` nor `raw` */
 } lks_tensor;
 
+/* Numbered through all its outer dimensions. */
+static inline uint64_t lks_tensor_rows(const lks_tensor *tensor) {
+    uint64_t rows = 1;
+    for (uint32_t i = 0; i + 1 < tensor->n_dims; i++)
+        rows *= tensor->shape[i];
+    return rows;
+}
+
 typedef struct {
     lks_format format;
     char name[256];

@@ -159,30 +159,58 @@ static bool convert_row(lks_type from, const char *row, lks_type to, char *out, 
     return true;
 }
 
-/* Rows that lie in one part, from the chunk's row `at` on: whole heads, if heads are reordered. */
-static bool read_run(const lks_chunk *chunk, size_t at, size_t n_rows, lks_error *err) {
-    const lks_weight *weight = chunk->weight;
-    const lks_weight_part *part = &weight->parts[(chunk->first_row + at) / weight->parts->rows];
+/* Rows that lie in one part: whole heads, if heads are reordered. */
+typedef struct {
+    const lks_source *source;
+    const lks_weight *weight;
+    size_t first_row, n_rows;
+    char *stored, *converted;
+    lks_direct *direct;
+    bool is_known_finite;
+} row_run;
+
+static bool read_run(const row_run *run, lks_error *err) {
+    const lks_weight *weight = run->weight;
+    const lks_weight_part *part = &weight->parts[run->first_row / weight->parts->rows];
     const lks_tensor *tensor = part->tensor;
-    const lks_file *file = &chunk->source->files[tensor->file];
-    size_t first = part->first_row + (chunk->first_row + at) % part->rows;
+    const lks_file *file = &run->source->files[tensor->file];
+    size_t first = part->first_row + run->first_row % part->rows, n_rows = run->n_rows;
     size_t from_bytes = lks_stored_row_bytes(weight), to_bytes = lks_row_bytes(weight->type, weight->cols);
-    char *stored = chunk->stored.data + at * from_bytes;
-    bool ok =
-        (part->scales
-             ? lks_read_scaled_rows(chunk->source, tensor, part->scales, first, n_rows, stored, err)
-             : lks_file_read(file, tensor->offset + first * from_bytes, stored, n_rows * from_bytes, err)) &&
-        check_finite(chunk->source, part, first, n_rows, weight->stored_cols, stored, err);
-    const char *columns = stored + lks_row_bytes(part->type, weight->first_col);
+    bool ok = (part->scales ? lks_read_scaled_rows(run->direct, run->source, tensor, part->scales, first,
+                                                   n_rows, run->stored, err)
+                            : lks_direct_read(run->direct, file, tensor->offset + first * from_bytes,
+                                              run->stored, n_rows * from_bytes, err)) &&
+              (run->is_known_finite ||
+               check_finite(run->source, part, first, n_rows, weight->stored_cols, run->stored, err));
+    const char *columns = run->stored + lks_row_bytes(part->type, weight->first_col);
     for (size_t row = 0; ok && converts(weight) && row < n_rows; row++) {
         size_t from = stored_row(row, part->paired_head_dim);
         ok = convert_row(part->type, columns + from * from_bytes, weight->type,
-                         chunk->converted.data + (at + row) * to_bytes, weight->cols) ||
+                         run->converted + row * to_bytes, weight->cols) ||
              lks_fail(err, LKS_EFORMAT,
                       "%s: cannot quantize tensor %s: row %zu holds a value too large for its scale",
                       file->path, tensor->name, first + from);
     }
     return ok;
+}
+
+bool lks_read_expert(lks_expert_reader *reader, const lks_weight *bank, uint32_t expert, bool is_known_finite,
+                     char *out, lks_error *err) {
+    size_t rows = bank->parts->rows, from_bytes = lks_stored_row_bytes(bank),
+           to_bytes = lks_row_bytes(bank->type, bank->cols);
+    size_t run_rows = MIN(MAX(LKS_DIRECT_BYTES / from_bytes, 1), rows);
+    if (converts(bank) && !make_room(&reader->stored, run_rows * from_bytes))
+        return lks_fail(err, LKS_ENOMEM, "no memory to read tensor %s", bank->parts[expert].tensor->name);
+    for (size_t row = 0; row < rows; row += run_rows) {
+        row_run run = {reader->source,           bank,
+                       expert * rows + row,      MIN(run_rows, rows - row),
+                       .direct = reader->direct, .is_known_finite = is_known_finite};
+        run.converted = out + row * to_bytes;
+        run.stored = converts(bank) ? reader->stored.data : run.converted;
+        if (!read_run(&run, err))
+            return false;
+    }
+    return true;
 }
 
 void lks_chunk_read_slice(void *argument, uint32_t slice) {
@@ -193,7 +221,11 @@ void lks_chunk_read_slice(void *argument, uint32_t slice) {
     chunk->slices[slice].err.code = LKS_OK;
     for (size_t at = first, count; at < end; at += count) {
         count = MIN(end - at, part_rows - (chunk->first_row + at) % part_rows);
-        if (!read_run(chunk, at, count, &chunk->slices[slice].err))
+        row_run run = {chunk->source, weight, chunk->first_row + at, count,
+                       .stored = chunk->stored.data + at * row_bytes};
+        if (converts(weight))
+            run.converted = chunk->converted.data + at * lks_row_bytes(weight->type, weight->cols);
+        if (!read_run(&run, &chunk->slices[slice].err))
             return;
     }
     /* A bank's rows are too many and too short to hash one by one. */

@@ -3,6 +3,7 @@
 #ifndef LKS_WORKER_MODEL_CHUNK_H
 #define LKS_WORKER_MODEL_CHUNK_H
 
+#include "worker/format/direct.h"
 #include "worker/model/weights.h"
 
 #define LKS_CHUNK_SLICES 32
@@ -30,6 +31,17 @@ void lks_chunk_read_slice(void *chunk, uint32_t slice);
 bool lks_chunk_finish(const lks_chunk *chunk, lks_digest *digest, lks_error *err);
 const void *lks_chunk_rows(const lks_chunk *chunk);
 void lks_chunk_free(lks_chunk *chunk);
+
+/* One thread's. */
+typedef struct {
+    const lks_source *source;
+    lks_direct *direct;
+    lks_buffer stored; /* rows on their way to another type */
+} lks_expert_reader;
+
+/* Gives one matrix of a bank the bytes that loading the whole bank would, and hashes nothing. */
+bool lks_read_expert(lks_expert_reader *reader, const lks_weight *bank, uint32_t expert, bool is_known_finite,
+                     char *out, lks_error *err);
 
 /* Widens a vector's parts into out, [lks_weight_rows], and adds them to the weights' digest. */
 bool lks_read_vector(lks_weights *weights, const lks_weight *weight, float *out, lks_error *err);

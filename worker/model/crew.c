@@ -1,5 +1,8 @@
 #include "worker/model/crew.h"
 
+#include <sched.h>
+#include <sys/param.h>
+
 /* Enters and leaves with the lock held. */
 static void take_tasks(lks_crew *crew) {
     while (crew->n_taken < crew->n_tasks) {
@@ -19,6 +22,13 @@ static void *serve(void *argument) {
         pthread_cond_wait(&crew->has_work, &crew->lock);
     pthread_mutex_unlock(&crew->lock);
     return NULL;
+}
+
+uint32_t lks_crew_size(uint32_t wanted) {
+    cpu_set_t cpus;
+    if (wanted == 0)
+        wanted = sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? (uint32_t)CPU_COUNT(&cpus) : LKS_MAX_CREW;
+    return MAX(MIN(wanted, LKS_MAX_CREW), 1);
 }
 
 void lks_crew_start(lks_crew *crew, lks_crew_task task, void *context, uint32_t n_tasks) {

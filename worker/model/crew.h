@@ -28,6 +28,7 @@ typedef struct {
         .is_done = PTHREAD_COND_INITIALIZER, .size = (count)                                                 \
     }
 
+uint32_t lks_crew_size(uint32_t wanted); /* 0 wants one for each processor */
 /* The last tasks must have been finished. Threads start when first needed, and it can do without them. */
 void lks_crew_start(lks_crew *crew, lks_crew_task task, void *context, uint32_t n_tasks);
 /* Does the tasks that nobody has taken, and waits for the others. */

@@ -2,14 +2,14 @@
 
 #include <stdio.h>
 
-#define BANK_COL_STEP 32
+#include "worker/experts/store.h"
 
-enum { GATE, UP, DOWN, N_BANKS };
+#define BANK_COL_STEP 32
 
 /* Names are `module` and then a bank's. An expert's number stands between them unless it is stacked. */
 typedef struct {
     lks_format format;
-    const char *module, *banks[N_BANKS];
+    const char *module, *banks[LKS_EXPERT_MATRICES];
     bool is_stacked;
     bool is_fused; /* each expert's gate and up are the halves of one matrix */
 } layout;
@@ -54,19 +54,21 @@ static const layout *find_layout(const lks_source *source, const char *prefix) {
         usual++;
     for (const layout *form = usual; form < layouts + LKS_COUNT(layouts) && form->format == source->format;
          form++)
-        if (has_bank(source, prefix, form, GATE) || has_bank(source, prefix, form, UP))
+        if (has_bank(source, prefix, form, LKS_GATE) || has_bank(source, prefix, form, LKS_UP))
             return form;
     return usual;
 }
 
 void lks_request_experts(lks_weights *weights, const char *prefix, const lks_expert_limits *shape,
-                         lks_experts *experts) {
+                         lks_mixture *mixture) {
+    lks_experts *experts = &mixture->experts;
     const layout *form = find_layout(weights->source, prefix);
-    const lks_bank **slots[N_BANKS] = {&experts->gate, &experts->up, &experts->down};
-    for (uint32_t bank = GATE; bank < N_BANKS; bank++) {
-        lks_bank_shape size = {shape->n_experts, shape->n_chosen, bank == DOWN ? shape->hidden : shape->ffn,
-                               bank == DOWN ? shape->ffn : shape->hidden};
-        lks_share half = form->is_fused && bank != DOWN ? (lks_share){bank, 2} : (lks_share){0};
+    const lks_bank **slots[LKS_EXPERT_MATRICES] = {&experts->gate, &experts->up, &experts->down};
+    for (uint32_t bank = LKS_GATE; bank < LKS_EXPERT_MATRICES; bank++) {
+        lks_bank_shape size = {shape->n_experts, shape->n_chosen,
+                               bank == LKS_DOWN ? shape->hidden : shape->ffn,
+                               bank == LKS_DOWN ? shape->ffn : shape->hidden, mixture};
+        lks_share half = form->is_fused && bank != LKS_DOWN ? (lks_share){bank, 2} : (lks_share){0};
         char name[96];
         snprintf(name, sizeof name, "%s%s%s", prefix, form->module,
                  form->is_stacked ? form->banks[bank] : "");
@@ -75,4 +77,12 @@ void lks_request_experts(lks_weights *weights, const char *prefix, const lks_exp
         else
             lks_weights_listed_bank(weights, name, form->banks[bank], size, slots[bank]);
     }
+}
+
+void lks_run_mixture(const lks_backend *backend, lks_device *device, float *y, const lks_router *router,
+                     const lks_mixture *mixture) {
+    if (mixture->store)
+        lks_expert_store_run(mixture->store, mixture->layer_in_store, y, router);
+    else
+        backend->experts(device, y, router, &mixture->experts);
 }

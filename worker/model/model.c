@@ -5,8 +5,10 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "worker/experts/store.h"
 #include "worker/format/identity.h"
 #include "worker/format/text.h"
+#include "worker/model/crew.h"
 #include "worker/model/family.h"
 #include "worker/model/upload.h"
 
@@ -20,8 +22,9 @@ struct lks_model {
     lks_model_info info;
     lks_layer_info *layers;
     lks_limits limits;  /* without a capacity */
-    lks_source *source; /* with `weights`, only until it is loaded */
+    lks_source *source; /* only until it is loaded, unless experts stream */
     lks_weights weights;
+    lks_expert_store *experts;
     lks_device *device;
     lks_layer_run held;
     lks_digest loaded;
@@ -128,7 +131,7 @@ const void *lks_model_state(const lks_model *model, const lks_family *family) {
 }
 
 static bool has_files(const lks_model *model, lks_error *err) {
-    return model->source ||
+    return (model->source && !model->experts) ||
            lks_fail(err, LKS_EINTERNAL, "the files of %s were closed by loading it", model->name);
 }
 
@@ -167,6 +170,8 @@ uint64_t lks_model_activation_bytes(const lks_model *model, const lks_model_capa
 
 static void close_files(lks_model *model) {
     lks_weights_free(&model->weights);
+    if (model->experts)
+        return;
     lks_source_close(model->source);
     model->source = NULL;
 }
@@ -184,11 +189,25 @@ static bool allocate_activations(lks_model *model, const lks_model_capacity *cap
            lks_upload_fault(model->source, "the model", &fault, err);
 }
 
+/* Experts that are not read now cannot be hashed, so what a write would change stands for them. */
+static bool stream_experts(lks_model *model, const lks_model_load_options *options, lks_error *err) {
+    lks_expert_room room = {model->backend, model->device, options->expert_cache, options->expert_ram,
+                            lks_crew_size(options->threads)};
+    for (const lks_file *file = model->source->files; file < model->source->files + model->source->n_files;
+         file++) {
+        int64_t state[] = {(int64_t)file->size, file->stamp.modified_seconds,
+                           file->stamp.modified_nanoseconds};
+        lks_digest_chain(&model->weights.digest, lks_hash_bytes(state, sizeof state, 0));
+    }
+    return lks_expert_store_open(&model->experts, &model->weights, model->source, &room, err);
+}
+
 static bool load_layers(lks_model *model, const lks_model_load_options *options, lks_error *err) {
     const lks_source *source = model->source;
     lks_weights_keep(&model->weights, options->layers, model->info.n_layers, options->lends_tables);
     if ((options->layers.count > 0 && !allocate_activations(model, &options->capacity, err)) ||
         !lks_source_hash_settings(source, &model->loaded, err) ||
+        (options->expert_cache && !stream_experts(model, options, err)) ||
         !lks_upload_weights(&model->weights, model->backend, model->device, options, err))
         return false;
     lks_digest_chain(&model->loaded, model->weights.digest);
@@ -215,6 +234,10 @@ bool lks_model_load(lks_model *model, lks_device *device, const lks_model_load_o
 
 lks_digest lks_model_loaded_digest(const lks_model *model) {
     return model->loaded;
+}
+
+lks_expert_store *lks_model_expert_store(const lks_model *model) {
+    return model->experts;
 }
 
 lks_model_tables lks_model_lend_tables(const lks_model *model) {
@@ -246,6 +269,8 @@ void lks_model_close(lks_model *model) {
         return;
     if (model->family)
         model->family->close(model->state);
+    lks_expert_store_close(model->experts);
+    model->experts = NULL;
     close_files(model);
     free(model->layers);
     free(model->name);

@@ -8,6 +8,7 @@
 #include "worker/format/source.h"
 
 typedef struct lks_model lks_model;
+typedef struct lks_expert_store lks_expert_store;
 
 typedef struct {
     const char *path;       /* a GGUF file or shard, a folder with one GGUF, or a Hugging Face folder */
@@ -36,6 +37,8 @@ typedef struct {
     uint64_t weight_bytes;               /* in the back end's layout */
     size_t page_bytes;                   /* a page holds its layers in order */
     size_t seat_bytes, checkpoint_bytes; /* and so do these, in multiples of 16 */
+    uint64_t bank_bytes;                 /* of the weights, the routed experts' */
+    uint64_t expert_bytes;               /* what one of them takes in an expert cache */
 } lks_layer_info;
 
 /* The whole model. What it points to lives as long as the model. */
@@ -78,8 +81,9 @@ typedef struct {
     lks_taps taps;
     float *features; /* device memory, [max_rows]: every pass writes the taps among its layers there */
     lks_model_capacity capacity;
-    uint32_t threads;            /* for quantizing; 0 is all */
-    lks_model_progress progress; /* may be NULL */
+    uint64_t expert_cache, expert_ram; /* with the first, experts stream and the files stay open */
+    uint32_t threads;                  /* for quantizing; 0 is all */
+    lks_model_progress progress;       /* may be NULL */
     void *progress_context;
 } lks_model_load_options;
 
@@ -91,7 +95,7 @@ const lks_model_info *lks_model_describe(const lks_model *model);
 /* Reads the tokenizer, chat template and sampling defaults. A model without them is no error.
  * The caller owns *out. Call it before lks_model_load, which closes the files. */
 bool lks_model_read_vocabulary(const lks_model *model, lks_vocabulary *out, lks_error *err);
-/* NULL once lks_model_load has closed them. */
+/* Only until lks_model_load. */
 const lks_source *lks_model_files(const lks_model *model);
 
 /* The bytes that some layers take of a page. */
@@ -105,9 +109,11 @@ uint64_t lks_model_activation_bytes(const lks_model *model, const lks_model_capa
  * after a failure too. */
 bool lks_model_load(lks_model *model, lks_device *device, const lks_model_load_options *options,
                     lks_error *err);
-/* Of the settings and the weights that loading read. Names, times and thread counts play no part. */
+/* Of the settings and the weights that loading read. Names and thread counts play no part, and times only
+ * where they stand for experts that stream. */
 lks_digest lks_model_loaded_digest(const lks_model *model);
-lks_model_tables lks_model_lend_tables(const lks_model *model); /* once it is loaded with lends_tables */
+lks_expert_store *lks_model_expert_store(const lks_model *model); /* NULL unless experts stream */
+lks_model_tables lks_model_lend_tables(const lks_model *model);   /* once it is loaded with lends_tables */
 
 /* The lks_pass of a loaded model: backend->run(device, step, lks_model_pass, model, samples, fault).
  * It samples every output, and only the last layer has any. Either n_rows or n_outputs may be 0. */
@@ -118,6 +124,6 @@ float *lks_model_residual(const lks_model *model);
 /* Device memory, [n_outputs][vocab] of the last step. */
 const float *lks_model_logits(const lks_model *model);
 
-void lks_model_close(lks_model *model); /* Accepts NULL. Does not touch the device. */
+void lks_model_close(lks_model *model); /* After the device, which it does not touch. Accepts NULL. */
 
 #endif

@@ -1,8 +1,5 @@
 #include "worker/model/upload.h"
 
-#include <sched.h>
-#include <sys/param.h>
-
 #include "worker/format/identity.h"
 #include "worker/model/chunk.h"
 #include "worker/model/crew.h"
@@ -106,13 +103,6 @@ static bool upload_vector(uploader *up, const lks_weight *weight, lks_error *err
     return advance(up, stored_bytes(weight), err);
 }
 
-static uint32_t thread_count(uint32_t wanted) {
-    cpu_set_t cpus;
-    if (wanted == 0)
-        wanted = sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? (uint32_t)CPU_COUNT(&cpus) : LKS_MAX_CREW;
-    return MAX(MIN(wanted, LKS_MAX_CREW), 1);
-}
-
 bool lks_upload_weights(lks_weights *weights, const lks_backend *backend, lks_device *device,
                         const lks_model_load_options *options, lks_error *err) {
     uploader up = {
@@ -121,7 +111,7 @@ bool lks_upload_weights(lks_weights *weights, const lks_backend *backend, lks_de
         .backend = backend,
         .device = device,
         .options = options,
-        .crew = LKS_CREW_OF(thread_count(options->threads)),
+        .crew = LKS_CREW_OF(lks_crew_size(options->threads)),
     };
     for (size_t i = 0; i < weights->count; i++)
         up.total_bytes += stored_bytes(&weights->items[i]);

@@ -82,7 +82,8 @@ static lks_weight *add_bank(lks_weights *weights, lks_bank_shape shape, const lk
                                           .cols = shape.cols,
                                           .stored_cols = shape.cols,
                                           .rows_per_token = (uint64_t)shape.n_chosen * shape.rows,
-                                          .bank = slot});
+                                          .bank = slot,
+                                          .mixture = shape.mixture});
 }
 
 void lks_weights_stacked_bank(lks_weights *weights, const char *name, lks_share share, lks_bank_shape shape,
@@ -189,6 +190,10 @@ size_t lks_weight_rows(const lks_weight *weight) {
     return rows;
 }
 
+size_t lks_loose_matrix_bytes(const lks_weight *bank) {
+    return roundup(bank->parts->rows * lks_row_bytes(bank->type, bank->cols), LKS_EXPERT_ALIGNMENT);
+}
+
 static uint64_t device_bytes(const lks_weight *item, const lks_backend *backend) {
     if (item->vector)
         return lks_weight_rows(item) * sizeof(float);
@@ -203,6 +208,10 @@ void lks_weights_measure(const lks_weights *weights, const lks_backend *backend,
     for (const lks_weight *item = weights->items; item < weights->items + weights->count; item++) {
         size_t rows = lks_weight_rows(item);
         count_bytes(item->owner, device_bytes(item, backend), info, layers);
+        if (item->bank) {
+            layers[item->owner].bank_bytes += device_bytes(item, backend);
+            layers[item->owner].expert_bytes += lks_loose_matrix_bytes(item);
+        }
         if (item->vector) {
             info->parameters += rows;
             info->bytes_per_token += item->rows_per_token * sizeof(float);

@@ -34,6 +34,13 @@ typedef struct {
     uint32_t rows, paired_head_dim;
 } lks_weight_part;
 
+/* A layer's routed experts: in their banks, or else in a store. */
+typedef struct {
+    lks_experts experts;
+    lks_expert_store *store;
+    uint32_t layer_in_store;
+} lks_mixture;
+
 /* One allocation on the device: a matrix of one part, a bank with a part for each expert, or a vector of
  * parts laid end to end. Exactly one of the three slots is set. */
 typedef struct {
@@ -46,10 +53,12 @@ typedef struct {
     const lks_matrix **matrix;
     const lks_bank **bank;
     const float **vector;
+    lks_mixture *mixture; /* that a bank belongs to */
 } lks_weight;
 
 typedef struct {
     uint32_t n_experts, n_chosen, rows, cols;
+    lks_mixture *mixture;
 } lks_bank_shape;
 
 /* The first problem is kept, so a run of requests needs one check: lks_weights_finish. */
@@ -99,7 +108,8 @@ void lks_weights_measure(const lks_weights *weights, const lks_backend *backend,
                          lks_layer_info *layers);
 /* Drops the weights that these of the n_layers do not need. Without both_ends there is at least one. */
 void lks_weights_keep(lks_weights *weights, lks_layer_range layers, uint32_t n_layers, bool both_ends);
-size_t lks_weight_rows(const lks_weight *weight); /* of all its parts */
+size_t lks_weight_rows(const lks_weight *weight);      /* of all its parts */
+size_t lks_loose_matrix_bytes(const lks_weight *bank); /* what one of its matrices takes in an expert cache */
 uint32_t lks_weights_max_cols(const lks_weights *weights);
 void lks_weights_free(lks_weights *weights); /* Accepts a zeroed value. */
 

@@ -3,6 +3,8 @@
 
 #include <sys/param.h>
 
+#include "worker/model/experts.h"
+
 #define WORD_BYTES sizeof(float)
 
 /* A layer's compressors, and the ring that each fills or reads. */
@@ -241,7 +243,7 @@ static void run_experts(const lks_v4_stack *stack, const lks_v4_layer *layer) {
         .scale = config->expert_scale,
     };
     backend->matmul(stack->device, stack->inputs, &layer->ffn_inputs);
-    backend->experts(stack->device, stack->output, &router, &layer->experts);
+    lks_run_mixture(backend, stack->device, stack->output, &router, &layer->mixture);
     backend->swiglu_columns(stack->device, shared, config->experts.ffn, layer->kind.shared_limit);
     backend->matmul(stack->device, stack->output, &layer->shared_down);
 }

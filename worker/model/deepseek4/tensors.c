@@ -235,8 +235,8 @@ static void request_ffn(const requester *at, lks_v4_layer *layer) {
     } else {
         request_vector(at->weights, bias, &layer->expert_bias);
     }
-    lks_request_experts(at->weights, at->prefix, shape, &layer->experts);
-    layer->experts.limit = layer->kind.limit;
+    lks_request_experts(at->weights, at->prefix, shape, &layer->mixture);
+    layer->mixture.experts.limit = layer->kind.limit;
 }
 
 void lks_v4_request_layer(const lks_v4_config *config, lks_weights *weights, const char *prefix,

@@ -32,7 +32,7 @@ typedef struct {
     lks_matmul ffn_inputs; /* the router, and the shared expert's gate and up */
     lks_matmul shared_down;
     const float *expert_bias, *expert_table; /* one of the two */
-    lks_experts experts;
+    lks_mixture mixture;
 } lks_v4_layer;
 
 typedef struct {

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+#include "worker/model/experts.h"
+
 static size_t layer_page_bytes(const lks_llama *model) {
     return lks_kv_layer_bytes(model->config.n_kv_heads, model->config.head_dim);
 }
@@ -89,7 +91,7 @@ static void run_experts(const lks_llama *model, const lks_llama_layer *layer) {
         .scale = config->expert_scale,
     };
     model->backend->matmul(model->device, model->wide, &layer->router);
-    model->backend->experts(model->device, model->residual, &router, &layer->experts);
+    lks_run_mixture(model->backend, model->device, model->residual, &router, &layer->mixture);
 }
 
 static void run_layer(const lks_llama *model, uint32_t index, size_t page_offset) {

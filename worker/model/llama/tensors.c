@@ -114,7 +114,7 @@ static void request_mixture(const requester *at, lks_llama_layer *layer) {
     snprintf(prefix, sizeof prefix, "%s.%u.",
              at->weights->source->format == LKS_FORMAT_GGUF ? "blk" : "model.layers", at->layer);
     request_matmul(at, ROUTER, ROUTER, at->config->hidden, false, &layer->router);
-    lks_request_experts(at->weights, prefix, &at->config->experts, &layer->experts);
+    lks_request_experts(at->weights, prefix, &at->config->experts, &layer->mixture);
 }
 
 static void request_layer(const requester *at, lks_llama_layer *layer) {
@@ -134,7 +134,7 @@ static void request_layer(const requester *at, lks_llama_layer *layer) {
         request_matmul(at, GATE, UP, config->hidden, config->mlp_bias, &layer->gate_up);
         request_matmul(at, DOWN, DOWN, config->ffn, config->mlp_bias, &layer->down);
     }
-    layer->output.accumulate = layer->down.accumulate = layer->experts.accumulate = true;
+    layer->output.accumulate = layer->down.accumulate = layer->mixture.experts.accumulate = true;
 }
 
 /* A tied model keeps its one table under either name. A head stored beside it wins, as in transformers. */

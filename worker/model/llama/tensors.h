@@ -8,8 +8,8 @@
 typedef struct {
     const float *attention_norm, *q_norm, *k_norm, *mlp_norm;
     lks_matmul qkv, output, gate_up, down;
-    lks_matmul router; /* with `experts`, in place of the last two */
-    lks_experts experts;
+    lks_matmul router; /* with `mixture`, in place of the last two */
+    lks_mixture mixture;
 } lks_llama_layer;
 
 typedef struct {

@@ -1,0 +1,106 @@
+/* Which workers stream their experts, and through how much memory. The scene's layers get 64 experts of 64
+ * MiB, 4 for each token: 32 GiB beside its 4 GiB. */
+#include "tests/layout/scene.h"
+
+#include <string.h>
+
+#define SPLIT "cuda:0,layers=0-1 cuda:0,layers=2-7"
+
+static scene now;
+
+typedef struct {
+    uint64_t limit, available, card; /* GiB */
+} machine;
+
+static bool arrange_in(const char *flags, machine gib) {
+    set_scene(&now, flags);
+    now.demand.host = (lks_host_memory){gib.limit * GIB, gib.available * GIB};
+    for (size_t i = 0; i < SCENE_LAYERS; i++) {
+        now.layers[i].expert_bytes = 64 * MIB;
+        now.layers[i].weight_bytes += now.layers[i].bank_bytes = 4 * GIB;
+    }
+    for (size_t i = 0; i < LKS_MAX_WORKERS; i++) {
+        now.devices[i].free_bytes = gib.card * GIB;
+        now.models[i].n_experts = 64;
+        now.models[i].n_chosen = 4;
+    }
+    return arrange(&now);
+}
+
+static void test_sizes(void **state) {
+    (void)state;
+    static const struct {
+        const char *name, *flags;
+        machine gib;
+        uint64_t want[4]; /* MiB: the cache and the host tier of two workers */
+    } cases[] = {
+        {"a model that fits stays whole", "cuda", {64, 64, 80}, {0}},
+        {"and so on the CPU", "cpu", {64, 64, 0}, {0}},
+        {"the KV cache keeps a fifth", "cuda", {64, 64, 24}, {16179, 32768}},
+        {"the host tier leaves a third", "cuda", {64, 16, 24}, {16179, 10752}},
+        {"experts make way for a context", "cuda", {64, 64, 37}, {29440, 32768}},
+        {"but not for more than --ctx", "cuda --ctx=1024", {64, 64, 37}, {0}},
+        {"--kv-device-size comes first", "cuda --kv-device-size=10G", {64, 64, 24}, {9984, 32768}},
+        {"and so does --kv-size", "cuda --kv-size=10G", {64, 16, 24}, {16179, 3925}},
+        {"a CPU goes by what is free", "cpu", {64, 16, 0}, {9625}},
+        {"a busy machine gets the smallest cache", "cpu", {64, 1, 0}, {256}},
+        {"the flags decide", "cuda --expert-cache=1G --expert-ram=2G", {64, 64, 80}, {1024, 2048}},
+        {"no more than all experts", "cuda --expert-cache=1G --expert-ram=60G", {64, 64, 80}, {1024, 32768}},
+        {"a cache for all is none", "cuda --expert-cache=1000G", {64, 64, 80}, {0}},
+        {"workers share by their experts", SPLIT, {64, 16, 24}, {3891, 2688, 11673, 8064}},
+        {"only the worker that is short",
+         "cpu,layers=0-0 cuda,layers=1-7",
+         {64, 64, 24},
+         {0, 0, 16576, 28672}},
+    };
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        EXPECT(arrange_in(cases[i].flags, cases[i].gib), "%s: %s", cases[i].name, now.error.text);
+        for (size_t w = 0; w < 2; w++) {
+            uint64_t cache = now.layout.workers[w].expert_cache / MIB,
+                     ram = now.layout.workers[w].expert_ram / MIB;
+            EXPECT(cache == cases[i].want[2 * w] && ram == cases[i].want[2 * w + 1],
+                   "%s: worker %zu has %u and %u MiB", cases[i].name, w, (unsigned)cache, (unsigned)ram);
+        }
+    }
+}
+
+static void test_a_split_by_memory_follows_the_cards(void **state) {
+    (void)state;
+    assert_true(arrange_in("cuda:0,layers=auto cuda:1,layers=auto", (machine){64, 64, 12}));
+    for (size_t w = 0; w < 2; w++)
+        assert_true(now.layout.workers[w].n_layers == 4 && now.layout.workers[w].expert_cache > 4 * GIB);
+}
+
+static void test_refusals(void **state) {
+    (void)state;
+    static const struct {
+        const char *flags;
+        machine gib;
+        const char *want;
+    } cases[] = {
+        {"cpu --expert-cache=255M",
+         {64, 64, 0},
+         "one token's experts of one layer need 268435456 bytes (256 MiB)"},
+        {"cuda --expert-ram=63M",
+         {64, 64, 24},
+         "--expert-ram 63 MiB is too small: one expert needs 67108864 bytes"},
+        {"cuda --expert-cache=20G",
+         {64, 64, 24},
+         "--expert-cache 20 GiB does not fit: cuda:0 has 19.75 GiB left"},
+        {SPLIT " --expert-cache=12G", {64, 64, 24}, "and the size is for each worker"},
+        {"cuda --expert-ram=16G",
+         {16, 16, 24},
+         "--expert-ram 16 GiB does not fit: host memory has 15.75 GiB left"},
+        {"cuda", {64, 64, 4}, "m.gguf is too large for cuda:0: it needs 4.258 GiB"},
+    };
+    for (size_t i = 0; i < LKS_COUNT(cases); i++)
+        EXPECT(!arrange_in(cases[i].flags, cases[i].gib) && strstr(now.error.text, cases[i].want), "%s: %s",
+               cases[i].flags, now.error.text);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {cmocka_unit_test(test_sizes),
+                                       cmocka_unit_test(test_a_split_by_memory_follows_the_cards),
+                                       cmocka_unit_test(test_refusals)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
