@@ -42,6 +42,9 @@ static void add_worker(lks_facts *facts, const json_t *worker) {
     facts->own_memory |= is_true(worker, "own_memory");
     facts->resident_bytes += lks_json_count(worker, "resident_bytes");
     facts->peak_resident_bytes += lks_json_count(worker, "peak_resident_bytes");
+    uint64_t cache = lks_json_count(json_object_get(worker, "streaming"), "cache_bytes");
+    if (cache && (!facts->expert_cache || cache < facts->expert_cache))
+        facts->expert_cache = cache;
     const json_t *thresholds = json_object_get(worker, "thresholds");
     for (size_t i = 0; i < json_array_size(thresholds) && facts->n_thresholds < LKS_MAX_FACT_THRESHOLDS; i++)
         facts->thresholds[facts->n_thresholds++] =
@@ -69,6 +72,9 @@ void lks_facts_read(lks_facts *facts, const json_t *status) {
         .checkpoints_saved = lks_json_count(status, "checkpoints_saved"),
         .checkpoint_rows = (uint32_t)lks_json_count(status, "checkpoint_rows"),
         .selects_from = (uint32_t)lks_json_count(model, "selects_from"),
+        .expert_bytes = lks_json_count(model, "expert_bytes"),
+        .least_expert_cache = lks_json_count(model, "least_expert_cache"),
+        .expert_misses = lks_json_count(json_object_get(status, "experts"), "misses"),
         .chunk = (uint32_t)lks_json_count(status, "chunk"),
         .parallel = (uint32_t)lks_json_count(status, "parallel"),
         .graphs = is_true(status, "graphs"),

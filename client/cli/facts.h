@@ -16,6 +16,7 @@ typedef struct {
     uint64_t checkpoint_bytes, checkpoints_saved;
     uint32_t checkpoint_rows; /* 0 where pages hold all state */
     uint32_t selects_from;    /* the first position at which attention leaves out some rows, or 0 */
+    uint64_t expert_bytes, least_expert_cache, expert_misses;
     uint32_t chunk, parallel;
     bool graphs;
     uint64_t requests; /* running or waiting */
@@ -36,6 +37,7 @@ typedef struct {
     bool has_gpu, has_graphs, has_plain, own_memory;
     uint32_t thresholds[LKS_MAX_FACT_THRESHOLDS], n_thresholds;
     uint64_t device_kv_bytes;
+    uint64_t expert_cache;                        /* the smallest, or 0 if none streams */
     uint64_t resident_bytes, peak_resident_bytes; /* the daemon's too */
 } lks_facts;
 

@@ -51,6 +51,21 @@ static void print_pool(const json_t *pool, const char *place) {
                lks_json_count(pool, "checkpoints_cached"));
 }
 
+static void print_streaming(const json_t *streaming, const char *place) {
+    if (!json_is_object(streaming))
+        return;
+    printf("experts   %" PRIu64 " stream; room for %" PRIu64 " on %s (%s)",
+           lks_json_count(streaming, "experts"), lks_json_count(streaming, "cache_slots"), place,
+           lks_size_label(lks_json_count(streaming, "cache_bytes")).text);
+    if (lks_json_count(streaming, "ram_bytes") > 0)
+        printf(" and %" PRIu64 " on the host (%s)", lks_json_count(streaming, "ram_slots"),
+               lks_size_label(lks_json_count(streaming, "ram_bytes")).text);
+    printf("\n          %" PRIu64 " hits, %" PRIu64 " misses; %s read (%s)\n",
+           lks_json_count(streaming, "hits"), lks_json_count(streaming, "misses"),
+           lks_size_label(lks_json_count(streaming, "bytes_read")).text,
+           lks_text_label(streaming, "reads").text);
+}
+
 static void print_disk(const json_t *disk) {
     printf("disk      %" PRIu64 " pages, %s of %s; %" PRIu64 " read, %" PRIu64 " written, %" PRIu64
            " pending, %" PRIu64 " damaged, %" PRIu64 " failed%s\n",
@@ -90,6 +105,10 @@ static void print_status(const json_t *status) {
     for (size_t i = 0; i < json_array_size(workers); i++) {
         const json_t *worker = json_array_get(workers, i);
         print_pool(json_object_get(worker, "mirror"), lks_text_label(worker, "device").text);
+    }
+    for (size_t i = 0; i < json_array_size(workers); i++) {
+        const json_t *worker = json_array_get(workers, i);
+        print_streaming(json_object_get(worker, "streaming"), lks_text_label(worker, "device").text);
     }
     if (json_is_object(json_object_get(status, "disk")))
         print_disk(json_object_get(status, "disk"));

@@ -12,8 +12,7 @@
 #define WIDE_CHUNK 500
 #define DRAFTED_TOKENS 24
 
-/* The first daemon's flags, with no more memory than the sequences need. */
-static bool inherit_flags(const lks_prover *prover, lks_options *flags, lks_error *err) {
+bool lks_inherit_flags(const lks_prover *prover, lks_options *flags, lks_error *err) {
     *flags = prover->flags;
     flags->command = LKS_COMMAND_DAEMON;
     flags->model = lks_json_text(json_object_get(prover->first_status, "model"), "path");
@@ -22,7 +21,7 @@ static bool inherit_flags(const lks_prover *prover, lks_options *flags, lks_erro
     return lks_options_set(flags, "name", prover->flags.model, err);
 }
 
-static bool replace_daemon(lks_prover *prover, const lks_options *flags, lks_error *err) {
+bool lks_replace_daemon(lks_prover *prover, const lks_options *flags, lks_error *err) {
     lks_session_close(prover->session);
     return lks_session_open(prover->session, flags, err);
 }
@@ -39,10 +38,10 @@ bool lks_try_context_end(lks_prover *prover, lks_verdict *verdict, lks_error *er
         {&replies[1], {.decodes = true, .last_row_only = true, .guess = {15, 1, {LKS_ALWAYS_RIGHT}}}},
     };
     lks_options flags;
-    if (!inherit_flags(prover, &flags, err))
+    if (!lks_inherit_flags(prover, &flags, err))
         return false;
     lks_override_count(&flags, "ctx", replies->n_rows + 1);
-    return replace_daemon(prover, &flags, err) &&
+    return lks_replace_daemon(prover, &flags, err) &&
            lks_trials_run(&trials[0], 1, prover->session, &verdict->comparison, err) &&
            lks_trials_run(&trials[1], 1, prover->session, &verdict->comparison, err);
 }
@@ -54,7 +53,7 @@ static bool has_disk_ready(const lks_facts *facts) {
 }
 
 static bool restart(lks_prover *prover, const lks_options *flags, lks_error *err) {
-    return replace_daemon(prover, flags, err) &&
+    return lks_replace_daemon(prover, flags, err) &&
            lks_session_await(prover->session, has_disk_ready, HASHING_SECONDS, err);
 }
 
@@ -70,7 +69,7 @@ static bool run_across_restart(lks_prover *prover, const char *folder, lks_verdi
     lks_label salt = lks_prover_new_salt(prover);
     lks_trial trial = {reference, {.salt = salt.text, .decodes = true, .last_row_only = true}};
     lks_session *session = prover->session;
-    return inherit_flags(prover, &flags, err) && lks_options_set(&flags, "kv-dir", folder, err) &&
+    return lks_inherit_flags(prover, &flags, err) && lks_options_set(&flags, "kv-dir", folder, err) &&
            lks_options_set(&flags, "kv-dir-size", limit, err) && restart(prover, &flags, err) &&
            lks_reference_plant(reference, reference->n_prompt, UINT32_MAX, salt.text, session, err) &&
            restart(prover, &flags, err) && lks_trials_run(&trial, 1, session, &verdict->comparison, err) &&
@@ -197,7 +196,7 @@ bool lks_try_layout(lks_prover *prover, const lks_path *path, lks_verdict *verdi
     if ((path->method == LKS_BY_SPLIT || path->method == LKS_BY_AUTO_SPLIT) && n_layers < devices.count)
         return lks_skip(verdict, "the model has too few layers for %u workers", devices.count);
     lks_options flags;
-    if (!inherit_flags(prover, &flags, err) || !lay_out(&flags, path->method, &devices, n_layers, err))
+    if (!lks_inherit_flags(prover, &flags, err) || !lay_out(&flags, path->method, &devices, n_layers, err))
         return false;
     bool drafts_itself = path->method == LKS_BY_SELF_DRAFTING;
     bool is_for_drafter = drafts_itself || path->method == LKS_BY_DRAFT_WORKER;
@@ -206,7 +205,7 @@ bool lks_try_layout(lks_prover *prover, const lks_path *path, lks_verdict *verdi
         lks_override_count(&flags, "ctx", to_the_end->n_rows + 1);
     if (drafts_itself && !lks_options_set(&flags, "draft", flags.model, err))
         return false;
-    bool started = replace_daemon(prover, &flags, err);
+    bool started = lks_replace_daemon(prover, &flags, err);
     if (!started && (err->code == LKS_ENOMEM || (drafts_itself && err->code == LKS_EUNSUPPORTED)))
         return lks_skip(verdict, "%.255s", err->text);
     return (started && (is_for_drafter ? run_drafter(prover, to_the_end, verdict, err)

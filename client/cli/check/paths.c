@@ -66,6 +66,11 @@ static const lks_path staged_paths[] = {
     {"replicas", .method = LKS_BY_REPLICAS},
     {"the drafter on its own worker", .method = LKS_BY_DRAFT_WORKER},
     {"the model as its own drafter", .method = LKS_BY_SELF_DRAFTING},
+    {"half the experts cached, cold", {.cold_experts = true}, .method = LKS_BY_HALF_CACHE},
+    {"half the experts cached, warm", .method = LKS_BY_HALF_CACHE},
+    {"experts read in a random order", {.shuffle_reads = true}, .method = LKS_BY_HALF_CACHE},
+    {"the smallest expert cache, cold", {.cold_experts = true}, .method = LKS_BY_SMALLEST_CACHE},
+    {"the smallest expert cache, warm", {.shuffle_reads = true}, .method = LKS_BY_SMALLEST_CACHE},
 };
 
 typedef struct {
@@ -122,6 +127,8 @@ static void add_verifying(lks_paths *paths, const lks_facts *facts) {
 static bool is_listed(lks_method method, const lks_facts *facts, bool is_private) {
     if (method >= LKS_BY_REJECTIONS && method <= LKS_BY_FORK)
         return facts->checkpoint_rows > 0;
+    if (method >= LKS_BY_HALF_CACHE)
+        return facts->expert_bytes > 0;
     if (method == LKS_BY_PARTIAL_HIT)
         return facts->checkpoint_rows == 0;
     return method != (is_private ? LKS_BY_DISK : LKS_BY_RESTART) &&

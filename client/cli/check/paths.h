@@ -58,6 +58,9 @@ typedef enum {
     LKS_BY_REPLICAS,
     LKS_BY_DRAFT_WORKER,
     LKS_BY_SELF_DRAFTING,
+    /* Only for a model with experts. */
+    LKS_BY_HALF_CACHE,
+    LKS_BY_SMALLEST_CACHE,
 } lks_method;
 
 typedef struct {

@@ -191,6 +191,8 @@ static bool try_path(lks_prover *prover, const lks_path *path, lks_verdict *verd
         return lks_try_context_end(prover, verdict, err);
     if (path->method == LKS_BY_RESTART)
         return lks_try_restart(prover, verdict, err);
+    if (path->method >= LKS_BY_HALF_CACHE)
+        return lks_try_experts(prover, path, verdict, err);
     if (path->method > LKS_BY_RESTART)
         return lks_try_layout(prover, path, verdict, err);
     if (path->method > LKS_BY_WAY && path->method < LKS_BY_MISS)

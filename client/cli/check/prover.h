@@ -57,7 +57,12 @@ bool lks_try_partings(lks_prover *prover, lks_verdict *verdict, lks_error *err);
 bool lks_try_fork(lks_prover *prover, lks_verdict *verdict, lks_error *err);
 /* kill.c */
 bool lks_try_killing(lks_prover *prover, lks_verdict *verdict, lks_error *err);
+/* experts.c */
+bool lks_try_experts(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err);
 /* daemons.c */
+/* The first daemon's flags, with no more memory than the sequences need. */
+bool lks_inherit_flags(const lks_prover *prover, lks_options *flags, lks_error *err);
+bool lks_replace_daemon(lks_prover *prover, const lks_options *flags, lks_error *err);
 bool lks_try_context_end(lks_prover *prover, lks_verdict *verdict, lks_error *err);
 bool lks_try_restart(lks_prover *prover, lks_verdict *verdict, lks_error *err);
 bool lks_try_layout(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err);

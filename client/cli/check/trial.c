@@ -22,7 +22,8 @@ static uint32_t end_row(const lks_trial *trial) {
 }
 
 static bool describe_way(json_t *sequence, const lks_way *way, lks_error *err) {
-    json_t *path = json_pack("{sbsbsIss*}", "plain", way->plain, "reload", way->reload, "preempt",
+    json_t *path = json_pack("{sbsbsbsbsIss*}", "cold_experts", way->cold_experts, "shuffle_reads",
+                             way->shuffle_reads, "plain", way->plain, "reload", way->reload, "preempt",
                              (json_int_t)way->preempt, "from", way->from);
     return lks_json_set(sequence, "path", path, err) &&
            (!way->chunk || lks_json_set(path, "chunk", json_integer(way->chunk), err)) &&

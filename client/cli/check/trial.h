@@ -24,6 +24,7 @@ typedef struct {
     uint32_t chunk, threads;
     lks_graphs graphs;
     bool plain, reload;
+    bool cold_experts, shuffle_reads;
     uint32_t preempt; /* each time it has got this many rows further */
     const char *salt; /* NULL bypasses the prefix cache */
     const char *from; /* the first tier that may still hold the prompt */
