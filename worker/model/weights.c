@@ -208,7 +208,7 @@ void lks_weights_measure(const lks_weights *weights, const lks_backend *backend,
     for (const lks_weight *item = weights->items; item < weights->items + weights->count; item++) {
         size_t rows = lks_weight_rows(item);
         count_bytes(item->owner, device_bytes(item, backend), info, layers);
-        if (item->bank) {
+        if (item->bank && item->owner < info->n_layers) {
             layers[item->owner].bank_bytes += device_bytes(item, backend);
             layers[item->owner].expert_bytes += lks_loose_matrix_bytes(item);
         }

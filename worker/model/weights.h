@@ -103,7 +103,7 @@ void lks_weights_ignore_under(lks_weights *weights, const char *prefix);
 bool lks_weights_finish(const lks_weights *weights, lks_error *err);
 
 /* Fills in weight_type, parameters, bytes_per_token and every size of weights. layers is [info->n_layers] and
- * arrives zeroed. */
+ * arrives zeroed, or NULL for a drafter, which counts none. */
 void lks_weights_measure(const lks_weights *weights, const lks_backend *backend, lks_model_info *info,
                          lks_layer_info *layers);
 /* Drops the weights that these of the n_layers do not need. Without both_ends there is at least one. */
