@@ -127,10 +127,12 @@ static void choose_caches(const lks_demand *demand, lks_layout *layout, const ho
         return;
     spare = left_of(spare, MAX(home->least_kv, MIN(spare / KV_SHARE, home->ample_kv)));
     for (uint32_t i = 0; i < layout->n_workers; i++) {
-        expert_sizes sizes = home->workers >> i & 1 ? sizes_of(demand, layout, i) : (expert_sizes){0};
+        if (!(home->workers >> i & 1))
+            continue;
+        expert_sizes sizes = sizes_of(demand, layout, i);
         uint64_t bytes = MAX(share_of(spare, sizes.all, home->bank_bytes + rivals),
                              sizes.largest * demand->models[i]->n_chosen);
-        layout->workers[i].expert_cache += bytes < sizes.all ? bytes : 0;
+        layout->workers[i].expert_cache = bytes < sizes.all ? bytes : 0;
     }
 }
 

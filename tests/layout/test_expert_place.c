@@ -48,6 +48,8 @@ static void test_sizes(void **state) {
         {"no more than all experts", "cuda --expert-cache=1G --expert-ram=60G", {64, 64, 80}, {1024, 32768}},
         {"a cache for all is none", "cuda --expert-cache=1000G", {64, 64, 80}, {0}},
         {"workers share by their experts", SPLIT, {64, 16, 24}, {3891, 2688, 11673, 8064}},
+        {"a worker that idles changes nothing", "cuda cuda,roles=draft", {64, 64, 24}, {16179, 32768}},
+        {"on the CPU either", "cpu cpu,roles=draft", {64, 16, 0}, {9625}},
         {"only the worker that is short",
          "cpu,layers=0-0 cuda,layers=1-7",
          {64, 64, 24},
