@@ -1,5 +1,5 @@
-/* Whatever a direct read does not deliver is asked for again in the ordinary way. That either works, as on a
- * disk with larger blocks, or names the byte and the cause. */
+/* A range that a direct read does not deliver in full is asked for again in the ordinary way. That either
+ * works, as on a disk with larger blocks, or names the byte and the cause. */
 #include "worker/format/direct.h"
 
 #include <errno.h>
@@ -20,7 +20,7 @@
 struct lks_direct {
     struct io_uring ring;
     bool has_ring;
-    char *buffer; /* NULL once a ring has failed, as the kernel may still write to it */
+    char *buffer; /* NULL once a ring has failed */
 };
 
 /* The whole blocks around a range, which go to the buffer. */
@@ -57,32 +57,30 @@ bool lks_direct_has_ring(const lks_direct *direct) {
     return direct->has_ring;
 }
 
-/* `length` bytes were asked for at `at` in the buffer, and `got` came. */
-static bool deliver(const lks_direct *direct, const window *range, size_t at, size_t length, ssize_t got,
-                    lks_error *err) {
+/* `length` bytes were asked for at `at` in the buffer, and `got` came. False if that is too few. */
+static bool deliver(const lks_direct *direct, const window *range, size_t at, size_t length, ssize_t got) {
     size_t from = MAX(at, range->skew), to = MIN(at + length, range->end);
-    char *out = range->out + (from - range->skew);
     if (got < 0 || at + (size_t)got < to)
-        return lks_file_read(range->file, range->start + from, out, to - from, err);
-    memcpy(out, direct->buffer + from, to - from);
+        return false;
+    memcpy(range->out + (from - range->skew), direct->buffer + from, to - from);
     return true;
 }
 
-static bool read_with_pread(const lks_direct *direct, const window *range, lks_error *err) {
+static bool read_with_pread(const lks_direct *direct, const window *range) {
     size_t length = roundup(range->end, BLOCK_BYTES);
     return deliver(direct, range, 0, length,
-                   pread(range->file->direct_fd, direct->buffer, length, (off_t)range->start), err);
+                   pread(range->file->direct_fd, direct->buffer, length, (off_t)range->start));
 }
 
-static bool give_up_ring(lks_direct *direct, const window *range, lks_error *err) {
+/* The buffer stays mapped, as the kernel may still write to its addresses. */
+static bool give_up_ring(lks_direct *direct) {
     io_uring_queue_exit(&direct->ring);
-    munmap(direct->buffer, BUFFER_BYTES);
     *direct = (lks_direct){0};
-    return lks_file_read(range->file, range->start + range->skew, range->out, range->end - range->skew, err);
+    return false;
 }
 
 /* A piece is copied out while the disk works on the others. */
-static bool read_with_ring(lks_direct *direct, const window *range, lks_error *err) {
+static bool read_with_ring(lks_direct *direct, const window *range) {
     size_t length = roundup(range->end, BLOCK_BYTES);
     int n_pieces = 0;
     for (size_t at = 0; at < length; at += PIECE_BYTES, n_pieces++) {
@@ -92,7 +90,7 @@ static bool read_with_ring(lks_direct *direct, const window *range, lks_error *e
         request->user_data = at;
     }
     if (io_uring_submit(&direct->ring) != n_pieces)
-        return give_up_ring(direct, range, err);
+        return give_up_ring(direct);
     bool ok = true;
     while (n_pieces > 0) {
         struct io_uring_cqe *done;
@@ -100,8 +98,8 @@ static bool read_with_ring(lks_direct *direct, const window *range, lks_error *e
         if (status == -EINTR)
             continue;
         if (status < 0)
-            return give_up_ring(direct, range, err);
-        ok = ok && deliver(direct, range, done->user_data, PIECE_BYTES, done->res, err);
+            return give_up_ring(direct);
+        ok = ok && deliver(direct, range, done->user_data, PIECE_BYTES, done->res);
         io_uring_cqe_seen(&direct->ring, done);
         n_pieces--;
     }
@@ -116,7 +114,8 @@ bool lks_direct_read(lks_direct *direct, const lks_file *file, uint64_t offset, 
         size_t skew = (offset + done) % BLOCK_BYTES;
         window range = {file, offset + done - skew, skew, skew + MIN(size - done, LKS_DIRECT_BYTES),
                         (char *)out + done};
-        if (!(direct->has_ring ? read_with_ring(direct, &range, err) : read_with_pread(direct, &range, err)))
+        if (!(direct->has_ring ? read_with_ring(direct, &range) : read_with_pread(direct, &range)) &&
+            !lks_file_read(file, offset + done, range.out, range.end - skew, err))
             return false;
     }
     return true;
