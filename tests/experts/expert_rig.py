@@ -51,3 +51,9 @@ def cache_flags(daemon: Daemon, share: float) -> list[str]:
 
 def tensor_of(model: Path, name: str) -> gguf.ReaderTensor:
     return next(tensor for tensor in gguf.GGUFReader(model).tensors if tensor.name == name)
+
+
+def overwrite(model: Path, offset: int, data: bytes) -> None:
+    with model.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)

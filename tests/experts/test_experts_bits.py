@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 from engine.engine_rig import run_alone, run_together, worker_pid
-from experts.expert_rig import QWEN, SMALL, V4, ask, cache_flags, counted, outputs
-from support import tiny_models, tiny_v4, tiny_v4_drafters
+from experts.expert_rig import QWEN, SMALL, V4, ask, cache_flags, counted, outputs, overwrite, tensor_of
+from support import gguf_writer, tiny_models, tiny_v4, tiny_v4_drafters
 from support.daemon import Daemon
 
 WRITERS = {
@@ -102,6 +102,39 @@ def test_every_form_of_file(serve, worker, tmp_path, form):
     whole = serve(model, *flags)
     reply, counts = counted(serve(model, *flags, *cache_flags(whole, 0.3)), ask(40))
     assert outputs(reply) == outputs(run_alone(whole, ask(40))[0]) and counts["bytes_read"] > 0
+
+
+def test_dense_layers_between_and_one_host_slot(start, tmp_path):
+    """The experts of the two other layers differ in size, and the split's first worker has none."""
+    spec = replace(QWEN, layers=4)
+    dense = replace(spec, family="qwen3", ffn=tiny_models.config(spec)["intermediate_size"])
+    tensors = {
+        name: tensor
+        for source in (spec, dense)
+        for name, tensor in tiny_models.gguf_tensors(source).items()
+        if name.startswith(("blk.0.", "blk.2.")) == (source is dense)
+    }
+    model = gguf_writer.write(tmp_path / "m.gguf", tiny_models.gguf_metadata(spec), tensors)
+    whole = start(model)
+    want, sizes = outputs(run_alone(whole, ask(70))[0]), whole.status()["model"]
+    largest = sizes["least_expert_cache"] // spec.chosen
+    assert sizes["expert_bytes"] < 2 * spec.experts * largest
+    flags = (f"--expert-cache={sizes['least_expert_cache']}", f"--expert-ram={largest}")
+    for layout in ("{0}", "{0},layers=0-0 {0},layers=1-3"):
+        daemon = start(model, *flags, layout=layout)
+        for reads in ("auto", "layers"):
+            assert outputs(run_alone(daemon, ask(70, expert_reads=reads))[0]) == want
+    first, second = (worker["streaming"] for worker in daemon.status()["workers"])
+    assert first is None and second["ram_slots"] <= 1
+
+
+def test_a_table_that_names_one_expert_for_every_choice(start, tmp_path):
+    model = WRITERS["v4"](tmp_path)
+    table = tensor_of(model, "blk.0.ffn_gate_tid2eid.weight")
+    overwrite(model, table.data_offset, table.data[:, :1].repeat(V4.chosen, 1).tobytes())
+    whole = start(model)
+    daemon = start(model, *cache_flags(whole, 0))
+    assert outputs(run_alone(daemon, ask(70))[0]) == outputs(run_alone(whole, ask(70))[0])
 
 
 @pytest.mark.parametrize("kind", ["mtp", "dspark"])

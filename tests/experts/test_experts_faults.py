@@ -12,11 +12,12 @@ from dataclasses import replace
 import pytest
 
 from engine.engine_rig import run_alone, wait_for, worker_pid
-from experts.expert_rig import SMALL, V4, ask, outputs, tensor_of
-from support import tiny_v4
+from experts.expert_rig import SMALL, V4, ask, outputs, overwrite, tensor_of
+from support import tiny_v4, tiny_v4_drafters
 from support.daemon import Daemon, Programs
 
 CACHE = "--expert-cache=200K"
+SMALLEST = ("--expert-cache=18K", "--expert-ram=18K")
 F16_NAN = b"\x00\x7e"
 # As a container's default profile does, it answers io_uring_setup with EPERM.
 WITHOUT_IO_URING = """import ctypes, os, struct, sys
@@ -42,10 +43,10 @@ def failure(daemon, sequence):
     return response.json()["error"]["message"]
 
 
-def overwrite(model, offset, data):
-    with model.open("r+b") as file:
-        file.seek(offset)
-        file.write(data)
+def spoil(model, expert):
+    bank = tensor_of(model, "blk.0.ffn_up_exps.weight")
+    overwrite(model, bank.data_offset + bank.n_bytes // V4.experts * expert, F16_NAN)
+    return bank
 
 
 @pytest.mark.parametrize("change", ["cut to nothing", "cut at its end", "overwritten"])
@@ -66,7 +67,7 @@ def test_a_changed_file_fails_the_requests_that_read_it(start, model, change):
 
 
 def test_a_stream_ends_with_the_error_after_its_sound_tokens(serve, worker, model):
-    daemon = serve(model, "--worker", worker, *SMALL, "--expert-cache=18K", "--expert-ram=18K")
+    daemon = serve(model, "--worker", worker, *SMALL, *SMALLEST)
     body = {"prompt": [5, 6], "max_tokens": 4000, "temperature": 0, "ignore_eos": True, "stream": True}
     with daemon.open("POST", "/v1/completions", {**body, "return_token_ids": True}) as response:
         first = response.readline()
@@ -88,8 +89,7 @@ def test_a_damaged_expert_fails_only_its_users_and_leaves_nothing_cached(start, 
     innocent = {"ids": (sound * 9)[:600], "max_tokens": 1, "prompt_rows": True, "path": {"chunk": 1}}
     guilty = {"ids": [*sound[:100], 0, *sound[:200]], "max_tokens": 1, "cache_salt": "kept"}
     want = outputs(run_alone(start(model), {**innocent, "path": {}})[0])
-    bank = tensor_of(model, "blk.0.ffn_up_exps.weight")
-    overwrite(model, bank.data_offset + bank.n_bytes // V4.experts * bad, F16_NAN)
+    bank = spoil(model, bad)
 
     daemon = start(model, "--expert-cache=100K", layout=layout)
     with ThreadPoolExecutor() as pool:
@@ -100,6 +100,37 @@ def test_a_damaged_expert_fails_only_its_users_and_leaves_nothing_cached(start, 
     status = daemon.settle()
     assert status["largest_batch"] >= 2 and status["workers"][0]["restarts"] == 0
     assert status["arena"]["checkpoints_cached"] == 0 and status["arena"]["pages_cached"] <= 1
+
+
+def test_a_damaged_expert_that_is_only_read_ahead_fails_nothing(start, model):
+    table = tensor_of(model, "blk.0.ffn_gate_tid2eid.weight").data.tolist()
+    bad = table[0][0]
+    sequence = {**ask(1, 1), "ids": [token for token, experts in enumerate(table) if bad not in experts][:70]}
+    want = outputs(run_alone(start(model), sequence)[0])
+    spoil(model, bad)
+    daemon = start(model, CACHE)
+    assert outputs(run_alone(daemon, {**sequence, "path": {"expert_reads": "layers"}})[0]) == want
+
+
+@pytest.mark.parametrize("layout", ["{0}", "{0},layers=0-0 {0},layers=1-2 {0},roles=draft"])
+def test_after_a_passing_fault_the_cache_holds_nothing_wrong(start, model, tmp_path, layout):
+    """Choices that share a prompt fail while they draft, and then while it is read."""
+    drafter = tiny_v4_drafters.write_drafter(tmp_path / "drafter.gguf", V4, "mtp", "ds4")
+    daemon = start(model, *SMALLEST, f"--draft={drafter}", "--draft-width=2", layout=layout)
+    body = {"max_tokens": 8, "n": 3, "seed": 1, "ignore_eos": True, "logprobs": 1}
+    prompts = [ask(300, variant=variant)["ids"] for variant in range(2)]
+    endless = {**body, "prompt": prompts[0], "max_tokens": 3000, "stream": True}
+    with daemon.open("POST", "/v1/completions", endless) as response:
+        response.readline()
+        os.utime(model, (1, 1))
+        assert b"was cut or changed" in response.read()
+    assert daemon.post("/v1/completions", {**body, "prompt": prompts[1]}).status == 500
+    os.utime(model, (0, 0))
+    whole = start(model)
+    for prompt in prompts:
+        got, want = (each.call("/v1/completions", {**body, "prompt": prompt}) for each in (daemon, whole))
+        assert got["choices"] == want["choices"]
+    assert not any(worker["restarts"] for worker in daemon.settle()["workers"])
 
 
 def test_a_file_that_is_replaced_or_deleted_goes_on_serving(start, model, tmp_path):
