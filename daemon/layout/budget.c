@@ -211,18 +211,35 @@ static uint64_t aligned(uint64_t bytes) {
     return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 }
 
+static uint32_t chunk_of(const lks_demand *demand, const lks_lane *lane) {
+    uint32_t chunk = UINT32_MAX;
+    for (uint32_t i = 0; i < lane->n_stages; i++)
+        chunk = (uint32_t)smaller(chunk, demand->models[lane->stages[i]]->chunk);
+    return chunk;
+}
+
+static uint64_t handoff_bytes_of(const lks_demand *demand, const lks_lane *lane, uint32_t parallel) {
+    uint64_t n_rows = lane->n_stages > 1 ? larger(chunk_of(demand, lane), parallel) : 0;
+    return aligned(n_rows * demand->models[0]->handoff_row_bytes);
+}
+
+uint64_t lks_most_handoff_bytes(const lks_demand *demand, const lks_layout *layout) {
+    uint32_t parallel = demand->options->parallel ? demand->options->parallel : LKS_DEFAULT_PARALLEL;
+    uint64_t total = 0;
+    for (const lks_lane *lane = layout->lanes; lane < layout->lanes + layout->n_lanes; lane++)
+        total += lks_lane_depth(lane) * handoff_bytes_of(demand, lane, parallel);
+    return total;
+}
+
 /* Returns the bytes of all the hand-off buffers. Their offsets count from the first, for now. */
 static uint64_t size_lanes(const lks_demand *demand, lks_layout *layout) {
     uint64_t total = 0;
     for (lks_lane *lane = layout->lanes; lane < layout->lanes + layout->n_lanes; lane++) {
-        lane->chunk = UINT32_MAX;
-        for (uint32_t i = 0; i < lane->n_stages; i++)
-            lane->chunk = (uint32_t)smaller(lane->chunk, demand->models[lane->stages[i]]->chunk);
+        lane->chunk = chunk_of(demand, lane);
         if (lane->n_stages == 1)
             continue;
         lane->handoff_offset = total;
-        lane->handoff_bytes =
-            aligned(larger(lane->chunk, layout->parallel) * demand->models[0]->handoff_row_bytes);
+        lane->handoff_bytes = handoff_bytes_of(demand, lane, layout->parallel);
         total += lks_lane_depth(lane) * lane->handoff_bytes;
     }
     return total;

@@ -10,6 +10,8 @@ bool lks_budget(const lks_demand *demand, lks_layout *layout, lks_error *err);
 /* What is left of some memory, or of a worker's card, beside the processes themselves. */
 uint64_t lks_less_headroom(uint64_t bytes);
 uint64_t lks_card_room(const lks_demand *demand, uint32_t worker, uint32_t n_workers);
+/* What the lanes' hand-off buffers may take of host memory. */
+uint64_t lks_most_handoff_bytes(const lks_demand *demand, const lks_layout *layout);
 
 typedef struct {
     char text[24];

@@ -22,7 +22,7 @@ typedef struct {
     lks_worker_set workers;
     bool is_card;
     uint64_t room;        /* that they may count on */
-    uint64_t fixed_bytes; /* scratch, and the weights that cannot stream */
+    uint64_t fixed_bytes; /* buffers, and the weights that cannot stream */
     uint64_t bank_bytes;  /* the weights that can */
     uint64_t least_kv, ample_kv;
 } household;
@@ -52,6 +52,13 @@ static uint64_t context_bytes(const lks_demand *demand, lks_range_size size, uin
     return lks_pages_for(context) * size.page_bytes + CHECKPOINTS_PER_CONTEXT * size.checkpoint_bytes;
 }
 
+/* Its slots hold every layer, whoever computes in it. */
+static uint64_t arena_bytes(const lks_demand *demand, uint32_t wished) {
+    const lks_model_message *model = demand->models[0];
+    lks_range_size whole = {.page_bytes = model->page_bytes, .checkpoint_bytes = model->checkpoint_bytes};
+    return context_bytes(demand, whole, wished);
+}
+
 /* Without --parallel, the budget gives seats up to a quarter of all that the weights leave. */
 static uint64_t with_seats(const lks_demand *demand, uint64_t kv_bytes, uint64_t seat_bytes) {
     uint32_t parallel = demand->options->parallel;
@@ -77,6 +84,11 @@ static household household_of(const lks_demand *demand, const lks_layout *layout
         for (uint32_t l = 0; l < layout->n_lanes; l++)
             seat_bytes += (layout->lanes[l].workers >> i & 1) * size.seat_bytes;
         n_workers++;
+    }
+    if (!home.is_card) {
+        home.fixed_bytes += lks_most_handoff_bytes(demand, layout);
+        least = arena_bytes(demand, LEAST_CONTEXT);
+        ample = arena_bytes(demand, AMPLE_CONTEXT);
     }
     uint64_t given = home.is_card ? n_workers * demand->options->kv_device_size : demand->options->kv_size;
     home.room =
@@ -160,15 +172,21 @@ static bool place_on(const lks_demand *demand, lks_layout *layout, bool cards, l
     return true;
 }
 
-/* Pinned memory cannot be swapped out, so the default leaves a third of what is free. */
+/* Pinned memory cannot be swapped out, so the default leaves a third of what is free, or more if the arena
+ * may need it for --ctx. */
+static uint64_t default_ram(const lks_demand *demand, uint64_t taken) {
+    uint64_t spare = left_of(lks_less_headroom(demand->host.available), taken);
+    return MIN(spare / 3 * 2, left_of(spare, demand->options->kv_size ? 0 : arena_bytes(demand, 0)));
+}
+
 static bool size_ram(const lks_demand *demand, lks_layout *layout, lks_error *err) {
     uint64_t given = demand->options->expert_ram, wanted = bytes_behind_cards(demand, layout),
-             taken = demand->options->kv_size;
+             taken = demand->options->kv_size + lks_most_handoff_bytes(demand, layout);
     for (uint32_t i = 0; i < layout->n_workers; i++)
         if (layout->workers[i].segments && !demand->devices[i]->own_memory)
             taken += lks_size_of_worker(demand->models[i], &layout->workers[i]).weight_bytes +
                      demand->models[i]->scratch_bytes;
-    uint64_t spare = left_of(lks_less_headroom(demand->host.available), taken) / 3 * 2;
+    uint64_t spare = default_ram(demand, taken);
     uint64_t most = left_of(lks_less_headroom(demand->host.limit), taken);
     for (uint32_t i = 0; i < layout->n_workers; i++) {
         if (!layout->workers[i].expert_cache || !demand->devices[i]->own_memory)

@@ -42,12 +42,16 @@ static void test_sizes(void **state) {
         {"but not for more than --ctx", "cuda --ctx=1024", {64, 64, 37}, {0}},
         {"--kv-device-size comes first", "cuda --kv-device-size=10G", {64, 64, 24}, {9984, 32768}},
         {"and so does --kv-size", "cuda --kv-size=10G", {64, 16, 24}, {16179, 3925}},
+        {"and --ctx, where pages are handed over",
+         "cuda:0,roles=prefill cuda:1,roles=verify --ctx=32768",
+         {9, 9, 24},
+         {16128, 2432, 16128, 2432}},
         {"a CPU goes by what is free", "cpu", {64, 16, 0}, {9625}},
         {"a busy machine gets the smallest cache", "cpu", {64, 1, 0}, {256}},
         {"the flags decide", "cuda --expert-cache=1G --expert-ram=2G", {64, 64, 80}, {1024, 2048}},
         {"no more than all experts", "cuda --expert-cache=1G --expert-ram=60G", {64, 64, 80}, {1024, 32768}},
         {"a cache for all is none", "cuda --expert-cache=1000G", {64, 64, 80}, {0}},
-        {"workers share by their experts", SPLIT, {64, 16, 24}, {3891, 2688, 11673, 8064}},
+        {"workers share by their experts", SPLIT, {64, 16, 24}, {3891, 2684, 11673, 8052}},
         {"a worker that idles changes nothing", "cuda cuda,roles=draft", {64, 64, 24}, {16179, 32768}},
         {"on the CPU either", "cpu cpu,roles=draft", {64, 16, 0}, {9625}},
         {"only the worker that is short",
@@ -71,6 +75,13 @@ static void test_a_split_by_memory_follows_the_cards(void **state) {
     assert_true(arrange_in("cuda:0,layers=auto cuda:1,layers=auto", (machine){64, 64, 12}));
     for (size_t w = 0; w < 2; w++)
         assert_true(now.layout.workers[w].n_layers == 4 && now.layout.workers[w].expert_cache > 4 * GIB);
+}
+
+static void test_a_cpu_beside_a_card_leaves_room_for_whole_pages(void **state) {
+    (void)state;
+    EXPECT(arrange_in("cpu,layers=0-1 cuda,layers=2-7 --ctx=32768", (machine){7, 7, 48}), "%s",
+           now.error.text);
+    assert_true(now.layout.workers[0].expert_cache > GIB && now.layout.context == 32768);
 }
 
 static void test_refusals(void **state) {
@@ -103,6 +114,7 @@ static void test_refusals(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(test_sizes),
                                        cmocka_unit_test(test_a_split_by_memory_follows_the_cards),
+                                       cmocka_unit_test(test_a_cpu_beside_a_card_leaves_room_for_whole_pages),
                                        cmocka_unit_test(test_refusals)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
