@@ -87,7 +87,9 @@ def test_status(daemon, model):
     assert {"prefill", "verify"} <= set(worker["roles"])
     assert Path(f"/proc/{worker['pid']}/exe").resolve().name == "lockstep-worker-cpu"
     assert min(found["resident_bytes"], worker["resident_bytes"]) > 1 << 20
-    assert found["experts"] == {"hits": 0, "misses": 0, "bytes_read": 0}
+    assert found["experts"] == dict.fromkeys(
+        ("hits", "misses", "bytes_read", "ram_hits", "bytes_sent", "waves"), 0
+    )
     assert stat.S_IMODE(daemon.socket.stat().st_mode) == 0o600
     assert found["host"] == "127.0.0.1"
     assert over_tcp(found["port"], "GET", "/health") == (200, b'{"status":"ok"}\n')
