@@ -80,8 +80,8 @@ RECORD(model, TEXT(name), TEXT(family), TEXT(weight_type), U32(n_layers), U32(vo
        PLAIN(bytes_per_token, U64), BLOB(layers, lks_layer_size), PLAIN(first_bytes, U64),
        PLAIN(last_bytes, U64), PLAIN(tied_bytes, U64), PLAIN(scratch_bytes, U64),
        PLAIN(handoff_row_bytes, U64), NESTED(stamp, digest), PLAIN(checkpoint_bytes, U64),
-       PLAIN(rounds_kv, BOOL), U32(selects_from), NESTED(drafter, drafter), NESTED(vocabulary, vocabulary),
-       U32(n_experts), U32(n_chosen));
+       PLAIN(rounds_kv, BOOL), U32(selects_from), U32(n_experts), U32(n_chosen), NESTED(drafter, drafter),
+       NESTED(vocabulary, vocabulary));
 #undef OWNER
 
 #define OWNER lks_load_message
@@ -140,9 +140,9 @@ RECORD(expert_counts, PLAIN(hits, U64), PLAIN(misses, U64), PLAIN(ram_hits, U64)
 
 #define OWNER lks_result_message
 RECORD(result, PLAIN(step, U64), PLAIN(is_last, BOOL), BLOB(outputs, lks_output), BLOB(top_tokens, uint32_t),
-       BLOB(top_logprobs, float), BLOB(logits, float), BLOB(drafts, uint32_t), BLOB(draft_logits, float),
-       PLAIN(draft_nanoseconds, U64), PLAIN(other_nanoseconds, U64), LIST(failures, job_failure),
-       NESTED(experts, expert_counts));
+       BLOB(top_logprobs, float), BLOB(logits, float), LIST(failures, job_failure),
+       NESTED(experts, expert_counts), BLOB(drafts, uint32_t), BLOB(draft_logits, float),
+       PLAIN(draft_nanoseconds, U64), PLAIN(other_nanoseconds, U64));
 #undef OWNER
 
 #define OWNER lks_copy_message

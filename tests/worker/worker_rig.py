@@ -29,7 +29,7 @@ DEVICE_FIELDS = "name architecture math kernel_version threads own_memory graphs
 MODEL_FIELDS = (
     "name family weight_type n_layers vocab context chunk parameters page_bytes weight_bytes bytes_per_token "
     "layers first_bytes last_bytes tied_bytes scratch_bytes handoff_row_bytes stamp "
-    "checkpoint_bytes rounds_kv selects_from drafter vocabulary n_experts n_chosen"
+    "checkpoint_bytes rounds_kv selects_from n_experts n_chosen drafter vocabulary"
 )
 DRAFTER_FIELDS = (
     "kind name most_drafts context reads_features is_sequential page_bytes weight_bytes borrows_tables "
@@ -258,7 +258,7 @@ class Worker:
         self.jobs.send("STEP", 7, path, handoff, [job.fields() for job in jobs], *lists)
         outputs, logits, is_last = b"", b"", False
         while not is_last:
-            step, is_last, more, _, _, more_logits, drafts, *rest, failures, _ = self.jobs.expect("RESULT")
+            step, is_last, more, _, _, more_logits, failures, _, drafts, *rest = self.jobs.expect("RESULT")
             assert step == 7 and not failures
             outputs, logits = outputs + more, logits + more_logits
         tokens = [token for _, token, _ in struct.iter_unpack("QIf", outputs)]
