@@ -128,9 +128,16 @@ static bool measure_decode(bench *b, uint32_t streams, uint32_t depth, lks_error
     return end_line(b, err) && (streams > 1 || !b->facts->speculates || measure_speculation(b, result, err));
 }
 
+static bool report_experts(bench *b, lks_error *err) {
+    json_t *counts = json_object_get(b->timer.session->status, "experts");
+    uint64_t hits = lks_json_count(counts, "hits"), uses = hits + lks_json_count(counts, "misses");
+    if (!b->options->json && uses > 0)
+        printf("experts stream: %.0f%% hits, %s read\n", 100.0 * (double)hits / (double)uses,
+               lks_size_label(lks_json_count(counts, "bytes_read")).text);
+    return lks_json_set(b->results, "experts", uses > 0 ? json_incref(counts) : json_null(), err);
+}
+
 static bool report_memory(bench *b, lks_error *err) {
-    if (!lks_session_refresh(b->timer.session, err))
-        return false;
     const lks_facts *facts = b->facts;
     if (!b->options->json) {
         printf("weights: %s, of which a token reads %s; KV: %s a token\n",
@@ -202,7 +209,7 @@ static bool measure(bench *b, lks_error *err) {
         for (uint32_t d = 0; d < options->depths.count; d++)
             if (!measure_decode(b, options->streams.items[s], options->depths.items[d], err))
                 return false;
-    return report_memory(b, err);
+    return lks_session_refresh(b->timer.session, err) && report_experts(b, err) && report_memory(b, err);
 }
 
 bool lks_command_bench(const lks_options *options, lks_error *err) {

@@ -1,5 +1,6 @@
 """What is read, kept and reported."""
 
+import json
 import re
 
 import pytest
@@ -138,6 +139,17 @@ def test_status_prints_the_counts(lockstep, serve, model):
     printed = lockstep("status", "--socket", daemon.socket).stdout
     assert f"{ALL} stream; room for 12 on cpu" in printed
     assert f"{ONE_TOKEN} hits, {ONE_TOKEN} misses; 54" in printed
+
+
+def test_bench_reports_the_hit_rate(lockstep, model):
+    flags = ("--worker=cpu", "--prompt-tokens=8", "--decode-tokens=4", "--repeats=1")
+    assert re.search(
+        r"experts stream: \d+% hits, .* read", lockstep("bench", model, *flags, room_for(12)).stdout
+    )
+    assert (
+        json.loads(lockstep("bench", model, *flags, room_for(12), "--json").stdout)["experts"]["misses"] > 0
+    )
+    assert json.loads(lockstep("bench", model, *flags, "--json").stdout)["experts"] is None
 
 
 def test_an_unknown_way_to_read_is_refused(resident):

@@ -57,6 +57,12 @@ void set_scene(scene *self, const char *line) {
     }
 }
 
+void set_memory(scene *self, machine gib) {
+    self->demand.host = (lks_host_memory){gib.limit * GIB, gib.available * GIB};
+    for (size_t i = 0; i < LKS_MAX_WORKERS; i++)
+        self->devices[i].free_bytes = gib.card * GIB;
+}
+
 bool arrange(scene *self) {
     return lks_arrange_check_flags(&self->options.workers, &self->error) &&
            lks_arrange(&self->demand, &self->layout, &self->error);

@@ -24,10 +24,15 @@ typedef struct {
     lks_error error;
 } scene;
 
+typedef struct {
+    uint64_t limit, available, card; /* GiB */
+} machine;
+
 /* `line` holds the daemon's flags, split by spaces; a word without dashes is a --worker. The host and each
  * card have 80 GiB. The CPU has portable math, cuda:0 to cuda:7 tensor math on sm_90, and later cards on
  * sm_80. */
 void set_scene(scene *self, const char *line);
+void set_memory(scene *self, machine gib);
 bool arrange(scene *self);
 /* "pv:0,1 p:2": each lane's roles and stages. */
 void expect_lanes(const scene *self, const char *flags, const char *want);

@@ -10,15 +10,9 @@
 
 static scene now;
 
-typedef struct {
-    uint64_t limit, available, card; /* GiB */
-} machine;
-
 static bool arrange_in(const char *flags, machine gib) {
     set_scene(&now, flags);
-    now.demand.host = (lks_host_memory){gib.limit * GIB, gib.available * GIB};
-    for (size_t i = 0; i < LKS_MAX_WORKERS; i++)
-        now.devices[i].free_bytes = gib.card * GIB;
+    set_memory(&now, gib);
     return arrange(&now);
 }
 

@@ -8,19 +8,14 @@
 
 static scene now;
 
-typedef struct {
-    uint64_t limit, available, card; /* GiB */
-} machine;
-
 static bool arrange_in(const char *flags, machine gib) {
     set_scene(&now, flags);
-    now.demand.host = (lks_host_memory){gib.limit * GIB, gib.available * GIB};
+    set_memory(&now, gib);
     for (size_t i = 0; i < SCENE_LAYERS; i++) {
         now.layers[i].expert_bytes = 64 * MIB;
         now.layers[i].weight_bytes += now.layers[i].bank_bytes = 4 * GIB;
     }
     for (size_t i = 0; i < LKS_MAX_WORKERS; i++) {
-        now.devices[i].free_bytes = gib.card * GIB;
         now.models[i].n_experts = 64;
         now.models[i].n_chosen = 4;
     }
