@@ -41,7 +41,8 @@ __device__ void choose_best(uint32_t *chosen, const lks_router &op, const uint32
 }
 
 /* A block takes a row, and also copies its part of the operand into the order that experts read. */
-__global__ void __launch_bounds__(row_threads, 2) route_rows(routing job, operand x, plain_rows copy) {
+__global__ void __launch_bounds__(row_threads, row_blocks)
+    route_rows(routing job, operand x, plain_rows copy) {
     __shared__ float scores[LKS_MAX_EXPERTS];
     __shared__ uint32_t keys[LKS_MAX_EXPERTS], chosen[LKS_MAX_CHOSEN_EXPERTS];
     start_next_kernel();

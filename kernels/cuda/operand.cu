@@ -5,8 +5,9 @@
 namespace lks {
 namespace {
 
-__global__ void __launch_bounds__(row_threads, 2) norm_rows(operand out, lks_columns x, const float *weight,
-                                                            uint32_t dim, float eps, const uint32_t *rows) {
+__global__ void __launch_bounds__(row_threads, row_blocks)
+    norm_rows(operand out, lks_columns x, const float *weight, uint32_t dim, float eps,
+              const uint32_t *rows) {
     start_next_kernel();
     prefetch_row(weight, dim);
     const float *row = x.first + (size_t)(rows ? rows[blockIdx.x] : blockIdx.x) * x.stride;

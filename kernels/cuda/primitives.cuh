@@ -101,6 +101,12 @@ template <class T, class Combine> __device__ __forceinline__ T warp_reduce(T val
 }
 
 constexpr uint32_t row_threads = 1024;
+/* That share an SM. Only the data-centre architectures hold 2,048 threads. */
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr uint32_t row_blocks = 2;
+#else
+constexpr uint32_t row_blocks = 1;
+#endif
 
 /* warp_reduce within each warp of a block of row_threads, then across the warps. */
 template <class T, class Combine> __device__ __forceinline__ T block_reduce(T value, Combine combine) {
