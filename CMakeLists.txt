@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(lockstep VERSION 0.1.0 LANGUAGES C)
 
 set(LOCKSTEP_CUDA AUTO CACHE STRING "Build the CUDA worker: ON, OFF, or AUTO (if nvcc is found)")
+set(LOCKSTEP_HIP AUTO CACHE STRING "Build the HIP worker: ON, OFF, or AUTO (if ROCm is found)")
 option(LOCKSTEP_TESTS "Build the tests" OFF)
 option(LOCKSTEP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
@@ -39,6 +40,7 @@ pkg_check_modules(URING REQUIRED IMPORTED_TARGET GLOBAL liburing)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET GLOBAL libxxhash)
 
 include(kernels/cuda/toolkit.cmake)
+include(kernels/gpu/rocm.cmake)
 
 foreach(folder proto kernels worker daemon client)
   add_subdirectory(${folder})
