@@ -14,9 +14,10 @@ typedef enum {
     LKS_EFORMAT,      /* a file or message is damaged */
     LKS_EUNSUPPORTED, /* valid input that Lockstep cannot run */
     LKS_ECONTEXT,     /* the prompt does not fit the context */
-    LKS_EDEVICE,      /* a device is missing or has failed */
+    LKS_EDEVICE,      /* a device has failed */
     LKS_EUNAVAILABLE, /* the daemon is loading, stopping or gone */
     LKS_ECANCELLED,
+    LKS_ENODEVICE, /* a device, its driver or its worker is missing, or cannot be opened */
     LKS_EINTERNAL,
 } lks_code;
 

@@ -30,6 +30,8 @@ const lks_flag lks_flags[] = {
 
     FLAG("tokens", "N", COUNT, LKS_ON(CHECK), tokens, 8, MAX_TOKENS, "the sequence's length (default 2100)"),
     FLAG("full", NULL, SWITCH, LKS_ON(CHECK), full, 0, 0, "run every path over the whole sequence"),
+    FLAG("compare", "on|off", ON_OFF, LKS_ON(CHECK), compare, 0, 0,
+         "also compare all the devices found, under --math portable (default on)"),
 
     FLAG("prompt-tokens", "N", COUNT, LKS_ON(BENCH), prompt_tokens, 0, MAX_TOKENS,
          "the prefill's length; 0 skips it (default: 2048 on a GPU, 512 on a CPU)"),
@@ -55,8 +57,9 @@ const lks_flag lks_flags[] = {
          "report readiness on standard output, and stop when standard input ends"),
 
     FLAG("worker", "DEVICE[,layers=A-B|N|auto][,roles=prefill+draft+verify]", WORKER, ENGINE, workers, 0, 0,
-         "cpu or cuda:N, once for each worker (default: the best device found)"),
-    FLAG("math", "portable|tensor", CHOICE, ENGINE, math, 0, 0, "the arithmetic (default: the device's)"),
+         "cpu, cuda:N or hip:N, once for each worker (default: the best device found)"),
+    FLAG("math", "portable|tensor", CHOICE, ENGINE, math, 0, 0,
+         "the arithmetic (default: the device's, or portable where unlike devices share layers)"),
     FLAG("ctx", "N", COUNT, ENGINE, ctx, 2, MAX_TOKENS,
          "the context in tokens (default: the model's, or what memory holds)"),
     FLAG("chunk", "N", COUNT, ENGINE, chunk, 1, MAX_TOKENS, "the prefill width; 1 is token by token"),

@@ -170,7 +170,7 @@ static void describe_value(const lks_flag *flag, char *text, size_t size) {
     else if (flag->kind == LKS_FLAG_SIZE)
         words = "a size such as 512M or 16G";
     else if (flag->kind == LKS_FLAG_WORKER)
-        words = "cpu or cuda:N";
+        words = "cpu, cuda:N or hip:N";
     else if (flag->kind == LKS_FLAG_COUNT || flag->kind == LKS_FLAG_INTEGER)
         numbers = "a whole number";
     else if (flag->kind == LKS_FLAG_COUNTS)

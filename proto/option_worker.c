@@ -7,6 +7,8 @@
 #define MAX_DEVICE_INDEX 1023
 #define MAX_LAYER 65535
 
+const lks_gpu_kind lks_gpu_kinds[LKS_GPU_KINDS] = {{"cuda", 0x10de}, {"hip", 0x1002}};
+
 static const char *const role_names[] = {"prefill", "draft", "verify"}; /* by their bits in lks_role */
 
 /* A piece of the flag's value. */
@@ -37,14 +39,16 @@ static bool read_number(span piece, uint32_t most, uint32_t *number) {
 
 static bool read_device(span device, lks_worker_option *worker, lks_error *err) {
     span backend = span_until(device.start, ":,");
-    bool is_cpu = spells(backend, "cpu");
-    if (!is_cpu && !spells(backend, "cuda"))
-        return lks_fail(err, LKS_EINVAL, "there is no worker for '%.*s' devices; use cpu or cuda:N",
+    bool is_cpu = spells(backend, "cpu"), is_known = is_cpu;
+    for (size_t i = 0; i < LKS_GPU_KINDS; i++)
+        is_known |= spells(backend, lks_gpu_kinds[i].backend);
+    if (!is_known)
+        return lks_fail(err, LKS_EINVAL, "there is no worker for '%.*s' devices; use cpu, cuda:N or hip:N",
                         backend.length, backend.start);
     memcpy(worker->backend, backend.start, (size_t)backend.length);
     return backend.length == device.length ||
            read_number(span_until(end_of(backend) + 1, ","), is_cpu ? 0 : MAX_DEVICE_INDEX, &worker->index) ||
-           lks_fail(err, LKS_EINVAL, "a device is cpu or cuda:N, with N from 0 to %d, not '%.*s'",
+           lks_fail(err, LKS_EINVAL, "a device is cpu, cuda:N or hip:N, with N from 0 to %d, not '%.*s'",
                     MAX_DEVICE_INDEX, device.length, device.start);
 }
 
@@ -117,8 +121,8 @@ bool lks_worker_list_add(lks_worker_list *list, const char *text, lks_error *err
 
 lks_worker_text lks_device_as_text(const lks_worker_option *worker) {
     lks_worker_text device;
-    snprintf(device.text, sizeof device.text, strcmp(worker->backend, "cpu") == 0 ? "%s" : "%s:%" PRIu32,
-             worker->backend, worker->index);
+    snprintf(device.text, sizeof device.text, lks_is_gpu(worker) ? "%s:%" PRIu32 : "%s", worker->backend,
+             worker->index);
     return device;
 }
 

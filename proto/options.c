@@ -18,6 +18,7 @@ void lks_options_init(lks_options *options, lks_command command) {
         .command = command,
         .graphs = true,
         .kv_rounding = true,
+        .compare = true,
         .log_level = LKS_LOG_INFO,
         .port = -1,
         .temperature = -1,

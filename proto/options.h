@@ -36,12 +36,28 @@ typedef enum { LKS_ROLE_PREFILL = 1, LKS_ROLE_DRAFT = 2, LKS_ROLE_VERIFY = 4, LK
 typedef enum { LKS_LAYERS_ALL, LKS_LAYERS_AUTO, LKS_LAYERS_GIVEN } lks_layer_choice;
 
 typedef struct {
-    char backend[8]; /* "cpu" or "cuda" */
+    char backend[8]; /* "cpu", or one of lks_gpu_kinds */
     uint32_t index;
     unsigned roles; /* lks_role bits */
     lks_layer_choice layers;
     uint32_t first_layer, last_layer; /* with LKS_LAYERS_GIVEN */
 } lks_worker_option;
+
+typedef struct {
+    char backend[8];
+    uint16_t pci_vendor;
+} lks_gpu_kind;
+
+#define LKS_GPU_KINDS 2
+extern const lks_gpu_kind lks_gpu_kinds[LKS_GPU_KINDS]; /* the best first */
+
+static inline bool lks_is_gpu(const lks_worker_option *worker) {
+    return strcmp(worker->backend, "cpu") != 0;
+}
+
+static inline bool lks_same_device(const lks_worker_option *a, const lks_worker_option *b) {
+    return a->index == b->index && strcmp(a->backend, b->backend) == 0;
+}
 
 typedef struct {
     lks_worker_option items[LKS_MAX_WORKERS];
@@ -103,6 +119,7 @@ typedef struct {
     bool think; /* only if given */
     const char *ids, *out;
     bool full;
+    bool compare; /* true by default */
     uint32_t tokens;
     uint32_t prompt_tokens, decode_tokens, repeats;
     lks_count_list depths, streams;

@@ -90,3 +90,9 @@ bool lks_sibling_program(char *path, size_t size, const char *name, lks_error *e
         return lks_fail(err, LKS_EIO, "cannot run %s: %s", path, strerror(errno));
     return true;
 }
+
+bool lks_worker_program(const char *backend, char path[LKS_PATH_BYTES], lks_error *err) {
+    char name[32];
+    snprintf(name, sizeof name, "lockstep-worker-%s", backend);
+    return lks_sibling_program(path, LKS_PATH_BYTES, name, err);
+}

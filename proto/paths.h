@@ -22,5 +22,6 @@ bool lks_name_private_folder(char *path, size_t size, lks_error *err);
 bool lks_make_private_folder(const char *path, lks_error *err);
 /* The program `name` in the folder of the running executable. Fails if it is not there. */
 bool lks_sibling_program(char *path, size_t size, const char *name, lks_error *err);
+bool lks_worker_program(const char *backend, char path[LKS_PATH_BYTES], lks_error *err);
 
 #endif

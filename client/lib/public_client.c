@@ -41,6 +41,7 @@ lockstep_code lks_public_result(bool ok, const lks_error *err) {
         [LKS_EUNSUPPORTED] = LOCKSTEP_UNSUPPORTED,
         [LKS_ECONTEXT] = LOCKSTEP_CONTEXT_FULL,
         [LKS_EDEVICE] = LOCKSTEP_DEVICE,
+        [LKS_ENODEVICE] = LOCKSTEP_DEVICE,
         [LKS_EUNAVAILABLE] = LOCKSTEP_UNAVAILABLE,
         [LKS_ECANCELLED] = LOCKSTEP_CANCELLED,
     };

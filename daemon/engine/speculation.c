@@ -53,8 +53,8 @@ bool lks_speculation_start(lks_engine *engine) {
         const lks_layout_worker *last = &layout->workers[lane->stages[lane->n_stages - 1]];
         paces[l].pass_guess = MIN(weight_share, MOST_PASS_GUESS);
         paces[l].chunk = lane->chunk;
-        paces[l].steps.fixed_rows = first->device_slots ? GPU_FIXED_ROWS : CPU_FIXED_ROWS;
-        paces[l].drafts.fixed_rows = last->device_slots ? GPU_FIXED_ROWS : CPU_FIXED_ROWS;
+        paces[l].steps.fixed_rows = first->is_gpu ? GPU_FIXED_ROWS : CPU_FIXED_ROWS;
+        paces[l].drafts.fixed_rows = last->is_gpu ? GPU_FIXED_ROWS : CPU_FIXED_ROWS;
         paces[l].pause = ROUND_TRIP_SECONDS * ((first->n_layers == engine->model.n_layers) + !last->n_layers);
     }
     return paces != NULL;

@@ -2,9 +2,8 @@
 
 #include <inttypes.h>
 #include <string.h>
+#include <sys/param.h>
 #include <xxhash.h>
-
-#include "daemon/layout/split.h"
 
 typedef struct {
     char text[96];
@@ -23,45 +22,73 @@ bool lks_same_arithmetic(const lks_device_message *a, const lks_device_message *
     return strcmp(describe(a).text, describe(b).text) == 0;
 }
 
-/* Adds to the error the flags that give the split's workers the layers that they would have got. */
-static bool suggest_ranges(const lks_demand *demand, const lks_layout *layout, lks_worker_set split,
-                           lks_error *err) {
-    for (uint32_t i = 0; err && i < layout->n_workers; i++) {
-        lks_worker_option flag = demand->workers->items[i];
-        flag.layers = LKS_LAYERS_GIVEN;
-        flag.first_layer = layout->workers[i].first_layer;
-        flag.last_layer = flag.first_layer + layout->workers[i].n_layers - 1;
-        if (split >> i & 1)
-            lks_error_set(err, err->code, "%s --worker %s", err->text, lks_worker_as_text(&flag).text);
+/* A worker of an automatic split may get any layer. */
+static bool are_tied(const lks_worker_option *a, const lks_worker_option *b) {
+    if (!lks_holds_layers(a) || !lks_holds_layers(b))
+        return false;
+    return a->layers != LKS_LAYERS_GIVEN || b->layers != LKS_LAYERS_GIVEN ||
+           (a->first_layer <= b->last_layer && b->first_layer <= a->last_layer);
+}
+
+static bool are_unlike(const lks_demand *demand, uint32_t a, uint32_t b) {
+    const lks_device_message *one = demand->devices[a], *other = demand->devices[b];
+    return strcmp(demand->workers->items[a].backend, demand->workers->items[b].backend) != 0 ||
+           (one->math[0] && other->math[0] && !lks_same_arithmetic(one, other));
+}
+
+static arithmetic_text name_tie(const lks_worker_list *workers, uint32_t a, uint32_t b) {
+    const lks_worker_option *one = &workers->items[a], *other = &workers->items[b];
+    arithmetic_text tie = {"layers=auto may give them the same layer"};
+    if (one->layers != LKS_LAYERS_AUTO && other->layers != LKS_LAYERS_AUTO)
+        snprintf(tie.text, sizeof tie.text, "both hold layer %u", MAX(one->first_layer, other->first_layer));
+    return tie;
+}
+
+static bool refuse_tensor(const lks_demand *demand, uint32_t a, uint32_t b, lks_error *err) {
+    const char *one = demand->devices[a]->architecture, *other = demand->devices[b]->architecture;
+    char architectures[64] = "";
+    if (one[0] && other[0])
+        snprintf(architectures, sizeof architectures, " (%s and %s)", one, other);
+    return lks_fail(err, LKS_EINVAL,
+                    "--math tensor cannot serve %s and %s: they are unlike devices%s, and %s; use --math "
+                    "portable, which is the default there",
+                    lks_name_worker(demand->workers, a).text, lks_name_worker(demand->workers, b).text,
+                    architectures, name_tie(demand->workers, a, b).text);
+}
+
+bool lks_choose_portable(const lks_demand *demand, lks_worker_set *portable, lks_error *err) {
+    const lks_worker_list *workers = demand->workers;
+    const char *math = demand->options->math;
+    lks_worker_set ties[LKS_MAX_WORKERS] = {0};
+    *portable = 0;
+    for (uint32_t a = 0; a < workers->count; a++) {
+        for (uint32_t b = 0; b < workers->count; b++) {
+            if (!are_tied(&workers->items[a], &workers->items[b]))
+                continue;
+            ties[a] |= 1u << b;
+            if (!are_unlike(demand, a, b))
+                continue;
+            if (math && strcmp(math, "portable") != 0)
+                return refuse_tensor(demand, a, b, err);
+            *portable |= 1u << a;
+        }
     }
-    return false;
+    for (uint32_t round = 0; round < workers->count; round++)
+        for (uint32_t i = 0; i < workers->count; i++)
+            *portable |= *portable >> i & 1 ? ties[i] : 0;
+    return true;
 }
 
-static bool check_pair(const lks_demand *demand, const lks_layout *layout, uint32_t a, uint32_t b,
-                       lks_error *err) {
-    const lks_layout_worker *one = &layout->workers[a], *other = &layout->workers[b];
-    lks_worker_set split = lks_split_of(demand->workers, a);
-    bool share_layers = one->segments & other->segments & ~lks_drafter_segment(layout);
-    if (!(share_layers || split >> b & 1) || lks_same_arithmetic(demand->devices[a], demand->devices[b]))
-        return true;
-    lks_error unlike;
-    lks_error_set(&unlike, LKS_EINVAL, "%s has %s, and %s has %s", lks_name_worker(demand->workers, a).text,
-                  describe(demand->devices[a]).text, lks_name_worker(demand->workers, b).text,
-                  describe(demand->devices[b]).text);
-    if (share_layers)
-        return lks_fail(err, LKS_EINVAL, "%s, so they cannot both hold layer %u: its bits would differ",
-                        unlike.text,
-                        one->first_layer > other->first_layer ? one->first_layer : other->first_layer);
-    lks_error_set(err, LKS_EINVAL, "%s, so with layers=auto free memory would decide the bits; use",
-                  unlike.text);
-    return suggest_ranges(demand, layout, split, err);
-}
-
-bool lks_arithmetic_check(const lks_demand *demand, const lks_layout *layout, lks_error *err) {
-    for (uint32_t a = 0; a < layout->n_workers; a++)
-        for (uint32_t b = a + 1; b < layout->n_workers; b++)
-            if (!check_pair(demand, layout, a, b, err))
-                return false;
+bool lks_arithmetic_check(const lks_demand *demand, lks_error *err) {
+    const lks_worker_list *workers = demand->workers;
+    for (uint32_t a = 0; a < workers->count; a++)
+        for (uint32_t b = a + 1; b < workers->count; b++)
+            if (are_tied(&workers->items[a], &workers->items[b]) &&
+                !lks_same_arithmetic(demand->devices[a], demand->devices[b]))
+                return lks_fail(err, LKS_EINVAL, "%s has %s, and %s has %s, but %s: its bits would differ",
+                                lks_name_worker(workers, a).text, describe(demand->devices[a]).text,
+                                lks_name_worker(workers, b).text, describe(demand->devices[b]).text,
+                                name_tie(workers, a, b).text);
     return true;
 }
 

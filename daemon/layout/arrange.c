@@ -52,6 +52,6 @@ bool lks_arrange(const lks_demand *demand, lks_layout *layout, lks_error *err) {
     return check_models(demand, err) && lks_assign_layers(demand->workers, n_layers, layout, err) &&
            lks_split_by_memory(demand, layout, err) &&
            lks_form_lanes(demand->workers, n_layers, layout, err) && lks_place_drafter(demand, layout, err) &&
-           lks_arithmetic_check(demand, layout, err) && lks_place_experts(demand, layout, err) &&
+           lks_arithmetic_check(demand, err) && lks_place_experts(demand, layout, err) &&
            lks_budget(demand, layout, err);
 }

@@ -12,7 +12,8 @@
 #define ALIGNMENT ((uint64_t)1 << 16) /* a multiple of every system's page size */
 #define CHECKPOINT_INTERVAL 4096
 #define CHECKPOINTS_SHARE 3 /* they get one part in this many of a pool */
-#define SEATS_SHARE 4       /* by default they take at most one part in this many of what weights leave */
+#define UNIFIED_SHARE 3
+#define SEATS_SHARE 4 /* by default they take at most one part in this many of what weights leave */
 /* Besides those at intervals: a fork, the prompt's, the reply's and its successor. */
 #define CHECKPOINTS_PER_REQUEST 4
 
@@ -119,10 +120,15 @@ static lks_range_size size_of(const lks_demand *demand, const lks_layout *layout
     return lks_size_of_worker(demand->models[worker], &layout->workers[worker]);
 }
 
-static tenants tenants_beside(const lks_demand *demand, const lks_layout *layout, uint32_t worker) {
+static bool share_device(const lks_demand *demand, uint32_t a, uint32_t b) {
+    return lks_same_device(&demand->workers->items[a], &demand->workers->items[b]);
+}
+
+static tenants tenants_who(const lks_demand *demand, const lks_layout *layout, uint32_t worker,
+                           bool (*share)(const lks_demand *, uint32_t, uint32_t)) {
     tenants all = {0};
     for (uint32_t i = 0; i < layout->n_workers; i++) {
-        if (!layout->workers[i].segments || !lks_share_memory(demand, worker, i))
+        if (!layout->workers[i].segments || !share(demand, worker, i))
             continue;
         lks_range_size size = size_of(demand, layout, i);
         all.n_workers++;
@@ -134,6 +140,10 @@ static tenants tenants_beside(const lks_demand *demand, const lks_layout *layout
     return all;
 }
 
+static tenants tenants_beside(const lks_demand *demand, const lks_layout *layout, uint32_t worker) {
+    return tenants_who(demand, layout, worker, lks_share_memory);
+}
+
 uint64_t lks_card_room(const lks_demand *demand, uint32_t worker, uint32_t n_workers) {
     uint64_t room = lks_card_free_bytes(demand, worker);
     for (uint32_t i = 0; i < n_workers; i++)
@@ -141,15 +151,21 @@ uint64_t lks_card_room(const lks_demand *demand, uint32_t worker, uint32_t n_wor
     return room;
 }
 
+static void fit_seats(lks_layout *layout, tenants all, uint64_t room) {
+    uint64_t share = remainder_of(room, all.model_bytes) / SEATS_SHARE;
+    if (all.seat_bytes > share)
+        layout->parallel = (uint32_t)larger(share / (all.seat_bytes / layout->parallel), 1);
+}
+
 static void choose_parallel(const lks_demand *demand, lks_layout *layout) {
     layout->parallel = demand->options->parallel ? demand->options->parallel : LKS_DEFAULT_PARALLEL;
     for (uint32_t i = 0; !demand->options->parallel && i < layout->n_workers; i++) {
         tenants all = tenants_beside(demand, layout, i);
-        uint64_t room = demand->devices[i]->own_memory ? lks_card_room(demand, i, all.n_workers)
-                                                       : lks_less_headroom(demand->host.limit);
-        uint64_t share = remainder_of(room, all.model_bytes) / SEATS_SHARE;
-        if (all.seat_bytes > share)
-            layout->parallel = (uint32_t)larger(share / (all.seat_bytes / layout->parallel), 1);
+        fit_seats(layout, all,
+                  demand->devices[i]->own_memory ? lks_card_room(demand, i, all.n_workers)
+                                                 : lks_less_headroom(demand->host.limit));
+        fit_seats(layout, tenants_who(demand, layout, i, share_device),
+                  lks_less_headroom(lks_reach(demand, i)));
     }
 }
 
@@ -274,13 +290,29 @@ static bool refuse_kv_size(const lks_demand *demand, uint64_t taken, uint64_t le
         lks_size_as_text(in_use + smaller(HEADROOM, in_use / 7 + 1)).text);
 }
 
+/* A unified GPU pins the whole arena, and pinned memory is lost to the system even while it is empty. So the
+ * default is a third of the usual, or what one context needs of that, within what the GPU can reach. */
+static bool narrow_for_unified(const lks_demand *demand, const lks_layout *layout, uint32_t worker,
+                               uint64_t usual, uint64_t *preferred, lks_error *err) {
+    tenants all = tenants_who(demand, layout, worker, share_device);
+    uint64_t reach = lks_less_headroom(lks_reach(demand, worker)), taken = all.model_bytes + all.seat_bytes;
+    uint64_t context = lks_pages_for(layout->context) * layout->page_bytes;
+    if (lks_has_rings(layout))
+        context += context / (CHECKPOINTS_SHARE - 1);
+    *preferred =
+        smaller(smaller(*preferred, larger(usual / UNIFIED_SHARE, context)), remainder_of(reach, taken));
+    return check_room(demand, lks_device_as_text(&demand->workers->items[worker]).text, &all, taken, reach,
+                      err);
+}
+
 static bool size_arena(const lks_demand *demand, lks_layout *layout, lks_error *err) {
     tenants all = {0};
     lks_worker_text place = {"host memory"};
     for (uint32_t i = 0; i < layout->n_workers; i++) {
         if (layout->workers[i].segments && !demand->devices[i]->own_memory) {
             all = tenants_beside(demand, layout, i);
-            place = lks_device_as_text(&demand->workers->items[i]);
+            if (tenants_who(demand, layout, i, share_device).n_workers == all.n_workers)
+                place = lks_device_as_text(&demand->workers->items[i]);
         }
     }
     uint64_t handoff_bytes = size_lanes(demand, layout),
@@ -292,7 +324,12 @@ static bool size_arena(const lks_demand *demand, lks_layout *layout, lks_error *
     if (given > room - taken)
         return refuse_kv_size(demand, taken, room - taken, err);
     /* Behind mirrors the arena is only a copy, so it takes a smaller share. */
-    uint64_t preferred = remainder_of(demand->host.available, taken) / 4 * (all.n_workers ? 3 : 2);
+    uint64_t usual = remainder_of(demand->host.available, taken) / 4 * (all.n_workers ? 3 : 2),
+             preferred = usual;
+    for (uint32_t i = 0; i < layout->n_workers; i++)
+        if (layout->workers[i].segments && lks_is_unified(demand, i) &&
+            !narrow_for_unified(demand, layout, i, usual, &preferred, err))
+            return false;
     memory_pool arena = {"host memory", "--kv-size",  layout->page_bytes, layout->checkpoint_bytes,
                          given,         room - taken, preferred};
     slot_counts slots = {0};

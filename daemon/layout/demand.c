@@ -1,7 +1,5 @@
 #include "daemon/layout/demand.h"
 
-#include <string.h>
-
 lks_range_size lks_size_of_range(const lks_model_message *model, uint32_t first_layer, uint32_t n_layers,
                                  bool has_drafter) {
     lks_range_size size = {0};
@@ -48,7 +46,7 @@ bool lks_share_memory(const lks_demand *demand, uint32_t a, uint32_t b) {
     const lks_worker_option *workers = demand->workers->items;
     if (!demand->devices[a]->own_memory || !demand->devices[b]->own_memory)
         return demand->devices[a]->own_memory == demand->devices[b]->own_memory;
-    return workers[a].index == workers[b].index && strcmp(workers[a].backend, workers[b].backend) == 0;
+    return lks_same_device(&workers[a], &workers[b]);
 }
 
 uint64_t lks_card_free_bytes(const lks_demand *demand, uint32_t worker) {
@@ -57,6 +55,15 @@ uint64_t lks_card_free_bytes(const lks_demand *demand, uint32_t worker) {
         if (lks_share_memory(demand, worker, i) && demand->devices[i]->free_bytes < least)
             least = demand->devices[i]->free_bytes;
     return least;
+}
+
+bool lks_is_unified(const lks_demand *demand, uint32_t worker) {
+    return lks_is_gpu(&demand->workers->items[worker]) && !demand->devices[worker]->own_memory;
+}
+
+uint64_t lks_reach(const lks_demand *demand, uint32_t worker) {
+    uint64_t reported = demand->devices[worker]->free_bytes;
+    return lks_is_unified(demand, worker) && reported ? reported : UINT64_MAX;
 }
 
 lks_worker_name lks_name_worker(const lks_worker_list *workers, uint32_t worker) {

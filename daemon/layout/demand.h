@@ -31,6 +31,11 @@ bool lks_share_memory(const lks_demand *demand, uint32_t a, uint32_t b);
 /* Of the worker's card: the least that any worker on it has reported. */
 uint64_t lks_card_free_bytes(const lks_demand *demand, uint32_t worker);
 
+/* A GPU that computes in host memory. */
+bool lks_is_unified(const lks_demand *demand, uint32_t worker);
+/* How much of host memory the worker's device can use. Only a unified GPU's driver may set a limit. */
+uint64_t lks_reach(const lks_demand *demand, uint32_t worker);
+
 static inline bool lks_holds_layers(const lks_worker_option *worker) {
     return worker->roles & LKS_LANE_ROLES;
 }

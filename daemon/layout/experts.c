@@ -68,7 +68,7 @@ static uint64_t with_seats(const lks_demand *demand, uint64_t kv_bytes, uint64_t
 
 static household household_of(const lks_demand *demand, const lks_layout *layout, uint32_t worker) {
     household home = {.is_card = demand->devices[worker]->own_memory};
-    uint64_t least = 0, ample = 0, seat_bytes = 0;
+    uint64_t least = 0, ample = 0, seat_bytes = 0, reach = 0;
     uint32_t n_workers = 0;
     for (uint32_t i = 0; i < layout->n_workers; i++) {
         const lks_layout_worker *place = &layout->workers[i];
@@ -83,6 +83,7 @@ static household household_of(const lks_demand *demand, const lks_layout *layout
         ample += context_bytes(demand, size, AMPLE_CONTEXT);
         for (uint32_t l = 0; l < layout->n_lanes; l++)
             seat_bytes += (layout->lanes[l].workers >> i & 1) * size.seat_bytes;
+        reach = MAX(reach, lks_reach(demand, i));
         n_workers++;
     }
     if (!home.is_card) {
@@ -91,8 +92,8 @@ static household household_of(const lks_demand *demand, const lks_layout *layout
         ample = arena_bytes(demand, AMPLE_CONTEXT);
     }
     uint64_t given = home.is_card ? n_workers * demand->options->kv_device_size : demand->options->kv_size;
-    home.room =
-        home.is_card ? lks_card_room(demand, worker, n_workers) : lks_less_headroom(demand->host.available);
+    home.room = home.is_card ? lks_card_room(demand, worker, n_workers)
+                             : lks_less_headroom(MIN(demand->host.available, reach));
     home.least_kv = with_seats(demand, given ? given : least, seat_bytes);
     home.ample_kv = given ? home.least_kv : MAX(with_seats(demand, ample, seat_bytes), AMPLE_KV_BYTES);
     return home;

@@ -164,8 +164,9 @@ bool lks_assign_layers(const lks_worker_list *workers, uint32_t n_layers, lks_la
     for (uint32_t i = 0; i < workers->count; i++) {
         const lks_worker_option *flag = &workers->items[i];
         lks_layout_worker *worker = &layout->workers[i];
-        *worker =
-            (lks_layout_worker){.roles = flag->roles, .n_layers = lks_holds_layers(flag) ? n_layers : 0};
+        *worker = (lks_layout_worker){.roles = flag->roles,
+                                      .is_gpu = lks_is_gpu(flag),
+                                      .n_layers = lks_holds_layers(flag) ? n_layers : 0};
         if (flag->layers != LKS_LAYERS_GIVEN)
             continue;
         if (flag->last_layer >= n_layers)

@@ -13,7 +13,8 @@ typedef uint32_t lks_segments;
 typedef uint32_t lks_worker_set; /* bit i is worker i */
 
 typedef struct {
-    unsigned roles;                 /* lks_role bits */
+    unsigned roles; /* lks_role bits */
+    bool is_gpu;
     uint32_t first_layer, n_layers; /* none for a worker that only drafts */
     bool has_drafter;               /* then it has the last layer, or none */
     lks_segments segments;          /* none: it idles */

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "daemon/layout/drafter.h"
 
@@ -21,7 +22,8 @@ static unsigned lane_roles(const lks_worker_list *workers, uint32_t worker) {
     return workers->items[worker].roles & LKS_LANE_ROLES;
 }
 
-lks_worker_set lks_split_of(const lks_worker_list *workers, uint32_t worker) {
+/* The workers that divide the layers with this one, itself included; none unless it has layers=auto. */
+static lks_worker_set split_of(const lks_worker_list *workers, uint32_t worker) {
     lks_worker_set split = 0;
     for (uint32_t i = 0; i < workers->count; i++)
         if (is_auto(workers, worker) && is_auto(workers, i) &&
@@ -33,7 +35,7 @@ lks_worker_set lks_split_of(const lks_worker_list *workers, uint32_t worker) {
 bool lks_split_check_flags(const lks_worker_list *workers, lks_error *err) {
     for (uint32_t a = 0; a < workers->count; a++) {
         for (uint32_t b = 0; is_auto(workers, a) && b < workers->count; b++) {
-            if (workers->items[b].layers == LKS_LAYERS_ALL || lks_split_of(workers, a) >> b & 1 ||
+            if (workers->items[b].layers == LKS_LAYERS_ALL || split_of(workers, a) >> b & 1 ||
                 !(lane_roles(workers, a) & lane_roles(workers, b)))
                 continue;
             return lks_fail(err, LKS_EINVAL, "%s and %s share a role, so %s",
@@ -51,11 +53,38 @@ static double fixed_bytes(const lks_demand *demand, lks_range_size size) {
     return (double)size.weight_bytes + (double)size.seat_bytes * parallel;
 }
 
-/* For weights and pages: an equal share of what the workers with fixed layers leave. */
+/* A CPU adds no memory to that of unified GPUs, and is slower. So it gets a share for one layer, beside the
+ * embedding or the head, and whatever they cannot reach. */
+static double share_of_host(const lks_demand *demand, uint32_t worker, lks_worker_set sharing, double room) {
+    const lks_model_message *model = demand->models[worker];
+    double n_gpus = 0, n_cpus = 0;
+    for (uint32_t i = 0; i < demand->workers->count; i++) {
+        n_gpus += sharing >> i & 1 && lks_is_unified(demand, i);
+        n_cpus += sharing >> i & 1 && !lks_is_unified(demand, i);
+    }
+    double table = (double)MAX(model->first_bytes, model->last_bytes);
+    double for_gpus = MAX(room - n_cpus * (table + room / model->n_layers), 0), for_cpus = room;
+    for (uint32_t i = 0; i < demand->workers->count; i++) {
+        if (!(sharing >> i & 1) || !lks_is_unified(demand, i))
+            continue;
+        double n_alike = 0;
+        for (uint32_t j = 0; j < demand->workers->count; j++)
+            n_alike +=
+                sharing >> j & 1 && lks_same_device(&demand->workers->items[i], &demand->workers->items[j]);
+        double share = MIN(for_gpus / n_gpus,
+                           (double)lks_reach(demand, i) / n_alike - (double)demand->models[i]->scratch_bytes);
+        if (i == worker)
+            return share;
+        for_cpus -= share;
+    }
+    return for_cpus / n_cpus;
+}
+
+/* For weights and pages: a share of what the workers with fixed layers leave. */
 static double room_of(const lks_demand *demand, const lks_layout *layout, uint32_t worker) {
     bool is_card = demand->devices[worker]->own_memory;
     double room = (double)(is_card ? lks_card_free_bytes(demand, worker) : demand->host.available);
-    uint32_t n_sharing = 0;
+    lks_worker_set sharing = 0;
     for (uint32_t i = 0; i < layout->n_workers; i++) {
         const lks_layout_worker *other = &layout->workers[i];
         bool is_at_end =
@@ -65,12 +94,12 @@ static double room_of(const lks_demand *demand, const lks_layout *layout, uint32
             continue;
         room -= (double)demand->models[i]->scratch_bytes;
         if (is_auto(demand->workers, i))
-            n_sharing++;
+            sharing |= 1u << i;
         else
             room -= fixed_bytes(demand, lks_size_of_range(demand->models[i], other->first_layer,
                                                           other->n_layers, has_drafter));
     }
-    return room / n_sharing;
+    return is_card ? room / __builtin_popcount(sharing) : share_of_host(demand, worker, sharing, room);
 }
 
 /* before[cut] is what the earlier stages achieve with the layers up to the cut. */
@@ -123,7 +152,7 @@ static bool divide(const lks_demand *demand, lks_worker_set split, lks_layout *l
 bool lks_split_by_memory(const lks_demand *demand, lks_layout *layout, lks_error *err) {
     lks_worker_set done = 0;
     for (uint32_t i = 0; i < layout->n_workers; i++) {
-        lks_worker_set split = lks_split_of(demand->workers, i);
+        lks_worker_set split = split_of(demand->workers, i);
         if (split & ~done && !divide(demand, split, layout, err))
             return false;
         done |= split;

@@ -5,8 +5,6 @@
 
 #include "daemon/layout/demand.h"
 
-/* The workers of the automatic split that this one is part of, or none. */
-lks_worker_set lks_split_of(const lks_worker_list *workers, uint32_t worker);
 /* Refuses flags that would leave open who splits what. */
 bool lks_split_check_flags(const lks_worker_list *workers, lks_error *err);
 /* Sets the layers of those workers, so that the fewest KV pages that any has room for are as many as can be.

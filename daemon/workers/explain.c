@@ -26,6 +26,8 @@ void lks_explain_layout(const lks_supervisor *group) {
             lks_log(LKS_LOG_INFO, "%s holds layers %u-%u", name, place->first_layer,
                     place->first_layer + place->n_layers - 1);
     }
+    if (group->portable && !group->demand.options->math)
+        lks_log(LKS_LOG_INFO, "unlike devices share layers, so those layers have portable math");
     if (!group->demand.options->parallel && group->layout.parallel < LKS_DEFAULT_PARALLEL)
         lks_log(LKS_LOG_INFO, "memory is short, so --parallel is %u, not %d", group->layout.parallel,
                 LKS_DEFAULT_PARALLEL);
@@ -64,6 +66,6 @@ void lks_explain_experts(const lks_supervisor *group) {
         lks_log(LKS_LOG_WARN, "%s has no effect on a model without experts",
                 options->expert_cache ? "--expert-cache" : "--expert-ram");
     else if (options->expert_ram && !has_ram)
-        lks_log(LKS_LOG_WARN,
-                "--expert-ram has no effect, because no GPU streams experts; see --expert-cache");
+        lks_log(LKS_LOG_WARN, "--expert-ram has no effect, because no GPU with memory of its own streams "
+                              "experts; see --expert-cache");
 }

@@ -1,6 +1,4 @@
 /* The first start, for which the workers wait for each other, and the identity that comes of it. */
-#include <glob.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "daemon/layout/arithmetic.h"
@@ -9,23 +7,18 @@
 #include "daemon/workers/internal.h"
 #include "proto/arena.h"
 
-static const lks_worker_option cpu_worker = {.backend = "cpu", .roles = LKS_ALL_ROLES};
-static const lks_worker_option first_gpu_worker = {.backend = "cuda", .roles = LKS_ALL_ROLES};
-
 bool lks_group_choose_workers(lks_supervisor *group, lks_error *err) {
     lks_worker_list *flags = &group->flags;
     char program[LKS_PATH_BYTES];
     *flags = group->demand.options->workers;
-    if (flags->count == 0) {
-        group->may_fall_back = lks_find_worker_program(&first_gpu_worker, program, NULL);
-        flags->items[flags->count++] = group->may_fall_back ? first_gpu_worker : cpu_worker;
-    }
-    if (!lks_arrange_check_flags(flags, err))
+    if (flags->count == 0)
+        flags->items[flags->count++] = lks_search_next(&group->search);
+    if (!lks_arrange_check_flags(flags, err) || !lks_choose_portable(&group->demand, &group->portable, err))
         return false;
     for (uint32_t i = 0; i < flags->count; i++) {
         lks_error cause;
-        if (!lks_find_worker_program(&flags->items[i], program, &cause))
-            return lks_fail(err, LKS_EDEVICE, "this build has no worker for %s: %s",
+        if (!lks_worker_program(flags->items[i].backend, program, &cause))
+            return lks_fail(err, LKS_ENODEVICE, "this build has no worker for %s: %s",
                             lks_device_as_text(&flags->items[i]).text, cause.text);
     }
     while (!lks_holds_layers(&flags->items[group->first_holder]))
@@ -38,33 +31,19 @@ static void fail(lks_supervisor *group, const lks_error *error) {
     group->events.failed(group->events.context, error);
 }
 
-/* Without one, a build that includes the CUDA worker has nothing to warn of. */
-static bool has_nvidia_card(void) {
-    glob_t vendors = {0};
-    bool is_found = false;
-    glob("/sys/bus/pci/devices/*/vendor", GLOB_NOSORT, NULL, &vendors);
-    for (size_t i = 0; !is_found && i < vendors.gl_pathc; i++) {
-        char vendor[8];
-        FILE *file = fopen(vendors.gl_pathv[i], "re");
-        if (!file)
-            continue;
-        is_found = fgets(vendor, sizeof vendor, file) && strcmp(vendor, "0x10de\n") == 0;
-        fclose(file);
-    }
-    globfree(&vendors);
-    return is_found;
-}
-
 void lks_group_lose_first(lks_supervisor *group, lks_worker *worker, lks_phase reached,
                           const lks_error *cause, lks_ending ending) {
     lks_error error = *cause;
-    if (group->may_fall_back && reached == LKS_PHASE_OPENING_DEVICE) {
-        lks_log(has_nvidia_card() ? LKS_LOG_WARN : LKS_LOG_INFO,
-                "running on the CPU, because %s cannot be used: %s", worker->view.device, cause->text);
-        group->may_fall_back = false;
-        group->flags.items[0] = cpu_worker;
-        lks_worker_begin(worker);
-        return;
+    if (reached == LKS_PHASE_OPENING_DEVICE) {
+        if (group->demand.options->workers.count == 0 && lks_is_gpu(&group->flags.items[0])) {
+            group->flags.items[0] = lks_search_pass_over(&group->search, cause);
+            lks_worker_begin(worker);
+            return;
+        }
+        if (cause->code == LKS_EDEVICE || cause->code == LKS_EIO)
+            error.code = LKS_ENODEVICE;
+        if (ending == LKS_ENDING_REFUSED && group->flags.count == 1 && error.code == LKS_ENODEVICE)
+            lks_error_set(&error, error.code, "%s cannot be used: %s", worker->view.device, cause->text);
     }
     /* The usual killer is the kernel, short of memory. */
     if (ending != LKS_ENDING_REFUSED && reached == LKS_PHASE_LOADING) {
@@ -78,8 +57,29 @@ void lks_group_lose_first(lks_supervisor *group, lks_worker *worker, lks_phase r
     fail(group, &error);
 }
 
+/* A worker's sizes follow from its arithmetic, so one that must change it has to describe the model anew. */
+static bool reopen_as_portable(lks_supervisor *group, lks_worker_set portable) {
+    bool reopens = false;
+    for (uint32_t i = 0; i < group->flags.count; i++) {
+        lks_worker *worker = &group->workers[i];
+        if ((portable & ~group->portable) >> i & 1 && strcmp(worker->view.facts.math, "portable") != 0) {
+            lks_worker_reopen(worker);
+            reopens = true;
+        }
+    }
+    group->portable |= portable;
+    return reopens;
+}
+
 static void lay_out(lks_supervisor *group) {
     lks_error err;
+    lks_worker_set portable;
+    if (!lks_choose_portable(&group->demand, &portable, &err)) {
+        fail(group, &err);
+        return;
+    }
+    if (reopen_as_portable(group, portable))
+        return;
     group->demand.host = lks_host_memory_read("");
     if (!lks_arrange(&group->demand, &group->layout, &err) ||
         !lks_arena_grow(group->arena_fd, group->layout.arena_bytes, &err)) {

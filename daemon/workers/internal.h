@@ -6,6 +6,7 @@
 #include "daemon/layout/demand.h"
 #include "daemon/workers/backoff.h"
 #include "daemon/workers/process.h"
+#include "daemon/workers/search.h"
 #include "daemon/workers/watchdog.h"
 
 typedef enum {
@@ -32,6 +33,7 @@ typedef struct {
     lks_process *process;
     lks_phase phase;
     uint64_t serving_since;
+    bool is_reopening;         /* it was told to quit, to start again in another arithmetic */
     bool is_hashing, has_hash; /* the hash is trusted only once the process serves */
     lks_digest hash;
 } lks_worker;
@@ -46,7 +48,8 @@ struct lks_supervisor {
     const char *hash_folder; /* NULL once `identified` has come, or never can */
     int arena_fd;
     uv_timer_t tick;
-    bool may_fall_back; /* to the CPU, from a GPU that nobody asked for */
+    lks_worker_set portable; /* whatever their devices' defaults */
+    lks_device_search search;
     bool has_started;
     bool is_over; /* it has failed or been stopped, and no event follows */
 };
@@ -54,10 +57,11 @@ struct lks_supervisor {
 void lks_worker_init(lks_worker *worker, lks_supervisor *group, uint32_t index, uv_loop_t *loop);
 /* Takes the device from the group's flags, and starts a process in the loop's next turn. */
 void lks_worker_begin(lks_worker *worker);
+/* Before loading: ends the present process, and starts another. */
+void lks_worker_reopen(lks_worker *worker);
 /* stamp is that of the files which the present process has opened. */
 void lks_worker_load(lks_worker *worker, lks_digest stamp);
 void lks_worker_tick(lks_worker *worker);
-bool lks_find_worker_program(const lks_worker_option *flag, char path[LKS_PATH_BYTES], lks_error *err);
 
 /* Chooses the workers, and refuses what the flags and the build already rule out. */
 bool lks_group_choose_workers(lks_supervisor *group, lks_error *err);

@@ -29,6 +29,10 @@ bool lks_supervisor_open(lks_supervisor **out, uv_loop_t *loop, const lks_option
     self->events = events;
     self->hash_folder = hash_folder;
     self->demand = (lks_demand){.options = options, .workers = &self->flags};
+    for (uint32_t i = 0; i < LKS_MAX_WORKERS; i++) {
+        self->demand.devices[i] = &self->workers[i].view.facts;
+        self->demand.models[i] = &self->workers[i].model;
+    }
     if (!check_path(options->model, "the model's", err) ||
         !check_path(options->draft, "the drafter's", err) ||
         !check_path(hash_folder, "the cache folder's", err) || !lks_group_choose_workers(self, err) ||
@@ -37,11 +41,8 @@ bool lks_supervisor_open(lks_supervisor **out, uv_loop_t *loop, const lks_option
         return false;
     }
     for (uint32_t i = 0; i < self->flags.count; i++) {
-        lks_worker *worker = &self->workers[i];
-        self->demand.devices[i] = &worker->view.facts;
-        self->demand.models[i] = &worker->model;
-        lks_worker_init(worker, self, i, loop);
-        lks_worker_begin(worker);
+        lks_worker_init(&self->workers[i], self, i, loop);
+        lks_worker_begin(&self->workers[i]);
     }
     uv_timer_init(loop, &self->tick);
     self->tick.data = self;
@@ -86,7 +87,7 @@ void lks_supervisor_expect(lks_supervisor *supervisor, uint32_t worker, lks_chan
     lks_worker *target = if_serving(supervisor, worker);
     if (target)
         lks_watchdog_expect(&target->watchdog, channel, size, &target->model,
-                            strcmp(supervisor->flags.items[worker].backend, "cpu") != 0);
+                            lks_is_gpu(&supervisor->flags.items[worker]));
 }
 
 void lks_supervisor_note_progress(lks_supervisor *supervisor, uint32_t worker) {

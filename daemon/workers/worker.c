@@ -4,6 +4,8 @@
 #include "daemon/layout/arithmetic.h"
 #include "daemon/workers/internal.h"
 
+#define REOPEN_GRACE_MS 3000
+
 static void start_process(uv_timer_t *timer);
 
 static void enter(lks_worker *self, lks_phase phase) {
@@ -219,6 +221,11 @@ static void on_ended(void *context, const lks_error *reason, lks_ending ending) 
     enter(self, LKS_PHASE_DOWN);
     if (group->is_over)
         return;
+    if (self->is_reopening) {
+        self->is_reopening = false;
+        lks_worker_begin(self);
+        return;
+    }
     lks_error cause = *reason;
     if (ending == LKS_ENDING_REFUSED && group->flags.count > 1)
         lks_error_set(&cause, reason->code, "%s: %s", self->name.text, reason->text);
@@ -246,10 +253,12 @@ void lks_worker_tick(lks_worker *worker) {
 
 /* ---- Births ---- */
 
-bool lks_find_worker_program(const lks_worker_option *flag, char path[LKS_PATH_BYTES], lks_error *err) {
-    char name[32];
-    snprintf(name, sizeof name, "lockstep-worker-%s", flag->backend);
-    return lks_sibling_program(path, LKS_PATH_BYTES, name, err);
+/* A drafter's arithmetic decides no bit, so it need not have `tensor` to serve those that do. */
+static const char *math_of(const lks_worker *self) {
+    const char *asked = self->group->demand.options->math;
+    if (self->group->portable >> self->index & 1 || (asked && strcmp(asked, "portable") == 0))
+        return "portable";
+    return asked && lks_holds_layers(&self->group->flags.items[self->index]) ? asked : "";
 }
 
 static void send_open(lks_worker *self) {
@@ -271,8 +280,7 @@ static void send_open(lks_worker *self) {
     for (uint32_t i = 0; i < group->flags.count; i++)
         request.n_sharing += i != self->index && (drafter || lks_holds_layers(&group->flags.items[i])) &&
                              strcmp(group->workers[i].view.device, self->view.device) == 0;
-    snprintf(request.math, sizeof request.math, "%s",
-             options->math && lks_holds_layers(flag) ? options->math : "");
+    snprintf(request.math, sizeof request.math, "%s", math_of(self));
     snprintf(request.model, sizeof request.model, "%s", options->model);
     snprintf(request.draft, sizeof request.draft, "%s", drafter ? drafter : "");
     snprintf(request.quant, sizeof request.quant, "%s", options->quant ? options->quant : "");
@@ -289,7 +297,7 @@ static void start_process(uv_timer_t *timer) {
         return;
     enter(self, LKS_PHASE_OPENING_DEVICE);
     lks_watchdog_new_process(&self->watchdog);
-    if (!lks_find_worker_program(&group->flags.items[self->index], program, &err) ||
+    if (!lks_worker_program(group->flags.items[self->index].backend, program, &err) ||
         !lks_process_start(&self->process, timer->loop, program, self->name.text, group->arena_fd, events,
                            &err)) {
         on_ended(self, &err, LKS_ENDING_REFUSED);
@@ -307,6 +315,12 @@ void lks_worker_begin(lks_worker *worker) {
              lks_device_as_text(&flags->items[worker->index]).text);
     enter(worker, LKS_PHASE_OPENING_DEVICE);
     uv_timer_start(&worker->respawn, start_process, 0, 0);
+}
+
+void lks_worker_reopen(lks_worker *worker) {
+    worker->is_reopening = true;
+    enter(worker, LKS_PHASE_OPENING_DEVICE);
+    lks_process_quit(worker->process, REOPEN_GRACE_MS);
 }
 
 void lks_worker_init(lks_worker *worker, lks_supervisor *group, uint32_t index, uv_loop_t *loop) {

@@ -82,6 +82,7 @@ static void test_workers_are_read_and_written(void **state) {
         lks_worker_option want;
     } cases[] = {
         {"cuda", "cuda:0", {"cuda", 0, LKS_ALL_ROLES, LKS_LAYERS_ALL, 0, 0}},
+        {"hip:1,layers=2", "hip:1,layers=2-2", {"hip", 1, LKS_ALL_ROLES, LKS_LAYERS_GIVEN, 2, 2}},
         {"cpu:0,layers=auto", "cpu,layers=auto", {"cpu", 0, LKS_ALL_ROLES, LKS_LAYERS_AUTO, 0, 0}},
         {"cpu,layers=7", "cpu,layers=7-7", {"cpu", 0, LKS_ALL_ROLES, LKS_LAYERS_GIVEN, 7, 7}},
         {"cpu,roles=verify+draft+prefill", "cpu", {"cpu", 0, LKS_ALL_ROLES, LKS_LAYERS_ALL, 0, 0}},
@@ -156,9 +157,9 @@ static void test_wrong_usage_names_the_cause(void **state) {
         {{"run", "m", "--top-p", "1.5"}, "from 0 to 1"},
         {{"run", "m", "--graphs", "maybe"}, "on|off"},
         {{"run", "m", "--math", "portable|tensor"}, "--math"},
-        {{"run", "m", "--worker", "hip:0"}, "no worker for 'hip' devices; use cpu or cuda:N"},
+        {{"run", "m", "--worker", "rocm:0"}, "no worker for 'rocm' devices; use cpu, cuda:N or hip:N"},
         {{"run", "m", "--worker", "cud"}, "no worker for 'cud'"},
-        {{"run", "m", "--worker", ""}, "--worker takes cpu or cuda:N, not ''"},
+        {{"run", "m", "--worker", ""}, "--worker takes cpu, cuda:N or hip:N, not ''"},
         {{"run", "m", "--worker", "cuda:"}, "N from 0 to 1023, not 'cuda:'"},
         {{"run", "m", "--worker", "cpu:1,layers=0"}, "not 'cpu:1'"},
         {{"run", "m", "--worker", "layers=0-3"}, "no worker for 'layers=0-3' devices"},

@@ -90,6 +90,11 @@ class Rig:
             shutil.copy(program, folder / "bin")
         shutil.copy(built.test_tool("mirror_worker"), self.programs.worker("cuda"))
 
+    def add_hip(self) -> None:
+        """A second pretended worker, whose controls start with "hip/"."""
+        (self.controls / "hip").mkdir()
+        shutil.copy(self.programs.worker("cuda"), self.programs.worker("hip"))
+
     def serve(self, *flags: Argument, wait: bool = True) -> Daemon:
         return self.daemons.enter_context(Daemon(self.programs, self.model, *flags, env=self.env, wait=wait))
 

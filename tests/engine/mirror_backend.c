@@ -1,9 +1,14 @@
-/* The CPU back end, posing as a device with its own memory. The tests steer it with files in the folder
+/* The CPU back end, posing as a GPU with its own memory. The tests steer it with files in the folder
  * $MIRROR_CONTROLS; a file's presence is the switch, and some hold a number. A name that ends in `.N`, such
- * as `hold-at.1`, applies only to cuda:N. Whatever waits first creates `holding` and `holding.N`.
+ * as `hold-at.1`, applies only to device N. As lockstep-worker-hip, it looks in the subfolder `hip`. Whatever
+ * waits first creates `holding` and `holding.N`.
  *   no-device      opening fails
  *   free-bytes N   the size of its memory
- *   math           its arithmetic is called "tensor"
+ *   unified        it computes in host memory
+ *   sm N           its architecture is sm_N
+ *   math           unless "portable" is asked for, its arithmetic is called "tensor"
+ *   skew           its norms, and so its bits, are not the CPU's
+ *   skew-tensor    only under "tensor"
  *   hold-load      loading the model waits
  *   hold-stores    copies to the arena wait
  *   hold-loads     copies to the device wait
@@ -18,6 +23,7 @@
  *   experts        gets an s for each send of an expert, an r for each routing and a w for each wave
  * It reports a fault wherever its caller breaks a rule about pinned memory. A send spoils its target at once
  * and is carried out as late as the rules allow, so a missing wait shows. */
+#include <errno.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -26,6 +32,7 @@
 #include <unistd.h>
 
 #include "kernels/backend.h"
+#include "tests/engine/mirror_backend.h"
 
 #define DEFAULT_FREE_BYTES ((uint64_t)64 << 20)
 #define POLL_MICROSECONDS 2000
@@ -50,6 +57,7 @@ static struct {
     lks_ticket n_queued, n_done;
 } sends;
 static uint32_t device_index;
+static bool is_tensor, is_skewed, is_unified;
 static struct {
     char *base;
     size_t slot_bytes;
@@ -62,7 +70,8 @@ static FILE *open_file(const char *name, bool of_this_device, const char *mode) 
     char path[PATH_MAX], suffix[16] = "";
     if (of_this_device)
         snprintf(suffix, sizeof suffix, ".%u", device_index);
-    snprintf(path, sizeof path, "%s/%s%s", folder ? folder : ".", name, suffix);
+    bool is_hip = strcmp(program_invocation_short_name, "lockstep-worker-hip") == 0;
+    snprintf(path, sizeof path, "%s/%s%s%s", folder ? folder : ".", is_hip ? "hip/" : "", name, suffix);
     return fopen(path, mode);
 }
 
@@ -105,10 +114,17 @@ static void wait_while(const char *name) {
         usleep(POLL_MICROSECONDS);
 }
 
+bool mirror_takes_tensor(uint32_t index, const char *math) {
+    device_index = index;
+    return is_tensor = read_control("math", NULL) && strcmp(math, "portable") != 0;
+}
+
 static bool open_device(lks_device **out, uint32_t index, uint32_t threads, uint32_t n_sharing,
                         lks_fault *fault) {
     *out = NULL;
     device_index = index;
+    is_skewed = read_control("skew", NULL) || (is_tensor && read_control("skew-tensor", NULL));
+    is_unified = read_control("unified", NULL);
     if (read_control("no-device", NULL))
         return lks_fault_set(fault, LKS_STATUS_NO_DEVICE, "the card is unplugged");
     return __real_lks_backend_get()->open(out, 0, threads, n_sharing, fault);
@@ -129,10 +145,13 @@ static void close_device(lks_device *device) {
 
 static void describe(lks_device *device, lks_device_info *info) {
     __real_lks_backend_get()->describe(device, info);
-    info->own_memory = true;
-    if (read_control("math", NULL))
+    uint64_t architecture = 0;
+    if (read_control("sm", &architecture))
+        snprintf(info->architecture, sizeof info->architecture, "sm_%u", (unsigned)architecture);
+    if (is_tensor)
         info->math = "tensor";
-    info->free_bytes = DEFAULT_FREE_BYTES;
+    info->own_memory = !is_unified;
+    info->free_bytes = is_unified ? 0 : DEFAULT_FREE_BYTES;
     read_control("free-bytes", &info->free_bytes);
 }
 
@@ -147,13 +166,16 @@ static bool allocate(bool is_checkpoint, size_t slot_bytes, uint32_t n_slots, lk
 
 static bool attach_pages(lks_device *device, void *arena, size_t page_bytes, uint32_t n_slots,
                          lks_fault *fault) {
-    (void)arena;
     wait_while("hold-load");
+    if (is_unified)
+        return __real_lks_backend_get()->attach_pages(device, arena, page_bytes, n_slots, fault);
     return allocate(false, page_bytes, n_slots, fault) &&
            __real_lks_backend_get()->attach_pages(device, shelves[false].base, page_bytes, n_slots, fault);
 }
 
 static bool attach_state(lks_device *device, const lks_state_room *room, lks_fault *fault) {
+    if (is_unified)
+        return __real_lks_backend_get()->attach_state(device, room, fault);
     if (!allocate(true, room->checkpoint_bytes, room->n_checkpoints, fault))
         return false;
     lks_state_room own = *room;
@@ -271,6 +293,11 @@ static lks_ticket run_wave(lks_device *device, const lks_router *router, const l
     return __real_lks_backend_get()->run_wave(device, router, experts, wave, 0);
 }
 
+static void rms_norm(lks_device *device, const float *x, const float *weight, uint32_t dim, float eps,
+                     lks_row_set rows) {
+    __real_lks_backend_get()->rms_norm(device, x, weight, dim, is_skewed ? 2 * eps : eps, rows);
+}
+
 static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
                 lks_fault *fault) {
     uint64_t position = UINT64_MAX, poison = UINT64_MAX;
@@ -303,6 +330,7 @@ const lks_backend *__wrap_lks_backend_get(void) {
     backend.pin = pin;
     backend.read_floats = read_floats;
     backend.write_floats = write_floats;
+    backend.rms_norm = rms_norm;
     backend.run = run;
     backend.send = send_late;
     backend.await_send = await_send;

@@ -38,6 +38,10 @@ def rig(programs, tmp_path):
         yield opened
 
 
+def has_pci_card(vendor):
+    return any(file.read_text().strip() == vendor for file in Path("/sys/bus/pci/devices").glob("*/vendor"))
+
+
 def test_the_default_is_the_gpu_if_it_works(rig):
     found = status(rig.serve())["workers"][0]
     assert (found["device"], found["own_memory"]) == ("cuda:0", True)
@@ -46,6 +50,22 @@ def test_the_default_is_the_gpu_if_it_works(rig):
     found = status(daemon)["workers"][0]
     assert (found["device"], found["restarts"]) == ("cpu", 0)
     assert daemon.log().count("cuda:0 cannot be used: the card is unplugged") == 1
+
+
+def test_the_default_passes_over_each_kind_of_gpu_that_is_missing(rig):
+    rig.add_hip()
+    assert of_each_worker(rig.serve(), "device") == ["cuda:0"]
+    rig.set("no-device")
+    daemon = rig.serve()
+    assert (of_each_worker(daemon, "device"), of_each_worker(daemon, "restarts")) == (["hip:0"], [0])
+    assert ("cuda:0" in daemon.log()) == has_pci_card("0x10de")
+    rig.set("hip/no-device")
+    daemon = rig.serve()
+    assert of_each_worker(daemon, "device") == ["cpu"]
+    assert "cuda:0 cannot be used: the card is unplugged; and hip:0 cannot be used" in daemon.log()
+    done = run_program(rig.programs.lockstep, "bench", rig.model, "--prompt-tokens=9", env=rig.env)
+    assert ("cannot be used" in done.stderr) == (has_pci_card("0x10de") or has_pci_card("0x1002"))
+    assert "hip:1 cannot be used: the card is unplugged" in rig.refusal("--worker", "hip:1")
 
 
 @pytest.mark.parametrize(
@@ -64,6 +84,7 @@ def test_a_build_without_a_gpu_worker(rig):
     rig.programs.worker("cuda").unlink()
     assert "warning" not in rig.serve().log()
     assert "no worker for cuda:1" in rig.refusal("--worker", "cuda:1")
+    assert "no worker for hip:0" in rig.refusal("--worker", "hip")
 
 
 @pytest.mark.parametrize(

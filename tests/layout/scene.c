@@ -28,13 +28,15 @@ void set_scene(scene *self, const char *line) {
                                            .kernel_version = 1,
                                            .own_memory = true,
                                            .free_bytes = 80 * GIB};
+    static const lks_device_message unified = {
+        .architecture = "gfx1151", .math = "portable", .kernel_version = 1};
     *self = (scene){.demand = {&self->options, &self->options.workers, .host = {80 * GIB, 80 * GIB}}};
     read_flags(self, line);
     for (size_t i = 0; i < SCENE_LAYERS; i++)
         self->layers[i] = (lks_layer_size){.weight_bytes = 448 * MIB, .page_bytes = MIB};
     for (uint32_t i = 0; i < self->options.workers.count; i++) {
         const lks_worker_option *flag = &self->options.workers.items[i];
-        self->devices[i] = strcmp(flag->backend, "cpu") == 0 ? cpu : gpu;
+        self->devices[i] = !lks_is_gpu(flag) ? cpu : strcmp(flag->backend, "hip") == 0 ? unified : gpu;
         if (flag->index >= 8)
             snprintf(self->devices[i].architecture, sizeof gpu.architecture, "sm_80");
         self->models[i] = (lks_model_message){

@@ -30,7 +30,7 @@ typedef struct {
 
 /* `line` holds the daemon's flags, split by spaces; a word without dashes is a --worker. The host and each
  * card have 80 GiB. The CPU has portable math, cuda:0 to cuda:7 tensor math on sm_90, and later cards on
- * sm_80. */
+ * sm_80. hip:N has portable math and unified memory, of which it reaches what a card has, or all. */
 void set_scene(scene *self, const char *line);
 void set_memory(scene *self, machine gib);
 bool arrange(scene *self);

@@ -42,6 +42,8 @@ static void test_sizes(void **state) {
          {9, 9, 24},
          {16128, 2432, 16128, 2432}},
         {"a CPU goes by what is free", "cpu", {64, 16, 0}, {9625}},
+        {"and so does a unified GPU, with no host tier", "hip", {64, 16, 0}, {9625}},
+        {"or by what it reaches", "hip", {64, 64, 16}, {9625}},
         {"a busy machine gets the smallest cache", "cpu", {64, 1, 0}, {256}},
         {"the flags decide", "cuda --expert-cache=1G --expert-ram=2G", {64, 64, 80}, {1024, 2048}},
         {"no more than all experts", "cuda --expert-cache=1G --expert-ram=60G", {64, 64, 80}, {1024, 32768}},

@@ -80,11 +80,10 @@ static void test_refusals(void **state) {
         {"cuda:0 cpu", false,
          "worker 0 (cuda:0) has tensor math on sm_90, version 1, and worker 1 (cpu) has portable math, "
          "version 1, "
-         "so they cannot both hold layer 0"},
+         "but both hold layer 0"},
         {"cuda:0" P " cuda:8" V, false, "on sm_80"},
         {"cuda:0,layers=0-3 cpu,layers=4-7 cuda:0,layers=0-4 cpu,layers=5-7", false, "both hold layer 4"},
-        {"cuda:0,layers=auto cpu,layers=auto", false,
-         "use --worker cuda:0,layers=0-3 --worker cpu,layers=4-7"},
+        {"cuda:0,layers=auto cpu,layers=auto", false, "but layers=auto may give them the same layer"},
     };
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
         set_scene(&now, cases[i].flags);
@@ -184,6 +183,61 @@ static void test_automatic_splits(void **state) {
     assert_true(!arrange(&now) && strstr(now.error.text, "no layer for worker 8"));
 }
 
+static void test_a_cpu_gets_only_what_a_unified_gpu_cannot_reach(void **state) {
+    (void)state;
+    static const struct {
+        const char *flags;
+        uint64_t available_gib, reach_gib;
+        uint32_t first_layers;
+    } cases[] = {
+        {"hip,layers=auto cpu,layers=auto", 80, 0, 7}, {"cpu,layers=auto hip,layers=auto", 80, 0, 1},
+        {"hip,layers=auto cpu,layers=auto", 6, 0, 7},  {"hip,layers=auto cpu,layers=auto", 8, 3, 3},
+        {"cpu,layers=auto cpu,layers=auto", 80, 0, 4}, {"hip,layers=auto hip,layers=auto", 80, 20, 4},
+    };
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        set_scene(&now, cases[i].flags);
+        set_memory(&now, (machine){80, cases[i].available_gib, cases[i].reach_gib});
+        EXPECT(arrange(&now), "case %zu: %s", i, now.error.text);
+        EXPECT(now.layout.workers[0].n_layers == cases[i].first_layers, "case %zu: %u", i,
+               now.layout.workers[0].n_layers);
+    }
+}
+
+static void test_unlike_devices_that_share_layers_become_portable(void **state) {
+    (void)state;
+    static const struct {
+        const char *flags;
+        lks_worker_set by_flags, by_devices;
+        const char *refusal; /* of --math tensor */
+    } cases[] = {
+        {"cuda:0 cuda:1", 0, 0, NULL},
+        {"cuda:0,layers=0-3 cpu,layers=4-7", 0, 0, NULL},
+        {"cuda:0,layers=0-3 cuda:8,layers=4-7", 0, 0, NULL},
+        {"cuda:0 cpu,roles=draft", 0, 0, NULL},
+        {"cuda:0 cpu", 3, 3, "worker 0 (cuda:0) and worker 1 (cpu): they are unlike devices"},
+        {"cuda:0" P " hip:0" V " cuda:1,roles=draft", 3, 3, "both hold layer 0; use --math portable"},
+        {"cuda:0 cuda:1 cuda:8", 0, 7, "(sm_90 and sm_80)"},
+        {"cuda:0,layers=auto cuda:8,layers=auto", 0, 3, "layers=auto may give them the same layer"},
+        {"cuda:0,layers=0-3 cuda:0,layers=4-7" P " hip:0,layers=4-7" V, 6, 6, "both hold layer 4"},
+        {"cuda:0,layers=0-1" P " cuda:0,layers=2-7" P " cuda:1,layers=0-6" V " cpu,layers=7" V, 15, 15,
+         "both hold layer 7"},
+    };
+    for (size_t i = 0; i < LKS_COUNT(cases); i++) {
+        lks_worker_set portable;
+        set_scene(&now, cases[i].flags);
+        EXPECT(lks_choose_portable(&now.demand, &portable, NULL) && portable == cases[i].by_devices, "%s: %u",
+               cases[i].flags, portable);
+        now.options.math = "tensor";
+        bool is_served = lks_choose_portable(&now.demand, &portable, &now.error);
+        EXPECT(cases[i].refusal ? !is_served && strstr(now.error.text, cases[i].refusal) : is_served,
+               "%s: %s", cases[i].flags, now.error.text);
+        now.options.math = NULL;
+        memset(now.devices, 0, sizeof now.devices);
+        EXPECT(lks_choose_portable(&now.demand, &portable, NULL) && portable == cases[i].by_flags, "%s: %u",
+               cases[i].flags, portable);
+    }
+}
+
 static lks_digest identity_of(const char *flags, uint64_t content, uint32_t kernel_version) {
     set_scene(&now, flags);
     assert_true(arrange(&now));
@@ -202,6 +256,8 @@ static void test_only_what_changes_bits_changes_the_identity(void **state) {
         {"cpu", 1, 1, 'a'},
         {"cpu,layers=3-7 cpu,layers=0-2 --ctx=64 --chunk=1", 1, 1, 'a'},
         {"cuda:0,roles=draft cpu" P " cpu" V, 1, 1, 'a'},
+        {"hip:0", 1, 1, 'a'},
+        {"hip:0,layers=auto cpu,layers=auto", 1, 1, 'a'},
         {"cpu", 2, 1, 'b'},
         {"cpu", 1, 2, 'c'},
         {"cpu --quant=q8_0", 1, 1, 'd'},
@@ -230,6 +286,8 @@ int main(void) {
         cmocka_unit_test(test_what_workers_report_must_agree),
         cmocka_unit_test(test_random_layouts),
         cmocka_unit_test(test_automatic_splits),
+        cmocka_unit_test(test_a_cpu_gets_only_what_a_unified_gpu_cannot_reach),
+        cmocka_unit_test(test_unlike_devices_that_share_layers_become_portable),
         cmocka_unit_test(test_only_what_changes_bits_changes_the_identity),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

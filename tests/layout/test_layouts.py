@@ -260,12 +260,6 @@ def test_wrong_flags_are_refused_before_any_process_starts(rig, layout, expected
         ("hold-load", "cuda:0,layers=0 cuda:1,layers=1-2", "no worker holds layer 3"),
         ("hold-load", "cuda:0,layers=0 cuda:1,layers=1-4", "the model has only layers 0-3"),
         ("hold-load", "cuda:0,layers=auto " * 5, "no layer for worker 4"),
-        ("math", "cuda:0 cpu", "they cannot both hold layer 0"),
-        (
-            "math",
-            "cuda:0,layers=auto cpu,layers=auto",
-            "use --worker cuda:0,layers=0-0 --worker cpu,layers=1-3",
-        ),
         ("no-device.1", "cuda:0 cuda:1", "worker 1 (cuda:1): the card is unplugged"),
     ],
 )
