@@ -51,6 +51,7 @@ GPU_SUITE = {
     "0.6b Q8_0": [DECODE],
 }
 CPU_SUITE = {"0.6b Q8_0": [DECODE, Work(512)], "0.6b Q4_K_M": [DECODE, Work(512)]}
+PORTABLE_SUITE = {"8b Q4_K_M": [DECODE, Work(2048)]}
 
 
 def output_of(*command: object) -> str:
@@ -90,7 +91,8 @@ def our_report(programs: Programs, daemon: Daemon, work: Work, repeats: int) -> 
 
 
 def gpu_bytes(worker: str) -> int:
-    if worker == "cpu":
+    """In use on an NVIDIA card, and 0 for any other device."""
+    if not worker.startswith("cuda"):
         return 0
     query = ["--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=" + worker.partition(":")[2]]
     return int(output_of("nvidia-smi", *query)) << 20
@@ -118,6 +120,7 @@ def describe_memory(daemon: Daemon, report: Any, on_gpu: int) -> str:
 def compare(name: str, works: list[Work], model: Path, args: argparse.Namespace) -> str:
     programs, idle_bytes = Programs(args.build_dir.resolve()), gpu_bytes(args.worker)
     flags = ["--worker", args.worker, "--draft", "off"]
+    flags += ["--math", args.math] if args.math else []
     flags += ["--threads", str(args.threads)] if args.threads else []
     with Daemon(programs, model, *flags) as daemon:
         reports = [our_report(programs, daemon, work, args.repeats) for work in works]
@@ -125,29 +128,32 @@ def compare(name: str, works: list[Work], model: Path, args: argparse.Namespace)
     for work, report in zip(works, reports, strict=True):
         ours = report["prefill"] if work.prompt else report["decode"][0]
         rate = ours["tokens_per_second"]
-        peer = max(
-            peer_rate(folder, model, work, args) for folder in (args.peer if work.prompt else args.peer[:1])
-        )
+        peers = [peer_rate(folder, model, work, args) for folder in args.peer[: None if work.prompt else 1]]
+        beside = f"{max(peers):,.1f} | {rate / max(peers):.2f}" if peers else " | "
         read = ours.get("weight_gb_per_second", 0) + ours.get("kv_gb_per_second", 0)
-        share = f"{read / args.bandwidth:.0%}" if read else ""
-        print(
-            f"| Qwen3-{name.upper()} | {work} | {rate:,.1f} | {peer:,.1f} | {rate / peer:.2f} | {share} |",
-            flush=True,
-        )
-    return f"{name} on {reports[0]['workers'][0]['device_name']}: {memory}"
+        share = f"{read / args.bandwidth:.0%}" if read and args.bandwidth else ""
+        print(f"| Qwen3-{name.upper()} | {work} | {rate:,.1f} | {beside} | {share} |", flush=True)
+    worker = reports[0]["workers"][0]
+    where = f"{name} on {worker['device_name']}, with {worker['math']} math"
+    return where if args.worker.startswith("hip") else f"{where}: {memory}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--worker", default="cpu", help="cpu or cuda:N")
+    parser.add_argument("--worker", default="cpu", help="cpu, cuda:N or hip:N")
+    parser.add_argument(
+        "--math",
+        choices=["portable", "tensor"],
+        help="on a GPU, portable times only the decoding and the prefill of Qwen3-8B Q4_K_M",
+    )
     parser.add_argument(
         "--peer",
         type=Path,
         action="append",
-        required=True,
-        help="a folder of llama.cpp's programs; prefill takes the best of several",
+        default=[],
+        help="a folder of llama.cpp's programs; prefill takes the best of several (default: no peer)",
     )
-    parser.add_argument("--bandwidth", type=float, required=True, help="the device's read bandwidth in GB/s")
+    parser.add_argument("--bandwidth", type=float, help="the device's read bandwidth in GB/s")
     parser.add_argument("--build-dir", type=Path, default=Path("build"))
     parser.add_argument("--models", type=Path, help="keeps the generated files (default: a temporary folder)")
     parser.add_argument("--threads", type=int)
@@ -155,8 +161,9 @@ def main() -> None:
     args = parser.parse_args()
     print("| model | work | Lockstep | llama.cpp | ratio | bandwidth |\n" + "| --- " * 6 + "|")
     notes = []
+    suite = CPU_SUITE if args.worker == "cpu" else PORTABLE_SUITE if args.math == "portable" else GPU_SUITE
     with tempfile.TemporaryDirectory() as scratch:
-        for name, works in (CPU_SUITE if args.worker == "cpu" else GPU_SUITE).items():
+        for name, works in suite.items():
             size, file_type = name.split()
             model = (args.models or Path(scratch)) / f"{size}-{file_type}.gguf"
             if not model.exists():

@@ -38,7 +38,7 @@ def mebibytes(size: float) -> str:
 
 
 def card_memory(worker: str) -> str:
-    if worker == "cpu":
+    if not worker.startswith("cuda"):
         return ""
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader", "-i", worker.partition(":")[2]]
     return (

@@ -184,7 +184,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("model", type=Path, help="such as `python -m support.random_gguf flash24 q2` writes")
-    parser.add_argument("--worker", default="cuda:0")
+    parser.add_argument("--worker", default="cuda:0", help="cpu or cuda:N")
     parser.add_argument("--build-dir", type=Path, default=Path("build"))
     parser.add_argument("--card-gb", type=float, default=24, help="the rest of the GPU's memory is taken")
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
