@@ -38,7 +38,7 @@ add_executable(lockstep
   cli/run.c cli/answer.c cli/chat.c cli/editor.c
   cli/check.c cli/check/paths.c cli/check/prover.c cli/check/rings.c cli/check/trial.c
   cli/check/cache.c cli/check/daemons.c cli/check/drafts.c cli/check/experts.c cli/check/guess.c
-  cli/check/kill.c
+  cli/check/devices.c cli/check/kill.c cli/check/report.c
   cli/bench.c cli/timing.c
   cli/logits.c cli/npy.c
   cli/ls.c cli/pull.c cli/rm.c cli/serve.c cli/status.c cli/stop.c cli/tokenize.c)

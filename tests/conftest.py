@@ -13,6 +13,7 @@ import pytest
 
 from support import real_model as real_model_source
 from support.daemon import Daemon, Programs, run_program
+from support.gpus import nvidia_gpus
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -20,6 +21,12 @@ ROOT = Path(__file__).resolve().parent.parent
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--build-dir", default=str(ROOT / "build"), help="the build to test (default: build/)")
     parser.addoption("--real-model", help=f"a folder that holds {real_model_source.NAME}")
+    parser.addoption(
+        "--gpus",
+        choices=["real", "emulated", "pretended"],
+        default="real",
+        help="what devices/test_portable_gpu.py compares with the CPU (default: every real GPU)",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -67,20 +74,11 @@ def serve(programs: Programs) -> Iterator[Callable[..., Daemon]]:
         yield start
 
 
-@functools.cache
-def has_nvidia_gpu() -> bool:
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
-    except OSError:
-        return any(Path("/dev").glob("nvidia[0-9]*"))
-    return "GPU " in listing.stdout
-
-
 @pytest.fixture(scope="session", params=["cpu", "cuda:0"])
 def worker(request: pytest.FixtureRequest, programs: Programs) -> str:
     """A value for --worker."""
     device: str = request.param
-    if device != "cpu" and not has_nvidia_gpu():
+    if device != "cpu" and not nvidia_gpus():
         pytest.skip("no NVIDIA GPU")
     if device != "cpu" and not programs.worker(device).is_file():
         pytest.skip("the CUDA worker is not built")

@@ -42,7 +42,7 @@ def named(paths, result):
 @pytest.mark.parametrize("rounding", ["on", "off"])
 def test_every_path_is_equal_past_the_indexers_choice(lockstep, worker, tmp_path, rounding):
     model = write_gguf(tmp_path / "v4.gguf", replace(SPEC, index_chosen=512))
-    done = lockstep("check", model, "--worker", worker, "--kv-rounding", rounding, "--json")
+    done = lockstep("check", model, "--worker", worker, "--kv-rounding", rounding, "--compare=off", "--json")
     paths = paths_of(done)
     assert json.loads(done.stdout)["tokens"] == 2951
     assert named(paths, "skipped") <= BY_DEVICE | BY_MEMORY | OTHERS | {"whole prompt"}
@@ -57,7 +57,7 @@ def test_the_check_takes_checkpoints_through_the_arena(programs, model, tmp_path
         rig.set("free-bytes", 1 << 30)
         if is_spoilt:
             rig.set("spoil-checkpoints")
-        flags = ["--worker=cuda:0", "--tokens=300", "--parallel=3", "--json"]
+        flags = ["--worker=cuda:0", "--tokens=300", "--parallel=3", "--compare=off", "--json"]
         paths = paths_of(
             run_program(rig.programs.lockstep, "check", model, *flags, env=rig.env, status=is_spoilt)
         )

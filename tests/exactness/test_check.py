@@ -42,7 +42,7 @@ FLOATS = {"llama": "BF16", "mistral": "F16", "qwen2": "F32", "qwen3": "BF16"}
 
 
 def check(lockstep, *args, status=0):
-    report = json.loads(lockstep("check", *args, "--json", status=status).stdout)
+    report = json.loads(lockstep("check", *args, "--json", "--compare=off", status=status).stdout)
     report["paths"] = {path["name"]: path for path in report["paths"]}
     return report
 

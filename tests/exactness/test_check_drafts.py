@@ -18,7 +18,7 @@ SCRIPTED |= {"blocks after a long prefill", "warm, on a page that drafts filled"
 
 
 def check(lockstep, *args, status=0):
-    report = json.loads(lockstep("check", *args, "--json", status=status).stdout)
+    report = json.loads(lockstep("check", *args, "--json", "--compare=off", status=status).stdout)
     return {path["name"]: path for path in report["paths"]}
 
 

@@ -44,7 +44,7 @@ def rig(programs, tmp_path):
 
 
 def check(rig, *args, status=0):
-    done = run_program(rig.programs.lockstep, "check", *args, env=rig.env, status=status)
+    done = run_program(rig.programs.lockstep, "check", *args, "--compare=off", env=rig.env, status=status)
     return {path["name"]: path for path in json.loads(done.stdout)["paths"]}
 
 

@@ -149,9 +149,8 @@ def test_a_drafter_with_experts_of_its_own(serve, worker, tmp_path, kind):
 
 @pytest.mark.slow
 def test_the_check_takes_its_paths(lockstep, worker, tmp_path):
-    done = lockstep(
-        "check", WRITERS["v4"](tmp_path), "--worker", worker, *SMALL[:2], "--tokens=300", "--json"
-    )
+    flags = ["--worker", worker, *SMALL[:2], "--tokens=300", "--compare=off", "--json"]
+    done = lockstep("check", WRITERS["v4"](tmp_path), *flags)
     paths = [path for path in json.loads(done.stdout)["paths"] if "expert" in path["name"]]
     assert len(paths) == 5
     assert all(path["result"] == "equal" and path["rows"] > 240 and path["accepted"] > 0 for path in paths)

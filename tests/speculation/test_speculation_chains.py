@@ -186,7 +186,7 @@ def test_the_disk_keeps_the_drafters_state(start, cold, tmp_path):
 
 @pytest.mark.slow
 def test_lockstep_check(lockstep, paths, worker):
-    flags = ("--worker", worker, "--draft", paths[1], "--tokens=300", "--json")
+    flags = ("--worker", worker, "--draft", paths[1], "--tokens=300", "--compare=off", "--json")
     report = {path["name"]: path for path in json.loads(lockstep("check", paths[0], *flags).stdout)["paths"]}
     for name in ("the daemon's drafter", "the drafter on its own worker"):
         assert (report[name]["result"], report[name]["drafted"] > 0) == ("equal", True)

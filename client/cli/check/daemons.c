@@ -144,7 +144,7 @@ static bool lay_out(lks_options *flags, lks_method method, const device_list *de
     return lks_options_set(flags, "math", devices->math, err);
 }
 
-static bool check_workers(const lks_session *session, lks_verdict *verdict, lks_error *err) {
+bool lks_check_workers(const lks_session *session, lks_verdict *verdict, lks_error *err) {
     if (session->facts.restarts > 0)
         return lks_fail(err, LKS_EINTERNAL, "a worker died");
     const json_t *workers = json_object_get(session->status, "workers");
@@ -162,7 +162,7 @@ static bool run_drafter(lks_prover *prover, lks_reference *reference, lks_verdic
         lks_own_drafter_trial(prover, true),
     };
     return lks_trials_run(trials, LKS_COUNT(trials), prover->session, &verdict->comparison, err) &&
-           check_workers(prover->session, verdict, err) &&
+           lks_check_workers(prover->session, verdict, err) &&
            (verdict->comparison.drafts.drafted > 0 || lks_skip(verdict, "nothing was drafted"));
 }
 
@@ -185,7 +185,7 @@ static bool run_layout(lks_prover *prover, const lks_path *path, uint32_t n_work
         if (prover->neighbours[i].digests) /* Another's reference would be this layout's own work. */
             trials[count++] = (lks_trial){&prover->neighbours[i], {.decodes = true}};
     return lks_trials_run(trials, count, prover->session, &verdict->comparison, err) &&
-           check_workers(prover->session, verdict, err);
+           lks_check_workers(prover->session, verdict, err);
 }
 
 bool lks_try_layout(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err) {

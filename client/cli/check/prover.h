@@ -63,6 +63,8 @@ bool lks_try_experts(lks_prover *prover, const lks_path *path, lks_verdict *verd
 /* The first daemon's flags, with no more memory than the sequences need. */
 bool lks_inherit_flags(const lks_prover *prover, lks_options *flags, lks_error *err);
 bool lks_replace_daemon(lks_prover *prover, const lks_options *flags, lks_error *err);
+/* Fails if one has died, and skips the path if one took no step. */
+bool lks_check_workers(const lks_session *session, lks_verdict *verdict, lks_error *err);
 bool lks_try_context_end(lks_prover *prover, lks_verdict *verdict, lks_error *err);
 bool lks_try_restart(lks_prover *prover, lks_verdict *verdict, lks_error *err);
 bool lks_try_layout(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err);

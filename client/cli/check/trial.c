@@ -102,7 +102,8 @@ bool lks_reference_run(lks_reference *reference, lks_session *session, lks_error
     if (!(reference->ids = lks_seeded_ids(&state, reference->n_prompt, session->facts.vocabulary)))
         return lks_out_of_memory(err);
     json_t *results = NULL;
-    bool ok = fetch(&(lks_trial){reference, {.chunk = 1, .decodes = true}}, 1, session, &results, err);
+    bool ok = fetch(&(lks_trial){reference, {.chunk = !reference->prefills, .decodes = true}}, 1, session,
+                    &results, err);
     json_t *result = json_array_get(results, 0);
     if (ok && json_array_extend(reference->ids, json_object_get(result, "tokens")) != 0)
         ok = lks_out_of_memory(err);
@@ -110,6 +111,21 @@ bool lks_reference_run(lks_reference *reference, lks_session *session, lks_error
         reference->digests = json_incref(json_object_get(result, "digests"));
     json_decref(results);
     return ok;
+}
+
+void lks_reference_compare(const lks_reference *reference, const lks_reference *other,
+                           lks_comparison *comparison) {
+    comparison->rows += other->n_rows;
+    for (uint32_t row = 0; !comparison->culprit && row < reference->n_rows; row++) {
+        bool same_logits =
+            json_equal(json_array_get(reference->digests, row), json_array_get(other->digests, row));
+        if (same_logits &&
+            json_equal(json_array_get(reference->ids, row + 1), json_array_get(other->ids, row + 1)))
+            continue;
+        comparison->culprit = reference;
+        comparison->position = row;
+        comparison->in_sampling = same_logits;
+    }
 }
 
 void lks_reference_free(lks_reference *reference) {

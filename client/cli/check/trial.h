@@ -12,6 +12,7 @@ typedef struct {
     uint32_t n_rows; /* at least n_prompt: the others come from tokens that were fed back */
     bool sampled;    /* with a seed and penalties, and not greedily */
     bool loops;      /* a bias leaves it two tokens to choose from, so it repeats itself */
+    bool prefills;   /* its prompt runs in wide steps after all */
     uint64_t seed;
     json_t *ids;     /* the prompt and then every generated token: n_rows + 1 */
     json_t *digests; /* NULL until it has run */
@@ -57,6 +58,9 @@ static inline uint32_t lks_reply_length(const lks_reference *reference) {
 
 /* Does nothing if it has run. */
 bool lks_reference_run(lks_reference *reference, lks_session *session, lks_error *err);
+/* Of two runs of one plan. Adds to *comparison. */
+void lks_reference_compare(const lks_reference *reference, const lks_reference *other,
+                           lks_comparison *comparison);
 void lks_reference_free(lks_reference *reference);
 
 /* Leaves in the cache a prompt that is equal to the reference's tokens in its first n_same only. */
