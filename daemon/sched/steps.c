@@ -153,7 +153,8 @@ static bool should_gather(const lks_sched *sched, const lks_lane_state *lane, ui
 /* A step that was sent cannot be taken back, and a CPU is long at a prompt's chunk. With nothing queued
  * behind that, a cancel takes effect when it ends, at the cost of one round trip. */
 static bool is_in_slow_step(const lks_sched *sched, const lks_lane_state *lane) {
-    if (lane->shape->n_stages > 1 || lane->computes_in != 1u << LKS_ARENA)
+    if (lane->shape->n_stages > 1 || lane->computes_in != 1u << LKS_ARENA ||
+        sched->layout->workers[lane->shape->stages[0]].is_gpu)
         return false;
     const lks_sched_step *step = lks_sched_step_at(sched, lane->shape->stages[0], 0);
     for (uint32_t j = 0; step && j < step->n_jobs; j++)

@@ -196,7 +196,10 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, help="a folder with llama-bench, which is run last")
     parser.add_argument("--peer-layers", nargs="+", type=int, default=[99], help="its --n-cpu-moe")
     parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="the rest go to the daemon")
-    began, bench = time.monotonic(), Bench(parser.parse_args())
+    args = parser.parse_args()
+    if args.worker.startswith("hip"):
+        parser.error("the card's memory and its bus are measured through NVIDIA's driver")
+    began, bench = time.monotonic(), Bench(args)
     print(TABLE_HEAD, flush=True)
     bench.measure()
     print(f"\n{bench.failures} failures in {time.monotonic() - began:.0f} s")

@@ -75,7 +75,7 @@ static void test_refusals(void **state) {
          "--draft d has nowhere to run: the cpu worker holds the last layer and lacks the draft"},
         {DRAFT "cpu" P " cpu" V, "worker 1 (cpu,roles=verify) holds the last layer"},
         {DRAFT "cpu,layers=0-3 cpu,layers=4-7" PV, "worker 1 (cpu,layers=4-7,roles=prefill+verify) holds"},
-        {DRAFT "cuda cpu", "they cannot both hold layer 0"},
+        {DRAFT "cuda cpu", "but both hold layer 0"},
         {DRAFT "cuda cpu" D " --kv-size=20M --ctx=129", "--kv-size gives it 20 MiB, or 128 tokens"},
     };
     for (size_t i = 0; i < LKS_COUNT(cases); i++) {
