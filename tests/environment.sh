@@ -6,6 +6,7 @@ source "${root:?}/deploy/build.sh"
 
 install_test_packages() {
     need libcmocka-dev has_library cmocka
+    need g++ has_command c++
     need python3-venv has_venv
     install_build_packages
 }
