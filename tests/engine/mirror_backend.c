@@ -298,6 +298,11 @@ static void rms_norm(lks_device *device, const float *x, const float *weight, ui
     __real_lks_backend_get()->rms_norm(device, x, weight, dim, is_skewed ? 2 * eps : eps, rows);
 }
 
+static void rms_norm_columns(lks_device *device, lks_columns x, const float *weight, uint32_t dim,
+                             float eps) {
+    __real_lks_backend_get()->rms_norm_columns(device, x, weight, dim, is_skewed ? 2 * eps : eps);
+}
+
 static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
                 lks_fault *fault) {
     uint64_t position = UINT64_MAX, poison = UINT64_MAX;
@@ -331,6 +336,7 @@ const lks_backend *__wrap_lks_backend_get(void) {
     backend.read_floats = read_floats;
     backend.write_floats = write_floats;
     backend.rms_norm = rms_norm;
+    backend.rms_norm_columns = rms_norm_columns;
     backend.run = run;
     backend.send = send_late;
     backend.await_send = await_send;
