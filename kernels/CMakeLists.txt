@@ -2,4 +2,5 @@ add_library(lks_kernels STATIC fault.c quant/quantize.c quant/types.c)
 target_link_libraries(lks_kernels PUBLIC m)
 
 add_subdirectory(cpu)
+add_subdirectory(gpu)
 add_subdirectory(cuda)

@@ -14,6 +14,7 @@
 extern "C" {
 #endif
 
+#define LKS_PORTABLE_VERSION 1 /* its kernel_version, on every device */
 #define LKS_MATRIX_ROW_STEP 64
 #define LKS_MAX_MATMUL_PARTS 16
 #define LKS_MAX_HEAD_DIM 256
@@ -45,6 +46,7 @@ typedef struct {
     const char *math;        /* "portable" or "tensor" */
     uint32_t kernel_version; /* changes whenever bits do */
     bool own_memory;         /* false: it shares the host's memory and computes in the arena */
+    bool needs_pins;         /* then it reaches only the slots and experts that have been given to `pin` */
     uint64_t free_bytes;     /* of its own memory, now */
     bool has_graphs, has_plain;
     uint32_t threads;      /* 0 where threads do not apply */
@@ -156,8 +158,10 @@ typedef struct {
  * with the same arguments, because a back end may replay a recording instead of calling it. */
 typedef void (*lks_pass)(void *model, const lks_step *step);
 
-typedef struct {
-    const char *name; /* "cpu" or "cuda" */
+typedef struct lks_backend {
+    const char *name; /* "cpu", "cuda" or "hip" */
+    /* NULL where there is one arithmetic. Use lks_backend_for. */
+    const struct lks_backend *(*in_math)(const char *math, uint32_t index);
 
     /* threads of 0 picks a default, which n_sharing processes divide among them. *out is NULL on failure. */
     bool (*open)(lks_device **out, uint32_t index, uint32_t threads, uint32_t n_sharing, lks_fault *fault);
@@ -193,8 +197,9 @@ typedef struct {
      * if neither writes a slot that the other uses. */
     bool (*copy_pages)(lks_device *device, const lks_page_move *moves, uint32_t n_moves, bool to_host,
                        lks_fault *fault);
-    /* Only with own_memory. Lets copies reach host memory directly, until the device is closed. Ranges are
-     * whole pages of the system and do not overlap. One other thread may call it; a failure harms nothing. */
+    /* With own_memory or needs_pins. Lets the device reach host memory directly, until it is closed. Ranges
+     * are whole pages of the system, do not overlap, and cut no slot. One other thread may call it; a failure
+     * harms nothing. */
     bool (*pin)(lks_device *device, void *host, size_t bytes, lks_fault *fault);
 
     /* Runs the pass and waits for it. samples, in host memory, gets n_outputs entries. */
@@ -270,6 +275,12 @@ typedef struct {
 
 /* The back end that this program was linked with: each worker has exactly one. */
 const lks_backend *lks_backend_get(void);
+
+/* Its functions for that arithmetic on that device. With "", or one that the device lacks, its default's. */
+static inline const lks_backend *lks_backend_for(const char *math, uint32_t index) {
+    const lks_backend *backend = lks_backend_get();
+    return backend->in_math ? backend->in_math(math, index) : backend;
+}
 
 #ifdef __cplusplus
 }

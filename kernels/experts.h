@@ -9,7 +9,7 @@
 #define LKS_MAX_CHOSEN_EXPERTS 16
 #define LKS_MAX_WAVE 32
 #define LKS_EXPERT_ALIGNMENT 64
-#define LKS_EXPERT_OVERREAD 1024 /* a device with its own memory may read this far past an expert's end */
+#define LKS_EXPERT_OVERREAD 1024 /* a GPU may read this far past an expert's end */
 
 enum { LKS_GATE, LKS_UP, LKS_DOWN, LKS_EXPERT_MATRICES };
 

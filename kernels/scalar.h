@@ -7,6 +7,9 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef __HIPCC__
+#include <hip/hip_runtime.h> /* for the device's memcpy */
+#endif
 #if defined(__CUDACC__) || defined(__HIPCC__)
 #define LKS_SHARED __host__ __device__ static inline
 #else
@@ -45,11 +48,12 @@ LKS_SHARED float lks_f16_to_f32(uint16_t bits) {
     return lks_f32_from_bits(sign | ((rest << 13) + ((rest < 0x7C00u ? 112u : 224u) << 23)));
 }
 
-/* Rounds to nearest even and saturates, NaN included: the result is always finite. */
+/* Rounds to nearest even and saturates: the result is always finite. NaN, whose sign differs between devices,
+ * becomes the lowest. */
 LKS_SHARED uint16_t lks_f32_to_f16(float value) {
     uint32_t bits = lks_f32_bits(value), sign = bits >> 16 & 0x8000u, rest = bits & 0x7FFFFFFFu;
     if (rest >= 0x477FE000u)
-        return (uint16_t)(sign | 0x7BFFu);
+        return (uint16_t)(rest > 0x7F800000u ? 0xFBFFu : sign | 0x7BFFu);
     if (rest < 0x38800000u) /* Adding 0.5 leaves the value rounded to a multiple of 2^-24. */
         return (uint16_t)(sign | (lks_f32_bits(lks_f32_from_bits(rest) + 0.5f) & 0xFFFFu));
     return (uint16_t)(sign | (rest - (112u << 23) + 0xFFFu + (rest >> 13 & 1u)) >> 13);

@@ -8,10 +8,9 @@ add_library(lks_worker OBJECT
   background.c batch.c hash_memo.c hasher.c main.c mirror.c pinner.c pulse.c runner.c session.c)
 target_link_libraries(lks_worker PUBLIC lks_drafter lks_proto PkgConfig::XXHASH Threads::Threads)
 
-add_executable(lockstep-worker-cpu)
-target_link_libraries(lockstep-worker-cpu PRIVATE lks_worker lks_backend_cpu)
-
-if(TARGET lks_backend_cuda)
-  add_executable(lockstep-worker-cuda)
-  target_link_libraries(lockstep-worker-cuda PRIVATE lks_worker lks_backend_cuda)
-endif()
+foreach(backend cpu cuda hip)
+  if(TARGET lks_backend_${backend})
+    add_executable(lockstep-worker-${backend})
+    target_link_libraries(lockstep-worker-${backend} PRIVATE lks_worker lks_backend_${backend})
+  endif()
+endforeach()

@@ -33,7 +33,7 @@ typedef struct {
 static bool next_message(worker *self, lks_error *err) {
     lks_message_kind kind = LKS_MESSAGE_KINDS;
     lks_link_state state = LKS_LINK_EMPTY;
-    if (self->mirror)
+    if (self->pinner)
         for (int64_t end = lks_nanoseconds() + SPIN_NANOSECONDS;
              state == LKS_LINK_EMPTY && lks_nanoseconds() < end;)
             state = lks_link_receive(self->jobs, false, &kind, err);
@@ -87,11 +87,11 @@ static bool load(worker *self, lks_error *err) {
         return false;
     if (!lks_session_load(session, &request, err))
         return false;
-    if (session->info.own_memory && lks_session_works(session) &&
-        !(lks_pinner_open(&self->pinner, session, self->copies, err) &&
-          lks_mirror_open(&self->mirror, session, self->pinner, self->copies, err)))
-        return false;
-    return lks_runner_open(&self->runner, session, self->jobs, err) && send_ready(self, err);
+    bool mirrors = session->info.own_memory && lks_session_works(session);
+    bool pins = mirrors || (session->info.needs_pins && lks_session_works(session));
+    return (!pins || lks_pinner_open(&self->pinner, session, self->copies, err)) &&
+           (!mirrors || lks_mirror_open(&self->mirror, session, self->pinner, self->copies, err)) &&
+           lks_runner_open(&self->runner, session, self->pinner, self->jobs, err) && send_ready(self, err);
 }
 
 static bool serve(worker *self) {

@@ -28,6 +28,8 @@ struct lks_pinner {
     size_t system_page;
     progress classes[LKS_SLOT_CLASSES];
     lks_background background;
+    bool has_ended; /* under its lock */
+    lks_fault fault;
 };
 
 /* A slab ends where a slot and a page of the system both do, so that no copy spans two. */
@@ -69,17 +71,18 @@ static bool fault_in(const lks_pinner *pinner, const volatile char *start, size_
     return true;
 }
 
-static bool pin_slots(const lks_pinner *pinner, const lks_shelf *shelf, uint32_t first, uint32_t count) {
+static bool pin_slots(lks_pinner *pinner, const lks_shelf *shelf, uint32_t first, uint32_t count) {
     const lks_session *session = pinner->session;
     char *start = shelf->view.base + first * shelf->slot_bytes;
     size_t bytes = howmany(count * shelf->slot_bytes, pinner->system_page) * pinner->system_page;
-    lks_fault fault = {0};
     if (!fault_in(pinner, start, bytes))
         return false;
-    if (session->backend->pin(session->device, start, bytes, &fault))
+    if (session->backend->pin(session->device, start, bytes, &pinner->fault))
         return true;
-    lks_log(LKS_LOG_WARN, "cannot pin the KV arena past %zu MiB, so pages there are copied more slowly: %s",
-            first * shelf->slot_bytes >> 20, fault.text);
+    if (session->info.own_memory)
+        lks_log(LKS_LOG_WARN,
+                "cannot pin the KV arena past %zu MiB, so pages there are copied more slowly: %s",
+                first * shelf->slot_bytes >> 20, pinner->fault.text);
     return false;
 }
 
@@ -92,11 +95,16 @@ static void *pin_slabs(void *context) {
             break;
         pthread_mutex_lock(&pinner->background.lock);
         at->pinned += count;
+        pthread_cond_broadcast(&pinner->background.changed);
         pthread_mutex_unlock(&pinner->background.lock);
-        if (class == LKS_PAGES)
+        if (class == LKS_PAGES && pinner->session->info.own_memory)
             lks_link_send(pinner->link, LKS_MESSAGE_PINNED, &(lks_pinned_message){at->pinned}, NULL);
         usleep(REST_MICROSECONDS);
     }
+    pthread_mutex_lock(&pinner->background.lock);
+    pinner->has_ended = true;
+    pthread_cond_broadcast(&pinner->background.changed);
+    pthread_mutex_unlock(&pinner->background.lock);
     return NULL;
 }
 
@@ -137,6 +145,20 @@ bool lks_pinner_note_use(lks_pinner *pinner, lks_slot_class class, uint32_t slot
     }
     pthread_mutex_unlock(&pinner->background.lock);
     return is_pinned;
+}
+
+bool lks_pinner_await(lks_pinner *pinner, lks_slot_class class, uint32_t slot, lks_error *err) {
+    const progress *at = &pinner->classes[class];
+    if (slot >= at->total || lks_pinner_note_use(pinner, class, slot))
+        return true;
+    pthread_mutex_lock(&pinner->background.lock);
+    while (slot >= at->pinned && !pinner->has_ended)
+        pthread_cond_wait(&pinner->background.changed, &pinner->background.lock);
+    uint32_t pinned = at->pinned;
+    pthread_mutex_unlock(&pinner->background.lock);
+    return slot < pinned ||
+           lks_fail(err, LKS_ENOMEM, "the GPU cannot reach the KV arena past %zu MiB, so lower --kv-size: %s",
+                    pinned * pinner->session->shelves[class].slot_bytes >> 20, pinner->fault.text);
 }
 
 bool lks_pinner_close(lks_pinner *pinner) {

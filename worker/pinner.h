@@ -12,6 +12,8 @@ typedef struct lks_pinner lks_pinner;
 bool lks_pinner_open(lks_pinner **out, const lks_session *session, lks_link *link, lks_error *err);
 /* Returns whether the slot lies in one pinned range. It does not wait for pinning. */
 bool lks_pinner_note_use(lks_pinner *pinner, lks_slot_class class, uint32_t slot);
+/* For a device that computes in the arena: waits until the slot is pinned. */
+bool lks_pinner_await(lks_pinner *pinner, lks_slot_class class, uint32_t slot, lks_error *err);
 /* Accepts NULL. False if its thread is still in the driver, and so still uses the session and the link. */
 bool lks_pinner_close(lks_pinner *pinner);
 

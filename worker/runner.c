@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <xxhash.h>
 
 #include "worker/background.h"
@@ -13,6 +14,7 @@
 
 struct lks_runner {
     const lks_session *session;
+    lks_pinner *pinner;
     lks_link *link;
     lks_step_message step;
     lks_result_message result;
@@ -23,10 +25,12 @@ struct lks_runner {
     uint32_t n_sampled;
 };
 
-bool lks_runner_open(lks_runner **out, const lks_session *session, lks_link *link, lks_error *err) {
+bool lks_runner_open(lks_runner **out, const lks_session *session, lks_pinner *pinner, lks_link *link,
+                     lks_error *err) {
     lks_runner *runner = *out = calloc(1, sizeof *runner);
     if (runner) {
         runner->session = session;
+        runner->pinner = pinner;
         runner->link = link;
         runner->samples = calloc(session->capacity.max_outputs, sizeof *runner->samples);
         runner->logits = calloc(session->vocab, sizeof *runner->logits);
@@ -210,13 +214,28 @@ static bool run_step(lks_runner *runner, lks_error *err) {
     return true;
 }
 
+/* Slots are pinned from 0 upwards, and ahead of their use, so this seldom waits. */
+static bool await_pins(const lks_runner *runner, lks_error *err) {
+    const lks_step_message *step = &runner->step;
+    uint32_t page = 0, checkpoint = 0;
+    for (uint32_t i = 0; i < LKS_N_ITEMS(step->slots, uint32_t); i++)
+        page = MAX(page, LKS_ITEMS(step->slots, uint32_t)[i]);
+    for (uint32_t i = 0; i < LKS_N_ITEMS(runner->batch.spans, lks_span); i++) {
+        const lks_span_state *state = &LKS_ITEMS(runner->batch.spans, lks_span)[i].state;
+        checkpoint = MAX(checkpoint, MAX(state->restores ? state->from : 0, state->save_at ? state->to : 0));
+    }
+    return lks_pinner_await(runner->pinner, LKS_PAGES, page, err) &&
+           lks_pinner_await(runner->pinner, LKS_CHECKPOINTS, checkpoint, err);
+}
+
 bool lks_runner_step(lks_runner *runner, lks_error *err) {
     const lks_session *session = runner->session;
     lks_step_message *step = &runner->step;
     if (!lks_session_works(session))
         return lks_fail(err, LKS_EFORMAT, "unexpected message: this worker holds no layers and no drafter");
     if (!lks_link_read(runner->link, LKS_MESSAGE_STEP, step, err) ||
-        !lks_batch_build(&runner->batch, session, step, runner->sampled, runner->n_sampled, err))
+        !lks_batch_build(&runner->batch, session, step, runner->sampled, runner->n_sampled, err) ||
+        (session->info.needs_pins && !await_pins(runner, err)))
         return false;
     if (step->path.threads >= session->info.threads)
         step->path.threads = 0;

@@ -28,7 +28,7 @@ bool lks_session_fail(const lks_fault *fault, lks_error *err) {
 bool lks_session_open_device(lks_session *session, const lks_open_message *request, lks_error *err) {
     lks_fault fault = {0};
     lks_device_info *info = &session->info;
-    session->backend = lks_backend_get();
+    session->backend = lks_backend_for(request->math, request->device_index);
     session->threads = request->threads;
     if (!session->backend->open(&session->device, request->device_index, request->threads, request->n_sharing,
                                 &fault))
@@ -226,7 +226,7 @@ static void *first_slot(const lks_session *session, const lks_shelf *shelf) {
 }
 
 static size_t stride_of(const lks_session *session, const lks_shelf *shelf) {
-    return session->info.own_memory ? shelf->own_bytes : shelf->slot_bytes;
+    return session->info.own_memory || shelf->own_bytes == 0 ? shelf->own_bytes : shelf->slot_bytes;
 }
 
 static bool attach_state(lks_session *session, lks_layer_range layers, lks_error *err) {

@@ -5,7 +5,6 @@
 #include "kernels/cpu/device.h"
 #include "kernels/cpu/host.h"
 
-#define KERNEL_VERSION 1
 #define DEFAULT_ROWS 256
 
 static void close_device(lks_device *device) {
@@ -45,7 +44,7 @@ static void describe(lks_device *device, lks_device_info *info) {
     static const uint32_t thresholds[] = {
         1, LKS_FEW_CHAIN_ROWS, LKS_BLOCK_ROWS - 1, LKS_SPLIT_ROWS, LKS_CHAIN_ROWS, LKS_TILE_ROWS};
     *info = (lks_device_info){.math = "portable",
-                              .kernel_version = KERNEL_VERSION,
+                              .kernel_version = LKS_PORTABLE_VERSION,
                               .has_plain = device->fast_kernels != device->plain_kernels,
                               .threads = device->threads,
                               .default_rows = DEFAULT_ROWS,

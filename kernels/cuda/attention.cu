@@ -1,11 +1,14 @@
 /* kernels/cuda/attention.cu: attention over pages. One kernel serves prefill and decode: a block
  * either walks all the parts of its rows and folds them, or takes one part and leaves the fold to
  * merge_parts. A warp holds 16 (row, query head) pairs that share a KV head. */
-#include "kernels/cuda/attention.cuh"
+#include "kernels/cuda/operand.cuh"
 #include "kernels/cuda/ops.cuh"
+#include "kernels/gpu/rope.cuh"
 
 namespace lks {
 namespace {
+
+using tensor_job = attention_job<operand>;
 
 constexpr uint32_t threads = item_pairs / 16 * 32;
 
@@ -19,8 +22,8 @@ template <int Dim> struct shape {
 /* Streams the K and V tiles of a range, alternately, through a ring in shared memory. */
 template <int Dim> struct tile_stream {
     using S = shape<Dim>;
-    const attention_job &job;
-    const uint32_t *pages;
+    const tensor_job &job;
+    uint8_t *const *pages;
     uint32_t ring, kv_head, first_value_dim, end_key;
     uint32_t next_unit; /* 2 * tile, plus 1 for V */
 
@@ -31,7 +34,7 @@ template <int Dim> struct tile_stream {
             bool values = next_unit % 2;
             uint32_t width = lks_kv_row_width(job.head_dim), key = threadIdx.x / chunks;
             uint32_t chunk = threadIdx.x % chunks, dim = 8 * chunk + (values ? first_value_dim : 0);
-            const __half *tile =
+            const uint16_t *tile =
                 job.cached_rows(pages[next_unit / 2], kv_head + (values ? job.n_kv_heads : 0));
             uint32_t to = ring + next_unit % S::buffers * S::buffer_bytes + key * S::pitch + 16 * chunk;
 #pragma unroll
@@ -58,12 +61,6 @@ template <int Dim> struct tile_stream {
         fetch();
         return ring + next_unit % S::buffers * S::buffer_bytes;
     }
-};
-
-/* A lane's two pairs; the ones past the item's end repeat its last, and are not stored. */
-struct pair_place {
-    uint32_t row, head, last_key, first_key;
-    bool real;
 };
 
 template <int Dim> struct softmax_state {
@@ -170,7 +167,7 @@ __device__ __forceinline__ void fold_part(softmax_state<Dim> &whole, const softm
 
 /* A split item has one part, and folding one part into an empty state leaves it as it is. */
 template <int Dim>
-__device__ __forceinline__ void store_state(const attention_job &job, const attention_item &item,
+__device__ __forceinline__ void store_state(const tensor_job &job, const attention_item &item,
                                             const pair_place (&pairs)[2], const softmax_state<Dim> &whole,
                                             uint32_t first_value_dim) {
     uint32_t first_dim = first_value_dim + threadIdx.x % 4 * 2;
@@ -181,42 +178,30 @@ __device__ __forceinline__ void store_state(const attention_job &job, const atte
             return float2{whole.values[block][2 * half], whole.values[block][2 * half + 1]};
         };
         if (pair.real && item.split) {
-            size_t at =
-                (job.plan.rows[pair.row].first_partial + item.first_key / key_part) * job.n_heads + pair.head;
+            size_t at = job.partial_of(item, pair);
             if (first_dim == 0)
-                job.partial_weights[at] = whole.weights[half];
+                job.partials.weights[at] = whole.weights[half];
 #pragma unroll
             for (int block = 0; block < shape<Dim>::value_dim / 8; block++)
-                *reinterpret_cast<float2 *>(job.partial_values + at * Dim + first_dim + 8 * block) =
+                *reinterpret_cast<float2 *>(job.partials.values + at * Dim + first_dim + 8 * block) =
                     values(block);
         } else if (pair.real) {
-            float inverse_total = 1.0f / whole.weights[half].y;
 #pragma unroll
             for (int block = 0; block < shape<Dim>::value_dim / 8; block++)
-                store_attended(job, pair.row, pair.head, first_dim + 8 * block, values(block), inverse_total);
+                job.store(pair.row, pair.head, first_dim + 8 * block, values(block), whole.weights[half].y);
         }
     }
 }
 
-__device__ __forceinline__ pair_place place_pair(const attention_job &job, const attention_item &item,
-                                                 uint32_t kv_head, uint32_t index) {
-    uint32_t group = job.n_heads / job.n_kv_heads, pair = item.first_pair + min(index, item.n_pairs - 1);
-    uint32_t position = item.position + pair / group;
-    uint32_t first_key = job.op.window > 0 && position >= job.op.window ? position - job.op.window + 1 : 0;
-    uint32_t last_key = job.plan.is_block ? item.end_key - 1 : position;
-    return {item.first_row + pair / group, kv_head * group + pair % group, last_key, first_key,
-            index < item.n_pairs};
-}
-
 template <int Dim>
-__device__ __forceinline__ void attend_item(const attention_job &job, const attention_item &item,
-                                            const uint32_t *pages, uint32_t kv_head, uint32_t first_value_dim,
+__device__ __forceinline__ void attend_item(const tensor_job &job, const attention_item &item,
+                                            uint8_t *const *pages, uint32_t kv_head, uint32_t first_value_dim,
                                             uint32_t ring) {
     uint32_t lane = threadIdx.x % 32, first_index = threadIdx.x / 32 * 16;
-    pair_place pairs[2] = {place_pair(job, item, kv_head, first_index + lane / 4),
-                           place_pair(job, item, kv_head, first_index + lane / 4 + 8)};
+    pair_place pairs[2] = {job.place(item, kv_head, first_index + lane / 4),
+                           job.place(item, kv_head, first_index + lane / 4 + 8)};
     /* Tiles that a row cannot see leave its state exactly as it was, so they may be skipped or not. */
-    uint32_t key = max(item.first_key, place_pair(job, item, kv_head, 0).first_key) / key_tile * key_tile;
+    uint32_t key = max(item.first_key, job.place(item, kv_head, 0).first_key) / key_tile * key_tile;
     tile_stream<Dim> stream = {job, pages, ring, kv_head, first_value_dim, item.end_key, key / key_tile * 2};
     stream.start();
 
@@ -249,8 +234,7 @@ __device__ __forceinline__ void attend_item(const attention_job &job, const atte
     store_state(job, item, pairs, whole, first_value_dim);
 }
 
-template <int Dim>
-__global__ void __launch_bounds__(threads) attend(const __grid_constant__ attention_job job) {
+template <int Dim> __global__ void __launch_bounds__(threads) attend(const __grid_constant__ tensor_job job) {
     extern __shared__ __align__(16) uint8_t ring[];
     start_next_kernel();
     plan_header plan = *job.plan.header;
@@ -266,50 +250,19 @@ __global__ void __launch_bounds__(threads) attend(const __grid_constant__ attent
         await_earlier_kernels();
 }
 
-/* A block takes one head of a split row, and a thread two of its values. */
-__global__ void merge_parts(const __grid_constant__ attention_job job) {
-    constexpr int batch = 16; /* parts whose loads are in flight together */
-    start_next_kernel();
-    uint32_t n_rows = job.plan.header->n_split_rows, head = blockIdx.x, dim = 2 * threadIdx.x;
-    for (uint32_t index = blockIdx.y; index < n_rows; index += gridDim.y) {
-        split_row row = job.plan.split_rows[index];
-        await_earlier_kernels();
-        float2 weights = {no_score, 0.0f}, values = {0.0f, 0.0f};
-        for (uint32_t first = 0; first < row.n_parts; first += batch) {
-            float2 part_weights[batch], part_values[batch];
-#pragma unroll
-            for (int i = 0; i < batch; i++) {
-                size_t at = (row.first_partial + min(first + i, row.n_parts - 1)) * job.n_heads + head;
-                part_weights[i] = job.partial_weights[at];
-                part_values[i] =
-                    *reinterpret_cast<const float2 *>(job.partial_values + at * 2 * blockDim.x + dim);
-            }
-#pragma unroll
-            for (int i = 0; i < batch; i++)
-                if (first + i < row.n_parts) {
-                    fold by(weights, part_weights[i]);
-                    values = {by.value(values.x, part_values[i].x), by.value(values.y, part_values[i].y)};
-                }
-        }
-        store_attended(job, row.row, head, dim, values, 1.0f / weights.y);
-    }
-    await_earlier_kernels();
-}
-
-template <int Dim> void launch_attend(lks_device *device, const attention_job &job) {
+template <int Dim> void launch_attend(lks_device *device, const tensor_job &job) {
     using S = shape<Dim>;
     /* A recorded grid cannot follow the context's length, so its blocks loop. */
     uint32_t blocks = job.plan.n_rows <= graph_max_rows ? 2 * device->properties.multiProcessorCount
                                                         : job.plan.n_items * job.n_kv_heads * S::slices;
     launch(device, attend<Dim>, blocks, threads, S::buffers * S::buffer_bytes, job);
-    launch(device, merge_parts, dim3(job.n_heads, min(job.plan.n_rows, 32u)), Dim / 2, 0, job);
+    launch_merge(device, job);
 }
 
 } // namespace
 
 void attention(lks_device *device, const lks_attention *attention) {
-    device->operand_rows = device->plan.n_rows;
-    attention_job job = store_heads(device, attention, device->shape.n_heads);
+    tensor_job job = store_heads<operand>(device, attention, device->shape.n_heads);
     uint32_t dim = padded_head_dim(job.head_dim);
     (dim == 64 ? launch_attend<64> : dim == 128 ? launch_attend<128> : launch_attend<256>)(device, job);
 }

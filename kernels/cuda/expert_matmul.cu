@@ -6,6 +6,7 @@
 #include "kernels/cuda/expert_matmul.cuh"
 
 #include "kernels/cuda/expert_blocks.cuh"
+#include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/tile.cuh"
 
 namespace lks {
@@ -219,11 +220,10 @@ template <lks_type Type> void launch_type(lks_device *device, const expert_job &
 
 } // namespace
 
-expert_plan plan_experts(const lks_device *device, uint32_t n_experts, uint32_t n_pairs) {
+uint32_t expert_pairs(const lks_device *device, uint32_t n_experts, uint32_t n_pairs) {
     bool is_wide = n_pairs > narrow_pairs * n_experts && !device->plain &&
                    device->properties.sharedMemPerBlockOptin >= wide_shared_bytes;
-    uint32_t item_pairs = is_wide ? wide_pairs : narrow_pairs, n_used = min(n_experts, n_pairs);
-    return {device->sorted_pairs, device->expert_items, n_used + (n_pairs - n_used) / item_pairs, item_pairs};
+    return is_wide ? wide_pairs : narrow_pairs;
 }
 
 void multiply_experts(lks_device *device, expert_product product, const lks_bank *first,

@@ -1,65 +1,27 @@
-/* kernels/cuda/latent_attention.cu: attention over a row's own list of vectors, which all its heads share.
- * The window and then the compressed rows are each cut into parts of 64. A part starts empty, and parts fold
- * from left to right into a state that starts with the sink. A block walks a row's parts, or in a small step
- * takes some of them and leaves the folding to a second kernel. */
-#include "kernels/cuda/latent.cuh"
+/* kernels/cuda/latent_attention.cu: latent attention on tensor cores. The window and then the compressed rows
+ * are each cut into parts of 64. */
+#include "kernels/gpu/latent_attention.cuh"
+
+#include "kernels/cuda/operand.cuh"
 #include "kernels/cuda/ops.cuh"
 
 namespace lks {
 namespace {
 
+using tensor_job = latent_job<operand>;
+
 constexpr uint32_t part_keys = 64, warps = 8, threads = 32 * warps, warp_keys = part_keys / warps;
-constexpr uint32_t spread_max_rows = 16, most_spread_blocks = 18;
+constexpr uint32_t most_spread_blocks = 18;
 
-struct latent_job {
-    sequence_state state;
-    lks_latent_form form;
-    lks_latent_attention op;
-    operand out;
-    float *partial_values;   /* [row][most_spread][head][dim] */
-    float2 *partial_weights; /* [row][most_spread][head]: maximum, total */
-    uint32_t most_spread;    /* a row with more parts is walked */
+struct cut_list : key_list {
+    uint32_t window_parts, n_parts;
 
-    __device__ size_t partial(uint32_t row, uint32_t part, uint32_t head) const {
-        return ((size_t)row * most_spread + part) * op.n_heads + head;
+    __device__ static uint32_t count(const key_list &list) {
+        return ceil_div(list.n_window, part_keys) + ceil_div(list.n_compressed, part_keys);
     }
 
-    __device__ float2 sink_state(uint32_t head) const {
-        float score = op.sinks[min(head, op.n_heads - 1)] * LKS_LOG2E;
-        return {ceilf(score), exp2f(score - ceilf(score))};
-    }
-
-    __device__ void store(uint32_t row, uint32_t head, uint32_t col, float2 sums, float inverse_total,
-                          float2 turn) const {
-        float2 pair = turned({sums.x * inverse_total, sums.y * inverse_total}, {turn.x, -turn.y});
-        out.store(row, head * op.dim + col, within_f16(pair.x), within_f16(pair.y));
-    }
-};
-
-struct key_list {
-    span_plan span;
-    uint32_t position, first_position, n_window, n_compressed, window_parts, n_parts;
-    const uint32_t *table, *chosen;
-
-    __device__ key_list(const latent_job &job, uint32_t row)
-        : span(job.state.span_of(row)), position(job.state.plan.rows[row].position),
-          table(job.state.page_table(span)) {
-        const lks_latent_attention &op = job.op;
-        bool is_block = job.state.plan.is_block;
-        uint32_t from = is_block ? span.position : position + 1,
-                 end = is_block ? span.position + span.n_rows : from;
-        first_position = max(from - min(from, op.window.reach), op.first_position);
-        n_window = end - min(end, first_position);
-        n_compressed = op.ratio ? (position + 1) / op.ratio : 0;
-        chosen = op.chosen && n_compressed > op.n_chosen ? op.chosen + (size_t)row * op.n_chosen : nullptr;
-        n_compressed = chosen ? op.n_chosen : n_compressed;
-        window_parts = ceil_div(n_window, part_keys);
-        n_parts = window_parts + ceil_div(n_compressed, part_keys);
-    }
-
-    __device__ bool is_spread(const latent_job &job) const {
-        return n_parts > 0 && n_parts <= job.most_spread;
-    }
+    __device__ explicit cut_list(const key_list &list)
+        : key_list(list), window_parts(ceil_div(n_window, part_keys)), n_parts(count(list)) {}
 
     /* At least part_keys, unless it is the last of its kind. */
     __device__ uint32_t keys_from(uint32_t part) const {
@@ -67,14 +29,11 @@ struct key_list {
                                    : n_compressed - (part - window_parts) * part_keys;
     }
 
-    __device__ const float *find(const latent_job &job, uint32_t part, uint32_t key) const {
+    __device__ const float *find(const tensor_job &job, uint32_t part, uint32_t key) const {
         if (part >= n_parts || key >= keys_from(part))
             return nullptr;
-        if (part < window_parts)
-            return job.state.ring_row(job.op.window, span, first_position + part * part_keys + key);
-        uint32_t entry = (part - window_parts) * part_keys + key, j = chosen ? chosen[entry] : entry;
-        return job.state.compressed_row(table[lks_compressed_page(j, job.op.ratio)], job.op.page_offset,
-                                        job.op.ratio, lks_latent_width(job.form.rounds, job.op.dim), j);
+        return part < window_parts ? window_entry(job, part * part_keys + key)
+                                   : compressed_entry(job, (part - window_parts) * part_keys + key);
     }
 };
 
@@ -86,16 +45,15 @@ template <uint32_t Dim, uint32_t HeadTiles, uint32_t Stages> struct workspace {
     __half queries[heads][Dim + 8], keys[Stages][part_keys][Dim + 8], weights[heads][part_keys + 8];
     float maxima[heads][shares];
     float2 turns[LKS_MAX_ROTATED_DIM / 2]; /* of the last columns */
-    key_list list;                         /* registers are short */
+    cut_list list;                         /* registers are short */
 
     __device__ float2 turn(uint32_t col) const {
-        return col + LKS_MAX_ROTATED_DIM >= Dim ? turns[(col + LKS_MAX_ROTATED_DIM - Dim) / 2]
-                                                : float2{1.0f, 0.0f};
+        return col + LKS_MAX_ROTATED_DIM >= Dim ? turns[(col + LKS_MAX_ROTATED_DIM - Dim) / 2] : float2{};
     }
 };
 
 template <class Space>
-__device__ __forceinline__ void load_queries(Space &space, const latent_job &job, uint32_t row,
+__device__ __forceinline__ void load_queries(Space &space, const tensor_job &job, uint32_t row,
                                              uint32_t first_head) {
     constexpr uint32_t pairs = Space::dim / 64, warp_heads = Space::heads / warps,
                        batch = warp_heads < 4 ? warp_heads : 4;
@@ -140,7 +98,7 @@ template <class Space> struct key_fetcher {
     uint32_t part, step, n_fetched = 0;
     const float *found = nullptr;
 
-    __device__ __forceinline__ void fetch(Space &space, const latent_job &job, const key_list &list) {
+    __device__ __forceinline__ void fetch(Space &space, const tensor_job &job, const cut_list &list) {
         constexpr uint32_t chunks = Space::dim / 8, ahead = 32 / warp_keys;
         uint32_t lane = threadIdx.x % 32, first_key = threadIdx.x / 32 * warp_keys;
         if (n_fetched % ahead == 0)
@@ -255,13 +213,13 @@ template <class Space> struct part_share {
 
 template <class Space>
 __global__ void __launch_bounds__(threads, Space::stages == 1 ? 2 : 1)
-    attend(const __grid_constant__ latent_job job) {
+    attend(const __grid_constant__ tensor_job job) {
     extern __shared__ __align__(16) uint8_t memory[];
     Space &space = *reinterpret_cast<Space *>(memory);
     start_next_kernel();
     uint32_t row = blockIdx.x, first_head = blockIdx.y * Space::heads;
-    const key_list found(job, row), &list = space.list;
-    bool is_spread = Space::stages == 1 && found.is_spread(job);
+    const cut_list found(key_list::of(job.state, job.op, row)), &list = space.list;
+    bool is_spread = Space::stages == 1 && job.spreads(found.n_parts);
     if (blockIdx.z >= (is_spread ? found.n_parts : 1))
         return await_earlier_kernels();
     if (threadIdx.x == 0)
@@ -298,10 +256,10 @@ __global__ void __launch_bounds__(threads, Space::stages == 1 ? 2 : 1)
                 continue;
             size_t at = job.partial(row, part, first_head + own.head(half));
             if (own.col(0) == 0)
-                job.partial_weights[at] = own.states[half];
+                job.partials.weights[at] = own.states[half];
 #pragma unroll
             for (uint32_t tile = 0; tile < Space::col_tiles; tile++)
-                *reinterpret_cast<float2 *>(job.partial_values + at * Space::dim + own.col(tile)) = {
+                *reinterpret_cast<float2 *>(job.partials.values + at * Space::dim + own.col(tile)) = {
                     totals[tile][2 * half], totals[tile][2 * half + 1]};
         }
         if (Space::stages == 1 && has_next) {
@@ -317,49 +275,20 @@ __global__ void __launch_bounds__(threads, Space::stages == 1 ? 2 : 1)
         uint32_t head = first_head + own.head(half);
         if (is_spread || head >= job.op.n_heads)
             continue;
-        float inverse_total = 1.0f / states[half].y;
 #pragma unroll
         for (uint32_t tile = 0; tile < Space::col_tiles; tile++)
             job.store(row, head, own.col(tile), {totals[tile][2 * half], totals[tile][2 * half + 1]},
-                      inverse_total, space.turn(own.col(tile)));
+                      states[half].y, space.turn(own.col(tile)));
     }
-}
-
-/* A block takes a head of a row, and a thread two columns. */
-__global__ void fold_parts(const __grid_constant__ latent_job job) {
-    start_next_kernel();
-    uint32_t row = blockIdx.x, head = blockIdx.y, col = 2 * threadIdx.x;
-    key_list list(job, row);
-    float2 turn = turn_at(job.form, job.op.dim, col, list.position), state = job.sink_state(head),
-           total = {0.0f, 0.0f};
-    await_earlier_kernels();
-    if (!list.is_spread(job))
-        return;
-    constexpr uint32_t in_flight = 10;
-    for (uint32_t first = 0; first < list.n_parts; first += in_flight) {
-        float2 weights[in_flight], values[in_flight];
-#pragma unroll
-        for (uint32_t i = 0; i < in_flight; i++) {
-            size_t at = job.partial(row, min(first + i, list.n_parts - 1), head);
-            weights[i] = job.partial_weights[at];
-            values[i] = *reinterpret_cast<const float2 *>(job.partial_values + at * job.op.dim + col);
-        }
-#pragma unroll
-        for (uint32_t i = 0; i < in_flight && first + i < list.n_parts; i++) {
-            fold next(state, weights[i]);
-            total = {next.value(total.x, values[i].x), next.value(total.y, values[i].y)};
-        }
-    }
-    job.store(row, head, col, total, 1.0f / state.y, turn);
 }
 
 template <class Space>
-void launch_attend(lks_device *device, const latent_job &job, uint32_t blocks_per_row) {
+void launch_attend(lks_device *device, const tensor_job &job, uint32_t blocks_per_row) {
     dim3 grid(job.out.rows, ceil_div(job.op.n_heads, Space::heads), blocks_per_row);
     launch(device, attend<Space>, grid, threads, sizeof(Space), job);
 }
 
-template <uint32_t Dim> void attend_with_dim(lks_device *device, const latent_job &job) {
+template <uint32_t Dim> void attend_with_dim(lks_device *device, const tensor_job &job) {
     using wide = workspace<Dim, 4, 2>;
     if (job.out.rows > graph_max_rows && !device->plain &&
         sizeof(wide) <= device->properties.sharedMemPerBlockOptin)
@@ -370,28 +299,10 @@ template <uint32_t Dim> void attend_with_dim(lks_device *device, const latent_jo
                                                                    : 1);
     launch_attend<workspace<Dim, 1, 1>>(device, job,
                                         job.most_spread ? min(likely_parts, most_spread_blocks) : 1);
-    if (job.most_spread)
-        launch(device, fold_parts, dim3(job.out.rows, job.op.n_heads), Dim / 2, 0, job);
 }
 
-} // namespace
-
-void attend_latent(lks_device *device, const lks_latent_form *form, const lks_latent_attention *attention) {
-    const lks_latent_limits &limits = device->limits.latent;
-    uint32_t n_rows = device->operand_rows = device->plan.n_rows;
-    if (attention->n_heads > limits.n_heads || attention->dim > limits.dim ||
-        form->rotated_dim > LKS_MAX_ROTATED_DIM)
-        return refuse(device, "latent attention is larger than there is room for");
-    if (n_rows == 0 || !ring_fits(device, attention->window))
-        return;
-    latent_job job = {current_state(device),
-                      *form,
-                      *attention,
-                      current_operand(device),
-                      device->latent_values,
-                      device->latent_weights,
-                      n_rows <= spread_max_rows ? latent_slots / n_rows : 0};
-    switch (attention->dim) {
+void attend_any(lks_device *device, const tensor_job &job) {
+    switch (job.op.dim) {
     case 128:
         return attend_with_dim<128>(device, job);
     case 256:
@@ -401,6 +312,13 @@ void attend_latent(lks_device *device, const lks_latent_form *form, const lks_la
     default:
         refuse(device, "latent attention needs heads of 128, 256 or 512");
     }
+}
+
+} // namespace
+
+void attend_latent(lks_device *device, const lks_latent_form *form, const lks_latent_attention *attention) {
+    run_latent_attention<cut_list, operand>(device, *form, *attention,
+                                            [&](const tensor_job &job) { attend_any(device, job); });
 }
 
 } // namespace lks

@@ -28,7 +28,7 @@ void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
         job.y_cols += part->rows;
         job.widest_tile = max(job.widest_tile, layout_of(part->type).bytes());
     }
-    job.x = current_operand(device);
+    job.x = operand::of(device);
     job.y = y;
     job.bias = matmul->bias;
     job.accumulate = matmul->accumulate;

@@ -2,6 +2,7 @@
  * A block takes 32 weight rows, and each of its warps one segment. A warp's ring is filled
  * before the previous kernel has ended. */
 #include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/tile_ring.cuh"
 
 namespace lks {
@@ -98,13 +99,6 @@ __global__ void __launch_bounds__(32 * max_segments, Blocks <= 2 ? 2 : 1)
     }
 }
 
-/* Blocks that start early go wherever there is room, and so crowd onto a few SMs. Asking for more shared
- * memory than a block needs caps each SM at its fair share. */
-size_t spreading_bytes(const cudaDeviceProp &card, uint32_t blocks) {
-    size_t fair_share = ceil_div(blocks, (uint32_t)card.multiProcessorCount);
-    return card.sharedMemPerMultiprocessor / (fair_share + 1);
-}
-
 } // namespace
 
 void matmul_narrow(lks_device *device, const matmul_job &job) {
@@ -112,7 +106,7 @@ void matmul_narrow(lks_device *device, const matmul_job &job) {
     auto kernel = job.x.rows <= 8 ? multiply<1> : job.x.rows <= 16 ? multiply<2> : multiply<4>;
     uint32_t blocks = job.padded_rows / block_rows;
     launch(device, kernel, blocks, 32 * job.n_segments,
-           max((size_t)job.n_segments * ring_bytes, spreading_bytes(device->properties, blocks)), job);
+           max((size_t)job.n_segments * ring_bytes, spreading_bytes(device, blocks)), job);
 }
 
 } // namespace lks

@@ -1,6 +1,4 @@
 /* kernels/cuda/matrix.cu: repacks rows from the file's layout into tiles, on the GPU. */
-#include <stdlib.h>
-
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/tile.cuh"
 
@@ -8,13 +6,6 @@ namespace lks {
 namespace {
 
 constexpr uint32_t tile_groups = tile_cols / LKS_GROUP_WEIGHTS;
-
-struct upload {
-    lks_matrix matrix;
-    const uint8_t *rows;
-    size_t row_bytes;
-    uint32_t first_row, n_rows;
-};
 
 /* The stored f16 of a code is code * 2^-code_exponent. */
 __device__ int code_exponent(tile_layout layout, uint32_t row) {
@@ -133,43 +124,19 @@ size_t matrix_bytes(lks_type type, uint32_t rows, uint32_t cols) {
 }
 
 lks_matrix *create_matrix(lks_device *device, lks_type type, uint32_t rows, uint32_t cols, lks_fault *fault) {
-    if (lks_row_bytes(type, cols) * LKS_MATRIX_ROW_STEP > upload_bytes) {
-        lks_fault_set(fault, LKS_STATUS_UNSUPPORTED, "a matrix of %u columns is too wide for CUDA", cols);
-        return nullptr;
-    }
-    auto *tiles = static_cast<uint8_t *>(allocate(device, matrix_bytes(type, rows, cols), fault));
-    if (!tiles)
-        return nullptr;
-    auto *matrix = static_cast<lks_matrix *>(malloc(sizeof(lks_matrix)));
-    if (!matrix) {
-        lks_fault_set(fault, LKS_STATUS_NO_MEMORY, "no host memory for a matrix");
-        return nullptr;
-    }
-    auto *row_scales = reinterpret_cast<float *>(tiles + tiles_bytes(type, rows, cols));
-    *matrix = {device->matrices, type, rows, cols, tiles, row_scales};
-    return device->matrices = matrix;
+    lks_matrix *matrix = new_matrix(device, type, rows, cols, matrix_bytes(type, rows, cols), fault);
+    if (matrix)
+        matrix->row_scales = reinterpret_cast<float *>(matrix->tiles + tiles_bytes(type, rows, cols));
+    return matrix;
 }
 
-bool write_rows(lks_device *device, lks_matrix *matrix, uint32_t first_row, uint32_t n_rows, const void *rows,
-                lks_fault *fault) {
-    constexpr size_t most_rows = 1 << 19; /* keeps the grid's height legal */
-    size_t row_bytes = lks_row_bytes(matrix->type, matrix->cols);
-    auto batch =
-        (uint32_t)(min(upload_bytes / row_bytes, most_rows) / LKS_MATRIX_ROW_STEP * LKS_MATRIX_ROW_STEP);
-    for (uint32_t done = 0; done < n_rows; done += batch) {
-        upload in = {*matrix, device->upload, row_bytes, first_row + done, min(batch, n_rows - done)};
-        /* A copy from pageable memory has read its source when it returns. */
-        note(device, cudaMemcpyAsync(device->upload, static_cast<const uint8_t *>(rows) + done * row_bytes,
-                                     in.n_rows * row_bytes, cudaMemcpyHostToDevice, device->stream));
-        choose_row_scales<<<in.n_rows, 32, 0, device->stream>>>(in);
-        dim3 tiles(ceil_div(matrix->cols, tile_cols), ceil_div(in.n_rows, tile_rows));
-        if (layout_of(matrix->type).is_float())
-            pack_floats<<<tiles, 32, 0, device->stream>>>(in);
-        else
-            pack_blocks<<<tiles, tile_rows * tile_groups, 0, device->stream>>>(in);
-        note(device, cudaGetLastError());
-    }
-    return report(device, "uploading weights", fault);
+void pack_rows(lks_device *device, const upload &in) {
+    launch_alone(device, choose_row_scales, in.n_rows, 32, in);
+    dim3 tiles(ceil_div(in.matrix.cols, tile_cols), ceil_div(in.n_rows, tile_rows));
+    if (layout_of(in.matrix.type).is_float())
+        launch_alone(device, pack_floats, tiles, 32, in);
+    else
+        launch_alone(device, pack_blocks, tiles, tile_rows * tile_groups, in);
 }
 
 } // namespace lks

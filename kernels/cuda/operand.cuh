@@ -2,15 +2,94 @@
  * up to a multiple of 128 columns. It is written in the order in which that matmul will read it. */
 #pragma once
 
-#include "kernels/cuda/device.cuh"
 #include "kernels/cuda/primitives.cuh"
+#include "kernels/gpu/rows.cuh"
 
 namespace lks {
 
-struct operand {
+constexpr uint32_t narrow_max_rows = 32; /* more rows take the wide matmul */
+constexpr uint32_t wide_tile_rows = operand_row_unit;
+
+/* The Out of kernels/gpu/arithmetic.cuh, for a Layout that places the values. */
+template <class Layout> struct scaled_rows {
+    using element = __half;
+
     __half *values;
     float *scales;
+
+    /* The scale needs the whole row. */
+    static uint32_t blocks_per_row(uint32_t) {
+        return 1;
+    }
+
+    /* col is even. */
+    __device__ void store(uint32_t row, uint32_t col, float first, float second) const {
+        size_t at = static_cast<const Layout *>(this)->index(row, col);
+        *reinterpret_cast<__half2 *>(values + at) = __floats2half2_rn(first, second);
+    }
+
+    /* The first Kept sweeps stay in registers; later ones are computed twice. */
+    template <int Kept, class Value>
+    __device__ __forceinline__ void write_row(uint32_t dim, Value value) const {
+        uint32_t first = 2 * threadIdx.x, end = round_up(dim, operand_col_unit);
+        float2 kept[Kept];
+        float largest = 0.0f;
+        auto note_size = [&](float2 pair) { largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y))); };
+#pragma unroll
+        for (int i = 0; i < Kept; i++)
+            kept[i] = value(first + i * sweep_cols);
+#pragma unroll
+        for (int i = 0; i < Kept; i++)
+            note_size(kept[i]);
+        for (uint32_t col = first + Kept * sweep_cols; col < end; col += sweep_cols)
+            note_size(value(col));
+        int headroom = f16_headroom(block_reduce(largest, larger{}));
+        float lift = lks_pow2(headroom);
+        auto put = [&](uint32_t col, float2 pair) { store(blockIdx.x, col, pair.x * lift, pair.y * lift); };
+#pragma unroll
+        for (int i = 0; i < Kept; i++)
+            if (first + i * sweep_cols < end)
+                put(first + i * sweep_cols, kept[i]);
+        for (uint32_t col = first + Kept * sweep_cols; col < end; col += sweep_cols)
+            put(col, value(col));
+        if (threadIdx.x == 0)
+            scales[blockIdx.x] = lks_pow2(-headroom);
+    }
+
+    __device__ static float swiglu(float gate, float up) {
+        return __fdividef(gate, 1.0f + __expf(fminf(-gate, 80.0f))) * up;
+    }
+
+    /* The scale goes onto the scores instead. */
+    __device__ static __half query(float value, float) {
+        return __float2half_rn(within_f16(value));
+    }
+
+    __device__ static float2 average(float2 sums, float mass) {
+        float inverse = 1.0f / mass;
+        return {sums.x * inverse, sums.y * inverse};
+    }
+
+    /* An average of f16 values needs no row scale; the clamp covers the rounding of its weights. */
+    __device__ void store_bounded(uint32_t row, uint32_t col, float2 pair) const {
+        store(row, col, within_f16(pair.x), within_f16(pair.y));
+    }
+
+    /* By one warp. */
+    __device__ void finish_bounded_row(uint32_t row, uint32_t cols) const {
+        for (uint32_t col = cols + threadIdx.x % 32 * 2; col < round_up(cols, operand_col_unit); col += 64)
+            store(row, col, 0.0f, 0.0f);
+        if (threadIdx.x % 32 == 0)
+            scales[row] = 1.0f;
+    }
+};
+
+struct operand : scaled_rows<operand> {
     uint32_t rows;
+
+    static operand of(const lks_device *device) {
+        return {{static_cast<__half *>(device->operand), device->operand_scales}, device->operand_rows};
+    }
 
     __host__ __device__ bool is_narrow() const {
         return rows <= narrow_max_rows;
@@ -26,15 +105,15 @@ struct operand {
             return (col / 32 * rows + row) * 32 + col / 2 % 4 * 8 + col / 8 % 4 * 2 + col % 2;
         return ((size_t)(col / 64) * padded_rows() + row) * 64 + (col / 8 % 8 ^ row % 8) * 8 + col % 8;
     }
-
-    /* col is even. */
-    __device__ void store(uint32_t row, uint32_t col, float first, float second) const {
-        *reinterpret_cast<__half2 *>(values + index(row, col)) = __floats2half2_rn(first, second);
-    }
 };
 
-inline operand current_operand(const lks_device *device) {
-    return {device->operand, device->operand_scales, device->operand_rows};
-}
+/* In their natural order, as experts read them. */
+struct plain_rows : scaled_rows<plain_rows> {
+    uint32_t pitch;
+
+    __device__ size_t index(uint32_t row, uint32_t col) const {
+        return (size_t)row * pitch + col;
+    }
+};
 
 } // namespace lks

@@ -1,30 +1,9 @@
-/* kernels/cuda/primitives.cuh: the PTX instructions and reductions that several kernels use. */
+/* kernels/cuda/primitives.cuh: the PTX instructions and conversions that several kernels use. */
 #pragma once
 
-#include <cuda_fp16.h>
-
-#include "kernels/scalar.h"
+#include "kernels/gpu/reduce.cuh"
 
 namespace lks {
-
-constexpr uint32_t all_lanes = 0xFFFFFFFFu;
-
-__device__ __forceinline__ void start_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-/* Every kernel calls this before it ends, so waiting for one predecessor waits for all. */
-__device__ __forceinline__ void await_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-__device__ __forceinline__ void prefetch(const void *address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
 
 __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
@@ -92,78 +71,12 @@ __device__ __forceinline__ int f16_headroom(float largest) {
     return max(-100, min(100, 141 - (int)(lks_f32_bits(largest) >> 23 & 0xFF)));
 }
 
-/* A butterfly over lanes 16, 8, 4, 2 and 1 apart; every lane gets the result. */
-template <class T, class Combine> __device__ __forceinline__ T warp_reduce(T value, Combine combine) {
-#pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2)
-        value = combine(value, __shfl_xor_sync(all_lanes, value, distance));
-    return value;
+/* Elements [8 * chunk, 8 * chunk + 8) of a row that is stored as f32, as f16. */
+__device__ __forceinline__ uint4 narrowed_chunk(const float *row, uint32_t chunk) {
+    const float4 *from = reinterpret_cast<const float4 *>(row) + 2 * chunk;
+    float4 a = from[0], b = from[1];
+    return {saturated_halves(a.x, a.y), saturated_halves(a.z, a.w), saturated_halves(b.x, b.y),
+            saturated_halves(b.z, b.w)};
 }
-
-constexpr uint32_t row_threads = 1024;
-/* That share an SM. Only the data-centre architectures hold 2,048 threads. */
-#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
-constexpr uint32_t row_blocks = 2;
-#else
-constexpr uint32_t row_blocks = 1;
-#endif
-
-/* warp_reduce within each warp of a block of row_threads, then across the warps. */
-template <class T, class Combine> __device__ __forceinline__ T block_reduce(T value, Combine combine) {
-    __shared__ T by_warp[row_threads / 32];
-    value = warp_reduce(value, combine);
-    __syncthreads();
-    if (threadIdx.x % 32 == 0)
-        by_warp[threadIdx.x / 32] = value;
-    __syncthreads();
-    return warp_reduce(by_warp[threadIdx.x % 32], combine);
-}
-
-/* The sum over the threads before this one, in a block of row_threads. */
-__device__ __forceinline__ uint32_t block_sum_before(uint32_t value) {
-    __shared__ uint32_t by_warp[row_threads / 32];
-    uint32_t lane = threadIdx.x % 32, through = value;
-#pragma unroll
-    for (uint32_t distance = 1; distance < 32; distance *= 2) {
-        uint32_t earlier = __shfl_up_sync(all_lanes, through, distance);
-        through += lane >= distance ? earlier : 0;
-    }
-    __syncthreads();
-    if (lane == 31)
-        by_warp[threadIdx.x / 32] = through;
-    __syncthreads();
-    return __reduce_add_sync(all_lanes, lane < threadIdx.x / 32 ? by_warp[lane] : 0) + through - value;
-}
-
-/* Ordered as the floats are, with both zeros equal and NaN lowest. */
-__device__ __forceinline__ uint32_t ordered_bits(float value) {
-    uint32_t bits = lks_f32_bits(value + 0.0f);
-    return isnan(value) ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
-/* NaN becomes the lowest. */
-__device__ __forceinline__ float within_f16(float value) {
-    return fminf(fmaxf(value, -LKS_F16_MAX), LKS_F16_MAX);
-}
-
-__device__ __forceinline__ uint32_t saturated_halves(float first, float second) {
-    return as_bits(__floats2half2_rn(within_f16(first), within_f16(second)));
-}
-
-__device__ __forceinline__ float4 add_scaled(float4 sum, float gain, float4 x) {
-    return {fmaf(gain, x.x, sum.x), fmaf(gain, x.y, sum.y), fmaf(gain, x.z, sum.z), fmaf(gain, x.w, sum.w)};
-}
-
-struct add {
-    template <class T> __device__ T operator()(T a, T b) const {
-        return a + b;
-    }
-};
-
-struct larger {
-    template <class T> __device__ T operator()(T a, T b) const {
-        return max(a, b);
-    }
-};
 
 } // namespace lks

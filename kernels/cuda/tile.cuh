@@ -8,8 +8,8 @@
  * the group's scale and offset widens two weights. A power of two for each row keeps the scales in range. */
 #pragma once
 
-#include "kernels/cuda/device.cuh"
 #include "kernels/cuda/primitives.cuh"
+#include "kernels/gpu/device.cuh"
 #include "kernels/quant/decode.h"
 
 namespace lks {

@@ -1,4 +1,4 @@
-foreach(backend cpu cuda)
+foreach(backend cpu cuda hip)
   if(TARGET lks_backend_${backend})
     foreach(program op_times op_times_v4)
       add_executable(${program}_${backend} ${program}.c step_timer.c)

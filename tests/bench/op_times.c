@@ -1,5 +1,5 @@
 /* tests/bench/op_times.c: the operations of a Qwen3-shaped step.
- * usage: op_times {8b,0.6b} {Q4_K_M,Q8_0,BF16} STREAMSxROWS@DEPTH... */
+ * usage: op_times [--math NAME] {8b,0.6b} {Q4_K_M,Q8_0,BF16} STREAMSxROWS@DEPTH... */
 #include <stdio.h>
 
 #include "tests/bench/step_timer.h"
@@ -48,7 +48,7 @@ static void pass(void *context, const lks_step *step) {
     (void)step;
     const selection *chosen = context;
     const model *m = chosen->model;
-    const lks_backend *ops = lks_backend_get();
+    const lks_backend *ops = chosen->ops;
     ops->embed(m->device, m->x, m->head.parts[0]);
     ops->rope(m->device, m->ones, 1.0f);
     /* A matmul that runs alone still needs an operand of its width. */
@@ -74,8 +74,10 @@ static void pass(void *context, const lks_step *step) {
 }
 
 int main(int argc, char **argv) {
+    const lks_backend *backend = choose_backend(&argc, &argv);
     if (argc < 4) {
-        fprintf(stderr, "usage: %s {8b,0.6b} {Q4_K_M,Q8_0,BF16} STREAMSxROWS@DEPTH...\n", argv[0]);
+        fprintf(stderr, "usage: %s [--math NAME] {8b,0.6b} {Q4_K_M,Q8_0,BF16} STREAMSxROWS@DEPTH...\n",
+                argv[0]);
         return 2;
     }
     bool large = strcmp(argv[1], "8b") == 0;
@@ -87,7 +89,7 @@ int main(int argc, char **argv) {
     lks_type base = strcmp(argv[2], "Q8_0") == 0   ? LKS_TYPE_Q8_0
                     : strcmp(argv[2], "BF16") == 0 ? LKS_TYPE_BF16
                                                    : LKS_TYPE_Q4_K;
-    step_timer timer = {.ops = lks_backend_get(), .vocab = VOCAB};
+    step_timer timer = {.ops = backend, .vocab = VOCAB};
     if (timer.ops->open(&timer.device, 0, 0, 1, &timer.fault) &&
         build(&timer, &m, base, base == LKS_TYPE_Q4_K ? LKS_TYPE_Q6_K : base) &&
         attach_test_pages(&timer, m.n_layers * lks_kv_layer_bytes(KV_HEADS, HEAD_DIM)))

@@ -1,6 +1,6 @@
 /* tests/bench/op_times_v4.c: the operations of DeepSeek V4 Flash's layers, of ratios 4 and 128 in turn. Each
- * reads buffers of its own, so that it has the same work alone. Routing is uniform. usage: op_times_v4 LAYERS
- * {q2,MXFP4,Q4_K} STREAMSxROWS@DEPTH... */
+ * reads buffers of its own, so that it has the same work alone. Routing is uniform. usage: op_times_v4
+ * [--math NAME] LAYERS {q2,MXFP4,Q4_K} STREAMSxROWS@DEPTH... */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -105,7 +105,7 @@ static bool build(step_timer *t, model *m, const lks_type *types) {
 
 static void attend(const selection *chosen, size_t index) {
     const model *m = chosen->model;
-    const lks_backend *ops = lks_backend_get();
+    const lks_backend *ops = chosen->ops;
     bool is_indexed = index % 2 == 0;
     uint32_t ratio = is_indexed ? LKS_INDEXED_RATIO : LONG_RATIO, reach = is_indexed ? 7 : LONG_RATIO - 1;
     uint32_t width = (is_indexed ? 4 : 2) * HEAD_DIM, count = is_indexed ? 3 : 2;
@@ -145,7 +145,7 @@ static void pass(void *context, const lks_step *step) {
     (void)step;
     const selection *chosen = context;
     const model *m = chosen->model;
-    const lks_backend *ops = lks_backend_get();
+    const lks_backend *ops = chosen->ops;
     /* A matmul that runs alone still needs an operand of its width. */
     static const uint32_t widths[ALL_OPS + 1] = {
         [QUERIES] = RANK, [OUT_A] = HEADS * HEAD_DIM, [OUT_B] = NARROW_COLS, [DOWN] = FFN};
@@ -178,16 +178,17 @@ static void pass(void *context, const lks_step *step) {
 }
 
 int main(int argc, char **argv) {
+    const lks_backend *backend = choose_backend(&argc, &argv);
     static model m;
     m.n_layers = argc < 4 ? 0 : (uint32_t)strtoul(argv[1], NULL, 10);
     if (m.n_layers == 0 || m.n_layers > MAX_LAYERS) {
-        fprintf(stderr, "usage: %s LAYERS {q2,MXFP4,Q4_K} STREAMSxROWS@DEPTH...\n", argv[0]);
+        fprintf(stderr, "usage: %s [--math NAME] LAYERS {q2,MXFP4,Q4_K} STREAMSxROWS@DEPTH...\n", argv[0]);
         return 2;
     }
     lks_type types[] = {LKS_TYPE_IQ2_XXS, LKS_TYPE_Q2_K};
     if (strcmp(argv[2], "q2") != 0)
         types[0] = types[1] = strcmp(argv[2], "MXFP4") == 0 ? LKS_TYPE_MXFP4 : LKS_TYPE_Q4_K;
-    step_timer timer = {.ops = lks_backend_get(), .vocab = 1};
+    step_timer timer = {.ops = backend, .vocab = 1};
     if (timer.ops->open(&timer.device, 0, 0, 1, &timer.fault) && build(&timer, &m, types))
         time_cases(&timer, pass, &m, op_names, argv + 3);
     return close_timer(&timer);

@@ -3,8 +3,20 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { REPEATS = 9, RANDOM_BYTES = 1 << 24 };
+
+const lks_backend *choose_backend(int *argc, char ***argv) {
+    char **words = *argv;
+    if (*argc < 3 || strcmp(words[1], "--math") != 0)
+        return lks_backend_for("", 0);
+    const lks_backend *backend = lks_backend_for(words[2], 0);
+    words[2] = words[0];
+    *argc -= 2;
+    *argv += 2;
+    return backend;
+}
 
 /* 16-bit words that are small whether they are read as f16 scales or as bf16. */
 static const uint16_t *random_words(lks_type type) {
@@ -47,10 +59,16 @@ float *random_floats(step_timer *timer, size_t count) {
 }
 
 bool attach_test_pages(step_timer *timer, size_t page_bytes) {
-    return timer->fault.status == LKS_STATUS_OK &&
-           ((timer->arena = calloc(MAX_PAGES, page_bytes)) ||
-            lks_fault_set(&timer->fault, LKS_STATUS_NO_MEMORY, "no memory for the KV pages")) &&
-           timer->ops->attach_pages(timer->device, timer->arena, page_bytes, MAX_PAGES, &timer->fault);
+    if (timer->fault.status != LKS_STATUS_OK)
+        return false;
+    lks_device_info info;
+    timer->ops->describe(timer->device, &info);
+    size_t page = (size_t)getpagesize(), bytes = (MAX_PAGES * page_bytes / page + 1) * page;
+    if (!(timer->arena = calloc(bytes + page, 1)))
+        return lks_fault_set(&timer->fault, LKS_STATUS_NO_MEMORY, "no memory for the KV pages");
+    char *start = (char *)timer->arena + page - (uintptr_t)timer->arena % page;
+    return (!info.needs_pins || timer->ops->pin(timer->device, start, bytes, &timer->fault)) &&
+           timer->ops->attach_pages(timer->device, start, page_bytes, MAX_PAGES, &timer->fault);
 }
 
 static double now_ms(void) {
@@ -113,11 +131,11 @@ static bool time_case(step_timer *timer, lks_pass pass, selection *selections, s
 
 bool time_cases(step_timer *timer, lks_pass pass, const void *model, const char *const *op_names,
                 char **cases) {
-    selection selections[MAX_OPS + 1] = {{model, ALL_OPS}};
+    selection selections[MAX_OPS + 1] = {{timer->ops, model, ALL_OPS}};
     size_t n_selections = 1;
     printf("%20s", "step ms");
     for (int op = 0; op_names[op]; op++) {
-        selections[n_selections++] = (selection){model, op};
+        selections[n_selections++] = (selection){timer->ops, model, op};
         printf("%8s", op_names[op]);
     }
     printf("\n");

@@ -9,6 +9,7 @@ enum { MAX_ROWS = 2048, MAX_STREAMS = 64, MAX_PAGES = 2048, MAX_OPS = 16, ALL_OP
 
 /* What a pass gets as its model. */
 typedef struct {
+    const lks_backend *ops;
     const void *model;
     int only; /* one operation, or ALL_OPS */
 } selection;
@@ -23,6 +24,8 @@ typedef struct {
 
 #define RUN(op, call) (chosen->only == ALL_OPS || chosen->only == (op) ? ops->call : (void)0)
 
+/* The back end in the arithmetic of a leading `--math NAME`, which is taken from the arguments. */
+const lks_backend *choose_backend(int *argc, char ***argv);
 /* Their faults are left in the timer. */
 const lks_matrix *random_matrix(step_timer *timer, lks_type type, uint32_t rows, uint32_t cols);
 const lks_bank *random_bank(step_timer *timer, lks_type type, uint32_t n_experts, uint32_t rows,

@@ -5,11 +5,15 @@ add_library(lks_op_tests OBJECT
   test_latent.c test_matmul.c test_rings.c test_rounding.c test_routing.c test_rows.c test_sample.c
   test_streams.c)
 target_link_libraries(lks_op_tests PUBLIC lks_kernels PkgConfig::CMOCKA Threads::Threads)
-foreach(backend cpu cuda)
+foreach(backend cpu cuda hip)
   if(TARGET lks_backend_${backend})
     lks_add_test(test_ops_${backend} LIBRARIES lks_op_tests lks_backend_${backend})
   endif()
 endforeach()
+if(LOCKSTEP_TENSOR_ARCHITECTURES AND TARGET test_ops_cuda)
+  add_test(NAME test_ops_cuda_portable COMMAND test_ops_cuda --math portable)
+  set_tests_properties(test_ops_cuda_portable PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
+endif()
 
 # Its own chooser is linked in place of the back end's. These kernels are slow, so it runs only the tests that
 # compare with the written formulas.

@@ -1,5 +1,6 @@
 /* Tests whichever back end it is linked with. An argument picks tests by a pattern such as "*top_p*". A
- * second, `large` or `small`, overrides the sizes, which are large on a GPU. */
+ * second, `large` or `small`, overrides the sizes, which are large on a GPU. --math NAME and --device INDEX
+ * may come before them. */
 #include <stdio.h>
 
 #include "tests/kernels/rig.h"
@@ -7,10 +8,18 @@
 #define EXIT_SKIPPED 77
 
 int main(int argc, char **argv) {
-    const lks_backend *backend = lks_backend_get();
+    for (; argc > 2 && strncmp(argv[1], "--", 2) == 0; argc -= 2, argv += 2) {
+        if (strcmp(argv[1], "--math") == 0)
+            rig_math = argv[2];
+        else if (strcmp(argv[1], "--device") == 0)
+            rig_device_index = (uint32_t)strtoul(argv[2], NULL, 10);
+        else
+            return printf("failed: there is no option %s\n", argv[1]), EXIT_FAILURE;
+    }
+    const lks_backend *backend = lks_backend_for(rig_math, rig_device_index);
     lks_device *device = NULL;
     lks_fault fault;
-    if (!backend->open(&device, 0, 0, 1, &fault)) {
+    if (!backend->open(&device, rig_device_index, 0, 1, &fault)) {
         bool missing = fault.status == LKS_STATUS_NO_DEVICE;
         printf("%s: %s\n", missing ? "skipped" : "failed", fault.text);
         return missing ? EXIT_SKIPPED : EXIT_FAILURE;

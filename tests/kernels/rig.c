@@ -1,6 +1,7 @@
 #include "tests/kernels/rig.h"
 
 #include <stdio.h>
+#include <unistd.h>
 
 struct rig_block {
     struct rig_block *next;
@@ -11,6 +12,8 @@ const rig_path rig_paths[3] = {{"plain", .plain = true},
                                {"1 thread", .threads = 1},
                                {"2 threads, graphs", .threads = 2, .graphs = true}};
 
+const char *rig_math = "";
+uint32_t rig_device_index;
 bool rig_is_large;
 
 static void check(const test_rig *rig, bool ok) {
@@ -22,7 +25,7 @@ static uint32_t or_else(uint32_t value, uint32_t fallback) {
 }
 
 void rig_open(test_rig *rig, lks_limits limits) {
-    *rig = (test_rig){.backend = lks_backend_get(), .path.name = "default"};
+    *rig = (test_rig){.backend = lks_backend_for(rig_math, rig_device_index), .path.name = "default"};
     limits = (lks_limits){.max_rows = or_else(limits.max_rows, 1),
                           .max_outputs = or_else(limits.max_outputs, 1),
                           .max_cols = or_else(limits.max_cols, 8),
@@ -34,7 +37,7 @@ void rig_open(test_rig *rig, lks_limits limits) {
                           .stream_dim = limits.stream_dim,
                           .experts = limits.experts,
                           .latent = limits.latent};
-    check(rig, rig->backend->open(&rig->device, 0, RIG_THREADS, 1, &rig->fault));
+    check(rig, rig->backend->open(&rig->device, rig_device_index, RIG_THREADS, 1, &rig->fault));
     check(rig, rig->backend->reserve(rig->device, &limits, &rig->fault));
     rig->backend->describe(rig->device, &rig->info);
     rig->portable = strcmp(rig->info.math, "portable") == 0;
@@ -143,9 +146,17 @@ void rig_copy_checkpoint(test_rig *rig, uint32_t slot, bool to_host) {
         check(rig, rig->backend->copy_pages(rig->device, &move, 1, to_host, &rig->fault));
 }
 
+static void *poisoned_arena(test_rig *rig, size_t bytes) {
+    size_t page = (size_t)getpagesize(), whole = (bytes / page + 1) * page;
+    uint8_t *start = rig_take(rig, whole + page, 1);
+    start += page - (uintptr_t)start % page;
+    if (rig->info.needs_pins)
+        check(rig, rig->backend->pin(rig->device, start, whole, &rig->fault));
+    return memset(start, RIG_POISON, bytes);
+}
+
 void rig_attach_poisoned_state(test_rig *rig, lks_state_room room) {
-    room.arena = memset(rig_take(rig, room.n_checkpoints, room.checkpoint_bytes), RIG_POISON,
-                        room.n_checkpoints * room.checkpoint_bytes);
+    room.arena = poisoned_arena(rig, room.n_checkpoints * room.checkpoint_bytes);
     rig->state = room;
     check(rig, rig->backend->attach_state(rig->device, &room, &rig->fault));
     for (uint32_t slot = 0; slot < room.n_checkpoints; slot++)
@@ -163,7 +174,7 @@ void rig_copy_page(test_rig *rig, uint32_t slot, bool to_host) {
 }
 
 void rig_attach_poisoned_pages(test_rig *rig, size_t page_bytes, uint32_t n_slots) {
-    rig->arena = memset(rig_take(rig, n_slots, page_bytes), RIG_POISON, n_slots * page_bytes);
+    rig->arena = poisoned_arena(rig, n_slots * page_bytes);
     rig->page_bytes = page_bytes;
     check(rig, rig->backend->attach_pages(rig->device, rig->arena, page_bytes, n_slots, &rig->fault));
     for (uint32_t slot = 0; slot < n_slots; slot++)

@@ -47,6 +47,10 @@ typedef struct {
 /* The ways to run a step, other than the default, that must not change a bit. */
 extern const rig_path rig_paths[3];
 
+/* What is tested. "" is the device's default arithmetic. */
+extern const char *rig_math;
+extern uint32_t rig_device_index;
+
 /* Whether tests take the sizes that are too slow for every run on a CPU. */
 extern bool rig_is_large;
 

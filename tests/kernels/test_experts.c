@@ -259,10 +259,13 @@ static void test_experts_with_extreme_codes(void **state) {
     }
 }
 
-/* A GPU holds scales as f16, and so has none this small. */
+/* `tensor` holds scales as f16, and so has none this small. */
 static void test_experts_with_subnormal_mxfp4_scales(void **state) {
     (void)state;
-    if (strcmp(lks_backend_get()->name, "cpu") != 0)
+    test_rig probe;
+    rig_open(&probe, (lks_limits){0});
+    rig_close(&probe);
+    if (!probe.portable)
         skip();
     check_experts(&(expert_case){.types = {LKS_TYPE_MXFP4, LKS_TYPE_MXFP4, LKS_TYPE_MXFP4},
                                  .hidden = 64,

@@ -18,7 +18,7 @@
 #define PICKS_TO_USE_ALL 3 /* for each expert: then one in twenty is left out */
 
 static size_t host_bytes(const lks_expert_store *store) {
-    return roundup(store->landing->bytes, (size_t)getpagesize());
+    return roundup(store->landing->bytes + LKS_EXPERT_OVERREAD, (size_t)getpagesize());
 }
 
 static bool open_tiers(lks_expert_store *store, const lks_expert_room *room, bool own_memory,
@@ -51,31 +51,30 @@ static void touch(void *context, uint32_t index) {
 }
 
 /* As one range, which no copy can straddle. The driver would take the page faults on a single thread. */
-static void pin_host_memory(lks_expert_store *store, uint32_t threads) {
+static bool pin_host_memory(lks_expert_store *store, uint32_t threads, lks_fault *fault) {
     lks_crew crew = LKS_CREW_OF(threads);
     lks_crew_start(&crew, touch, store, (uint32_t)howmany(host_bytes(store), TOUCH_BYTES));
     lks_crew_finish(&crew);
     lks_crew_dismiss(&crew);
-    lks_fault fault;
-    store->setup.is_pinned =
-        store->backend->pin(store->device, store->host_memory, host_bytes(store), &fault);
+    return store->backend->pin(store->device, store->host_memory, host_bytes(store), fault);
 }
 
-static bool allocate(lks_expert_store *store, const lks_expert_room *room, lks_error *err) {
+static bool allocate(lks_expert_store *store, const lks_expert_room *room, bool needs_pins, lks_error *err) {
     void *memory = mmap(NULL, host_bytes(store), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
         return lks_fail(err, LKS_ENOMEM, "no host memory for %zu bytes of experts", host_bytes(store));
     (void)madvise(memory, host_bytes(store), MADV_HUGEPAGE);
     (void)madvise(memory, host_bytes(store), MADV_DONTDUMP);
     store->cache_memory = store->host_memory = memory;
-    if (store->landing == &store->cache)
-        return true;
     lks_fault fault;
+    if (store->landing == &store->cache)
+        return !needs_pins || pin_host_memory(store, room->threads, &fault) ||
+               lks_upload_fault(store->catalog.source, "the expert cache", &fault, err);
     store->cache_memory = (char *)store->backend->floats(
         store->device, (store->cache.bytes + LKS_EXPERT_OVERREAD) / sizeof(float), NULL, &fault);
     if (!store->cache_memory)
         return lks_upload_fault(store->catalog.source, "the expert cache", &fault, err);
-    pin_host_memory(store, room->threads);
+    store->setup.is_pinned = pin_host_memory(store, room->threads, &fault);
     return true;
 }
 
@@ -111,7 +110,7 @@ bool lks_expert_store_open(lks_expert_store **out, lks_weights *weights, lks_sou
     }
     lks_device_info info;
     room->backend->describe(room->device, &info);
-    return open_tiers(store, room, info.own_memory, err) && allocate(store, room, err) &&
+    return open_tiers(store, room, info.own_memory, err) && allocate(store, room, info.needs_pins, err) &&
            start_readers(store, source, err);
 }
 

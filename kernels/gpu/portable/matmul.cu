@@ -1,0 +1,253 @@
+/* kernels/gpu/portable/matmul.cu: products with dense weights. A block takes a strip, and each of its warps
+ * one segment. */
+#include "kernels/gpu/portable/operand.cuh"
+#include "kernels/gpu/portable/ops.cuh"
+#include "kernels/gpu/portable/product.cuh"
+#include <stdlib.h> //KNOB
+
+namespace lks::portable {
+namespace {
+
+constexpr uint32_t threads = 32 * max_segments;
+int knob(const char *name, int usual) {
+    return getenv(name) ? atoi(getenv(name)) : usual;
+} // KNOB
+
+struct matmul_part {
+    const uint8_t *stages;
+    record_rows x; /* from its group's first column on */
+    lks_type type;
+    uint32_t rows;
+    uint32_t first_col; /* in y */
+    uint32_t first_strip, end_strip;
+};
+
+struct matmul_job {
+    matmul_part parts[LKS_MAX_MATMUL_PARTS];
+    float *y;
+    const float *bias;
+    uint32_t y_cols, cols, x_rows;
+    bool accumulate;
+    uint32_t ahead;
+    bool early; // KNOB
+
+    __device__ __forceinline__ matmul_part part_of(uint32_t strip) const {
+        uint32_t i = 0;
+        while (strip >= parts[i].end_strip)
+            i++;
+        return parts[i];
+    }
+};
+
+/* Turns the total of this lane's weight row into a column of y. */
+struct output_column {
+    float *y; /* NULL in the padding */
+    float bias;
+
+    __device__ __forceinline__ output_column(const matmul_job &job, const matmul_part &part, uint32_t strip) {
+        uint32_t row = (strip - part.first_strip) * strip_rows + threadIdx.x % 32;
+        y = row < part.rows ? job.y + part.first_col + row : nullptr;
+        bias = y && job.bias ? job.bias[part.first_col + row] : 0.0f;
+    }
+
+    __device__ __forceinline__ float before(const matmul_job &job, uint32_t x_row) const {
+        return y && job.accumulate ? y[(size_t)x_row * job.y_cols] : 0.0f;
+    }
+
+    /* A total is never -0, so adding +0 in place of what is not there changes nothing. */
+    __device__ __forceinline__ void store(const matmul_job &job, uint32_t x_row, float total,
+                                          float before) const {
+        if (y)
+            y[(size_t)x_row * job.y_cols] = before + (total + bias);
+    }
+};
+
+/* A warp's segment of the weights. It asks for them some stages before it reads them. */
+template <lks_type Type> struct segment_reader {
+    static constexpr uint32_t stage_bytes = shape_of(Type).strip_bytes(), n_words = shape_of(Type).words();
+
+    stage_range stages;
+    const uint8_t *strip;
+    uint32_t ahead; // KNOB
+
+    __device__ __forceinline__ segment_reader(const matmul_job &job, const matmul_part &part, uint32_t index,
+                                              uint32_t segment)
+        : stages(shape_of(Type).cols(), job.cols, segment),
+          strip(part.stages + stage_offset(shape_of(Type), job.cols, index - part.first_strip, 0)),
+          ahead(job.ahead) {
+        prefetch_range(strip + (stages.first + 1) * stage_bytes, min(ahead, stages.count - 1) * stage_bytes);
+    }
+
+    __device__ __forceinline__ packed_stage<Type> read(uint32_t stage) const {
+        const auto *words = reinterpret_cast<const uint32_t *>(strip + stage * stage_bytes);
+        packed_stage<Type> own;
+#pragma unroll
+        for (uint32_t i = 0; i + 4 <= n_words; i += 4) {
+            uint4 chunk = reinterpret_cast<const uint4 *>(words + i * strip_rows)[threadIdx.x % 32];
+            own.words[i] = chunk.x, own.words[i + 1] = chunk.y, own.words[i + 2] = chunk.z,
+            own.words[i + 3] = chunk.w;
+        }
+#pragma unroll
+        for (uint32_t i = n_words / 4 * 4; i < n_words; i++)
+            own.words[i] = words[i * strip_rows + threadIdx.x % 32];
+        if (ahead && stage > stages.first && stage + ahead < stages.first + stages.count)
+            prefetch_range(strip + (stage + ahead) * stage_bytes, stage_bytes);
+        return own;
+    }
+};
+
+template <lks_type Type> using type_tag = std::integral_constant<lks_type, Type>;
+
+/* The parts of one product may differ in type, so one kernel has them all. */
+template <class Body> __device__ __forceinline__ void with_type(lks_type type, Body body) {
+    switch (type) {
+#define LKS_TYPE_CASE(name, ...)                                                                             \
+    case LKS_TYPE_##name:                                                                                    \
+        return body(type_tag<LKS_TYPE_##name>{});
+        LKS_QUANT_TYPES(LKS_TYPE_CASE)
+        LKS_TYPE_CASE(F16, )
+        LKS_TYPE_CASE(BF16, )
+#undef LKS_TYPE_CASE
+    default:
+        return body(type_tag<LKS_TYPE_F32>{});
+    }
+}
+
+/* As lane_values, for floats, which need no rounding. */
+template <class Record> struct lane_floats {
+    float values[Record::cols / 32];
+
+    __device__ __forceinline__ explicit lane_floats(const float *x) {
+#pragma unroll
+        for (uint32_t i = 0; i < Record::cols / 32; i++)
+            values[i] = x[32 * i + threadIdx.x % 32];
+    }
+
+    __device__ __forceinline__ void round_into(Record &out) const {
+#pragma unroll
+        for (uint32_t i = 0; i < Record::cols / 32; i++)
+            reinterpret_cast<float *>(out.values)[32 * i + threadIdx.x % 32] = values[i];
+    }
+};
+
+/* The warp rounds its own columns of x, which costs less than a kernel for that. Its first weights are read
+ * before the previous kernel has ended. */
+template <lks_type Type>
+__device__ __forceinline__ float sum_one_row(const segment_reader<Type> &weights, const float *x,
+                                             uint4 *room) {
+    using record = typename stage_of<Type>::record;
+    using share = std::conditional_t<shape_of(Type).is_float(), lane_floats<record>, lane_values<record>>;
+    uint32_t stage = weights.stages.first, end = stage + weights.stages.count;
+    packed_stage<Type> packed = weights.read(stage);
+    await_earlier_kernels();
+    share inputs(x + stage * record::cols);
+    float sum = 0.0f;
+#pragma unroll 1
+    for (;;) {
+        inputs.round_into(*reinterpret_cast<record *>(room));
+        sync_warp();
+        sum = stage_of<Type>(packed, shape_of(Type).n_blocks, nullptr)
+                  .add_to(sum, *reinterpret_cast<record *>(room));
+        if (++stage == end)
+            return sum;
+        inputs = share(x + stage * record::cols);
+        packed = weights.read(stage);
+        sync_warp();
+    }
+}
+
+/* Its parts' x is f32, whatever their type. */
+template <int Blocks> // KNOB
+__global__ void LKS_BOUNDS(threads, Blocks) multiply_one_row(LKS_IN_PLACE matmul_job job) {
+    __shared__ uint4 rooms[max_segments][sizeof(wide_record) / sizeof(uint4)];
+    __shared__ float sums[max_segments][1][strip_rows];
+    uint32_t segment = warp_index();
+    if (job.early)
+        start_next_kernel(); // KNOB
+    matmul_part part = job.part_of(blockIdx.x);
+    output_column column(job, part, blockIdx.x);
+    with_type(part.type, [&](auto tag) {
+        segment_reader<decltype(tag)::value> weights(job, part, blockIdx.x, segment);
+        sums[segment][0][threadIdx.x % 32] =
+            sum_one_row(weights, reinterpret_cast<const float *>(part.x.first), rooms[segment]);
+    });
+    /* Any sooner, the next matmul would compete with this one for memory. */
+    start_next_kernel();
+    float before = segment == 0 ? column.before(job, 0) : 0.0f;
+    sync_block();
+    if (segment == 0)
+        column.store(job, 0, add_segments(sums, blockDim.x / 32, 0), before);
+}
+
+/* Blocks that run together share a strip, so the weights are read from memory once. */
+__global__ void LKS_BOUNDS(threads, 2) multiply_rows(LKS_IN_PLACE matmul_job job) {
+    __shared__ uint4 rooms[max_segments][batch_chunks];
+    __shared__ float sums[max_segments][tile_x_rows][strip_rows];
+    uint32_t segment = warp_index(), n_segments = blockDim.x / 32, first_row = blockIdx.x * tile_x_rows;
+    uint32_t n_rows = min(tile_x_rows, job.x_rows - first_row);
+    matmul_part part = job.part_of(blockIdx.y);
+    with_type(part.type, [&](auto tag) {
+        constexpr lks_type type = decltype(tag)::value;
+        segment_reader<type> weights(job, part, blockIdx.y, segment);
+        prefetch_range(weights.strip + weights.stages.first * weights.stage_bytes, weights.stage_bytes);
+        await_earlier_kernels();
+        sum_segment<stage_of<type>>(
+            sums[segment], rooms[segment], weights.stages, n_rows,
+            [&](uint32_t stage) {
+                return stage_of<type>(weights.read(stage), shape_of(type).n_blocks, nullptr);
+            },
+            [&](uint32_t row) { return part.x.first + (size_t)(first_row + row) * part.x.pitch; });
+    });
+    start_next_kernel();
+    output_column column(job, job.part_of(blockIdx.y), blockIdx.y);
+    sync_block();
+    for (uint32_t row = segment; row < n_rows; row += n_segments) {
+        float before = column.before(job, first_row + row);
+        column.store(job, first_row + row, add_segments(sums, n_segments, row), before);
+    }
+}
+
+/* Of the records that meet this type. */
+uint32_t chunks_before(lks_type type, uint32_t cols) {
+    return shape_of(type).is_float()
+               ? cols / 4
+               : cols / narrow_record::cols * (uint32_t)(sizeof(narrow_record) / sizeof(uint4));
+}
+
+} // namespace
+
+void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
+    matmul_job job = {
+        {}, y, matmul->bias, 0, matmul->parts[0]->cols, device->operand_rows, matmul->accumulate};
+    job.ahead = knob("AHEAD", 2);
+    job.early = knob("EARLY", 0); // KNOB
+    if (job.x_rows == 0)
+        return;
+    if (matmul->is_grouped && job.cols % operand_col_unit != 0)
+        return refuse(device, "a grouped matmul needs groups of a multiple of 128 columns");
+    uint32_t x_cols = job.cols * (matmul->is_grouped ? matmul->n_parts : 1), n_strips = 0;
+    for (uint32_t i = 0; i < matmul->n_parts; i++) {
+        const lks_matrix &part = *matmul->parts[i];
+        lks_type form = job.x_rows == 1 ? LKS_TYPE_F32 : part.type;
+        record_rows x = operand_for(device, form, x_cols);
+        x.first += matmul->is_grouped ? chunks_before(form, i * job.cols) : 0;
+        job.parts[i] = {part.tiles,
+                        x,
+                        part.type,
+                        part.rows,
+                        job.y_cols,
+                        n_strips,
+                        n_strips + ceil_div(part.rows, strip_rows)};
+        job.y_cols += part.rows;
+        n_strips = job.parts[i].end_strip;
+    }
+    uint32_t block_threads = 32 * count_segments(job.cols);
+    if (job.x_rows == 1)
+        launch(device, knob("BLOCKS", 3) == 3 ? multiply_one_row<3> : multiply_one_row<2>, n_strips,
+               block_threads, knob("SPREAD", 0) ? spreading_bytes(device, n_strips) : 0, job);
+    else
+        launch(device, multiply_rows, dim3(ceil_div(job.x_rows, tile_x_rows), n_strips), block_threads, 0,
+               job);
+}
+
+} // namespace lks::portable

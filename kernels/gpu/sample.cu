@@ -1,0 +1,210 @@
+/* kernels/gpu/sample.cu: the sampling that kernels/sampling.h defines, with one block for each output. */
+#include "kernels/gpu/ops.cuh"
+#include "kernels/gpu/reduce.cuh"
+
+namespace lks {
+namespace {
+
+using u64 = unsigned long long;
+
+/* A whole number that sorts as the float does. */
+__device__ uint32_t rank_of(float value) {
+    uint32_t bits = lks_f32_bits(value);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+__device__ float value_of(uint32_t rank) {
+    return lks_f32_from_bits(rank >> 31 ? rank & 0x7FFFFFFFu : ~rank);
+}
+
+/* Sorts by value, and then puts lower ids first. */
+struct choice {
+    u64 key;
+
+    static __device__ u64 key_of(float value, uint32_t token) {
+        return (u64)rank_of(value) << 32 | ~token;
+    }
+    __device__ uint32_t token() const {
+        return ~(uint32_t)key;
+    }
+    __device__ float value() const {
+        return value_of((uint32_t)(key >> 32));
+    }
+};
+
+struct logit_list {
+    const float *logits;
+    uint32_t count;
+
+    /* Visits this thread's share. */
+    template <class Visit> __device__ __forceinline__ void each(Visit visit) const {
+        constexpr int batch = 16;
+        for (uint32_t first = threadIdx.x; first < count; first += batch * row_threads) {
+            float loaded[batch];
+#pragma unroll
+            for (int i = 0; i < batch; i++)
+                loaded[i] = logits[min(first + i * row_threads, count - 1)];
+#pragma unroll
+            for (int i = 0; i < batch; i++)
+                if (first + i * row_threads < count)
+                    visit(lks_clean_logit(loaded[i]), first + i * row_threads);
+        }
+    }
+
+    __device__ choice own_best() const {
+        float best = -INFINITY;
+        uint32_t winner = LKS_NO_TOKEN;
+        each([&](float logit, uint32_t token) {
+            if (logit > best)
+                best = logit, winner = token;
+        });
+        return {choice::key_of(best, winner)};
+    }
+
+    template <class Key> __device__ __forceinline__ choice best_by(Key key) const {
+        u64 best = 0;
+        each([&](float logit, uint32_t token) { best = max(best, key(logit, token)); });
+        return {block_reduce(best, larger{})};
+    }
+
+    template <class Weight> __device__ __forceinline__ u64 total_from(uint32_t rank, Weight weight) const {
+        u64 total = 0;
+        for (uint32_t i = threadIdx.x; i < count; i += row_threads) {
+            float logit = lks_clean_logit(logits[i]);
+            total += rank_of(logit) >= rank ? weight(logit) : 0;
+        }
+        return block_reduce(total, add{});
+    }
+
+    /* The largest rank from which the weights reach `needed`. */
+    template <class Weight> __device__ __forceinline__ uint32_t cut_for(u64 needed, Weight weight) const {
+        uint32_t cut = 0;
+        for (uint32_t bit = 1u << 31; bit > 0; bit >>= 1)
+            if (total_from(cut | bit, weight) >= needed)
+                cut |= bit;
+        return cut;
+    }
+
+    /* The logits from `rank` up, in no particular order. */
+    __device__ logit_list gather_from(uint32_t rank, float *out) const {
+        __shared__ uint32_t gathered;
+        if (threadIdx.x == 0)
+            gathered = 0;
+        sync_block();
+        each([&](float logit, uint32_t) {
+            if (rank_of(logit) >= rank)
+                out[atomicAdd(&gathered, 1)] = logit;
+        });
+        sync_block();
+        return {out, gathered};
+    }
+};
+
+/* A lower bound on the k-th largest logit: the k-th largest of the threads' own. */
+__device__ uint32_t top_k_floor(choice own, uint32_t k) {
+    uint32_t floor = 0;
+    for (uint32_t bit = 1u << 31; bit > 0; bit >>= 1)
+        if ((uint32_t)__syncthreads_count(own.key >> 32 >= (floor | bit)) >= k)
+            floor |= bit;
+    return floor;
+}
+
+/* The rank of the least logit that top-k and top-p keep. Searches run on a short list of candidates. */
+__device__ uint32_t find_cut(logit_list row, const lks_sampler &sampler, choice own, float best,
+                             float *scratch) {
+    auto mass = [&](float logit) { return (u64)lks_mass(logit, best, 1.0f / sampler.temperature); };
+    bool has_top_k = sampler.top_k > 0 && sampler.top_k < row.count;
+    uint32_t cut = 0;
+    logit_list candidates = row;
+    if (has_top_k) {
+        candidates = row.gather_from(top_k_floor(own, sampler.top_k), scratch);
+        cut = candidates.cut_for(sampler.top_k, [](float) { return (u64)1; });
+    }
+    if (sampler.top_p >= 1.0f)
+        return cut;
+    u64 total = candidates.total_from(cut, mass), needed = lks_nucleus_mass(sampler.top_p, total);
+    if (!has_top_k && total > needed) {
+        /* Even if every token lay at this logit, they would hold less than the mass that is cut. */
+        float share = (float)(total - needed) * lks_pow2(-LKS_MASS_BITS) / (float)row.count;
+        float floor = best + sampler.temperature * fminf(lks_ln(share) - 1.0f, 0.0f);
+        candidates = row.gather_from(rank_of(floor + 0.0f), scratch);
+    }
+    return candidates.cut_for(needed, mass);
+}
+
+__device__ uint32_t draw(logit_list row, const lks_sampler &sampler, choice own, float best, float *scratch) {
+    uint32_t cut = find_cut(row, sampler, own, best, scratch);
+    float inverse_temperature = 1.0f / sampler.temperature;
+    uint64_t least_mass = lks_min_mass(sampler.min_p);
+    auto score = [&](float logit, uint32_t token) {
+        if (rank_of(logit) < cut || (logit - best) * inverse_temperature < -LKS_NOISE_SPAN ||
+            (least_mass > 0 && lks_mass(logit, best, inverse_temperature) < least_mass))
+            return (u64)0;
+        return choice::key_of(lks_noisy_score(logit, best, inverse_temperature, sampler.noise_key, token),
+                              token);
+    };
+    return row.best_by(score).token();
+}
+
+__device__ logit_list adjust(logit_list row, const lks_adjustment *adjustments, uint32_t count, float *out) {
+    row.each([&](float logit, uint32_t token) { out[token] = logit; });
+    sync_block();
+    for (uint32_t i = threadIdx.x; i < count; i += row_threads)
+        out[adjustments[i].token] = lks_adjust_logit(out[adjustments[i].token], adjustments[i]);
+    sync_block();
+    return {out, row.count};
+}
+
+__device__ void report_logprobs(lks_sample *out, logit_list row, choice best, uint32_t token,
+                                uint32_t n_top) {
+    u64 total = 0;
+    row.each([&](float logit, uint32_t) { total += lks_mass(logit, best.value(), 1.0f); });
+    total = block_reduce(total, add{});
+    if (threadIdx.x == 0)
+        out->logprob = lks_logprob(lks_clean_logit(row.logits[token]), best.value(), total);
+    choice next = best;
+    for (uint32_t i = 0; i < n_top; i++) {
+        if (i > 0)
+            next = row.best_by([&](float logit, uint32_t id) {
+                u64 key = choice::key_of(logit, id);
+                return key < next.key ? key : 0;
+            });
+        if (threadIdx.x == 0) {
+            out->top_tokens[i] = next.token();
+            out->top_logprobs[i] = lks_logprob(next.value(), best.value(), total);
+        }
+    }
+}
+
+__global__ void __launch_bounds__(row_threads)
+    sample_rows(lks_sample *samples, const float *logits, uint32_t vocab, step_plan plan, float *scratch) {
+    lks_sampler sampler = plan.samplers[blockIdx.x];
+    await_earlier_kernels();
+    scratch += (size_t)blockIdx.x * 2 * vocab;
+    logit_list raw = {logits + (size_t)blockIdx.x * vocab, vocab}, row = raw;
+    choice own = raw.own_best(), raw_best = {block_reduce(own.key, larger{})}, best = raw_best;
+    uint32_t token = sampler.forced;
+    if (token == LKS_NO_TOKEN) {
+        if (sampler.n_adjustments > 0) {
+            row = adjust(raw, plan.header->adjustments + sampler.first_adjustment, sampler.n_adjustments,
+                         scratch);
+            own = row.own_best();
+            best = {block_reduce(own.key, larger{})};
+        }
+        token = sampler.temperature > 0.0f ? draw(row, sampler, own, best.value(), scratch + vocab)
+                                           : best.token();
+    }
+    if (threadIdx.x == 0)
+        samples[blockIdx.x].token = token;
+    if (sampler.want_logprobs)
+        report_logprobs(samples + blockIdx.x, raw, raw_best, token, sampler.n_top);
+}
+
+} // namespace
+
+void sample(lks_device *device, const float *logits) {
+    launch(device, sample_rows, device->plan.n_outputs, row_threads, 0, device->samples, logits,
+           device->shape.vocab, device->plan, device->sample_scratch);
+}
+
+} // namespace lks

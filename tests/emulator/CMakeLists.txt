@@ -1,0 +1,30 @@
+# The HIP back end's own source, compiled for the CPU against the headers in hip/.
+# AddressSanitizer cannot follow the fibres' stacks.
+if(LOCKSTEP_SANITIZE)
+  return()
+endif()
+
+set_source_files_properties(${LKS_HIP_SOURCES} PROPERTIES LANGUAGE CXX)
+add_library(lks_backend_emulated STATIC ${LKS_HIP_SOURCES} runtime.cpp waves.cpp)
+set_target_properties(lks_backend_emulated PROPERTIES CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON)
+target_include_directories(lks_backend_emulated PRIVATE .)
+# A fortified longjmp refuses to change stacks. GCC misses the use of a static variable in a generic lambda.
+target_compile_options(lks_backend_emulated PRIVATE -O2 -ffp-contract=off -fno-strict-aliasing -fno-exceptions
+  -U_FORTIFY_SOURCE -Wall -Wno-unknown-pragmas -Wno-unused-but-set-variable $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT CMAKE_CROSSCOMPILING)
+  file(STRINGS /proc/cpuinfo has_fma REGEX "^flags.* fma " LIMIT_COUNT 1)
+  target_compile_options(lks_backend_emulated PRIVATE $<$<BOOL:${has_fma}>:-mfma>)
+endif()
+target_link_libraries(lks_backend_emulated PUBLIC lks_kernels Threads::Threads)
+
+add_executable(emulated_worker)
+target_link_libraries(emulated_worker PRIVATE lks_worker lks_backend_emulated)
+
+add_executable(test_ops_emulated)
+target_link_libraries(test_ops_emulated PRIVATE lks_op_tests lks_backend_emulated)
+add_test(NAME test_ops_waves_of_32 COMMAND test_ops_emulated --device 0 "*" small)
+add_test(NAME test_ops_waves_of_64 COMMAND test_ops_emulated --device 1 "*" small)
+
+lks_add_test(test_waves SOURCES test_waves.cpp LIBRARIES lks_backend_emulated)
+target_include_directories(test_waves PRIVATE .)
+set_target_properties(test_waves PROPERTIES CXX_STANDARD 17)
