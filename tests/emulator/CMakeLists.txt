@@ -22,8 +22,13 @@ target_link_libraries(emulated_worker PRIVATE lks_worker lks_backend_emulated)
 
 add_executable(test_ops_emulated)
 target_link_libraries(test_ops_emulated PRIVATE lks_op_tests lks_backend_emulated)
-add_test(NAME test_ops_waves_of_32 COMMAND test_ops_emulated --device 0 "*" small)
-add_test(NAME test_ops_waves_of_64 COMMAND test_ops_emulated --device 1 "*" small)
+# These reach every kernel and weight type. All the tests would take some minutes.
+foreach(pattern "*_type*" "*sweep*reference" "*sweep_of_attention" "*sweep_of_few_rows" "*sweep_of_samplers")
+  string(REGEX MATCH "[a-z].*[a-z]" name ${pattern})
+  string(REPLACE "*" "_" name ${name})
+  add_test(NAME waves_of_32_${name} COMMAND test_ops_emulated --device 0 ${pattern} small)
+  add_test(NAME waves_of_64_${name} COMMAND test_ops_emulated --device 1 ${pattern} small)
+endforeach()
 
 lks_add_test(test_waves SOURCES test_waves.cpp LIBRARIES lks_backend_emulated)
 target_include_directories(test_waves PRIVATE .)
