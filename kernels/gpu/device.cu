@@ -78,8 +78,6 @@ void close_device(lks_device *device) {
 /* An integrated GPU for which the firmware has set most of the memory aside is used like a card. */
 static bool shares_host_memory(const card_properties &card) {
     size_t host_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)getpagesize();
-    if (getenv("UNIFIED"))
-        return true; // KNOB
     return card.integrated && card.canMapHostMemory && card.totalGlobalMem <= host_bytes;
 }
 

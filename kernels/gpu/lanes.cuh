@@ -55,6 +55,11 @@ __device__ __forceinline__ uint32_t look_up_bytes(uint64_t table, uint32_t indic
     return __byte_perm((uint32_t)table, (uint32_t)(table >> 32), nibbles);
 }
 
+/* For an address of which the compiler cannot know that it is not in shared memory. */
+__device__ __forceinline__ uint4 load_global(const uint4 *from) {
+    return __ldcg(from);
+}
+
 __device__ __forceinline__ void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -108,6 +113,16 @@ __device__ __forceinline__ int small_product(int a, int b) {
 
 __device__ __forceinline__ uint32_t look_up_bytes(uint64_t table, uint32_t indices) {
     return __builtin_amdgcn_perm((uint32_t)(table >> 32), (uint32_t)table, indices);
+}
+
+__device__ __forceinline__ uint4 load_global(const uint4 *from) {
+#ifdef __HIP_DEVICE_COMPILE__
+    using words = uint32_t __attribute__((ext_vector_type(4)));
+    words loaded = *(const words __attribute__((address_space(1))) *)from;
+    return {loaded.x, loaded.y, loaded.z, loaded.w};
+#else
+    return *from;
+#endif
 }
 
 __device__ __forceinline__ void prefetch(const void *) {}

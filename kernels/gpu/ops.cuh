@@ -8,7 +8,7 @@ namespace lks {
 /* Each vendor has its own of these three. */
 bool count_cards(int *count, lks_fault *fault);
 bool identify_card(lks_device *device, lks_fault *fault);
-/* The shared memory that each block of a matmul should ask for, at least. */
+/* The shared memory that each block should ask for, so that the blocks spread evenly. */
 size_t spreading_bytes(const lks_device *device, uint32_t blocks);
 
 lks_backend portable_table();

@@ -38,8 +38,7 @@ class row_norm {
             hold(held.values, first, value);
             sync_block();
             if (threadIdx.x < 32) {
-                squares = add_squares(squares, reinterpret_cast<const float *>(held.values),
-                                      min(held_cols, dim - first));
+                squares = add_held_squares(squares, min(held_cols, dim - first));
                 float inverse = inverse_rms(warp_reduce(squares, add{}), dim, eps);
                 if (threadIdx.x == 0)
                     held.inverse = inverse;
@@ -57,6 +56,25 @@ class row_norm {
     }
 
   private:
+    /* The chain bounds this kernel's time, so its next links are loaded meanwhile. Zeros follow the row. */
+    __device__ __forceinline__ float add_held_squares(float squares, uint32_t count) const {
+        constexpr uint32_t links = 8, turn_cols = 32 * links;
+        const float *own = reinterpret_cast<const float *>(held.values) + threadIdx.x;
+        float next[links];
+#pragma unroll
+        for (uint32_t i = 0; i < links; i++)
+            next[i] = own[32 * i];
+#pragma unroll 2
+        for (uint32_t first = 0; first < count; first += turn_cols) {
+#pragma unroll
+            for (uint32_t i = 0; i < links; i++) {
+                squares = fmaf(next[i], next[i], squares);
+                next[i] = own[(first + turn_cols) % held_cols + 32 * i];
+            }
+        }
+        return squares;
+    }
+
     template <class Value>
     __device__ __forceinline__ static void hold(float2 *to, uint32_t first, Value value) {
         float2 pairs[sweeps];

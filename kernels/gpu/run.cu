@@ -82,7 +82,8 @@ bool run(lks_device *device, const lks_step *step, lks_pass pass, void *model, l
     device->shape = lks_shape_of(&device->limits, step->is_draft);
     if (!await_last_plan(device, fault) || !upload_plan(device, step, fault))
         return false;
-    device->is_finishing = step->may_finish_late && step->n_outputs == 0;
+    /* Others may read the arena as soon as this returns. */
+    device->is_finishing = step->may_finish_late && step->n_outputs == 0 && !device->is_unified;
     if (device->is_finishing)
         note(device, GPU(EventRecord)(device->plan_copied, device->stream));
     device->plain = step->path.plain;

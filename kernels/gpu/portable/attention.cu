@@ -10,6 +10,8 @@ namespace {
 
 using job_type = attention_job<operand>;
 
+constexpr uint32_t few_queries = 2; /* for each warp, in a step with few rows */
+
 template <uint32_t Dim, uint32_t Queries>
 __device__ __forceinline__ void attend_item(softmax_block<Dim, Queries> &block, const job_type &job,
                                             const attention_item &item, uint8_t *const *pages,
@@ -39,8 +41,9 @@ __device__ __forceinline__ void attend_item(softmax_block<Dim, Queries> &block, 
         auto sees = [&](uint32_t q, uint32_t entry) {
             return start + entry >= places[q].first_key && start + entry <= places[q].last_key;
         };
-        whole.fold_in(block.sum_part(
-            {key - start, min(key_part, item.end_key - start), width, value_offset, false}, find, sees));
+        whole.fold_in(
+            block.sum_part({key - start, min(key_part, item.end_key - start), width, value_offset, false},
+                           warp * Queries < item.n_pairs, find, sees));
         key = start + key_part;
     }
 
@@ -72,10 +75,12 @@ __global__ void LKS_BOUNDS(softmax_threads, 3) attend(LKS_IN_PLACE job_type job)
         await_earlier_kernels();
 }
 
+/* A recorded grid cannot follow the context's length, so its blocks loop. */
 template <uint32_t Dim> void launch_attend(lks_device *device, const job_type &job) {
-    /* A recorded grid cannot follow the context's length, so its blocks loop. */
+    uint32_t looping_blocks = 2 * device->properties.multiProcessorCount;
     if (job.plan.n_rows <= graph_max_rows)
-        launch(device, attend<Dim, 1>, 4 * device->properties.multiProcessorCount, softmax_threads, 0, job);
+        launch(device, attend<Dim, few_queries>, looping_blocks, softmax_threads,
+               spreading_bytes(device, looping_blocks), job);
     else
         launch(device, attend<Dim, most_queries(Dim)>, job.plan.n_items * job.n_kv_heads, softmax_threads, 0,
                job);
@@ -84,7 +89,8 @@ template <uint32_t Dim> void launch_attend(lks_device *device, const job_type &j
 } // namespace
 
 uint32_t item_pairs(const lks_shape &shape, uint32_t n_rows) {
-    return softmax_warps * (n_rows <= graph_max_rows ? 1 : most_queries(padded_head_dim(shape.head_dim)));
+    return softmax_warps *
+           (n_rows <= graph_max_rows ? few_queries : most_queries(padded_head_dim(shape.head_dim)));
 }
 
 void attention(lks_device *device, const lks_attention *attention) {

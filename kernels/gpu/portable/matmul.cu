@@ -3,15 +3,11 @@
 #include "kernels/gpu/portable/operand.cuh"
 #include "kernels/gpu/portable/ops.cuh"
 #include "kernels/gpu/portable/product.cuh"
-#include <stdlib.h> //KNOB
 
 namespace lks::portable {
 namespace {
 
 constexpr uint32_t threads = 32 * max_segments;
-int knob(const char *name, int usual) {
-    return getenv(name) ? atoi(getenv(name)) : usual;
-} // KNOB
 
 struct matmul_part {
     const uint8_t *stages;
@@ -28,8 +24,6 @@ struct matmul_job {
     const float *bias;
     uint32_t y_cols, cols, x_rows;
     bool accumulate;
-    uint32_t ahead;
-    bool early; // KNOB
 
     __device__ __forceinline__ matmul_part part_of(uint32_t strip) const {
         uint32_t i = 0;
@@ -62,21 +56,17 @@ struct output_column {
     }
 };
 
-/* A warp's segment of the weights. It asks for them some stages before it reads them. */
+/* A warp's segment of the weights. Prefetching its later stages makes decoding slower. */
 template <lks_type Type> struct segment_reader {
     static constexpr uint32_t stage_bytes = shape_of(Type).strip_bytes(), n_words = shape_of(Type).words();
 
     stage_range stages;
     const uint8_t *strip;
-    uint32_t ahead; // KNOB
 
     __device__ __forceinline__ segment_reader(const matmul_job &job, const matmul_part &part, uint32_t index,
                                               uint32_t segment)
         : stages(shape_of(Type).cols(), job.cols, segment),
-          strip(part.stages + stage_offset(shape_of(Type), job.cols, index - part.first_strip, 0)),
-          ahead(job.ahead) {
-        prefetch_range(strip + (stages.first + 1) * stage_bytes, min(ahead, stages.count - 1) * stage_bytes);
-    }
+          strip(part.stages + stage_offset(shape_of(Type), job.cols, index - part.first_strip, 0)) {}
 
     __device__ __forceinline__ packed_stage<Type> read(uint32_t stage) const {
         const auto *words = reinterpret_cast<const uint32_t *>(strip + stage * stage_bytes);
@@ -90,8 +80,6 @@ template <lks_type Type> struct segment_reader {
 #pragma unroll
         for (uint32_t i = n_words / 4 * 4; i < n_words; i++)
             own.words[i] = words[i * strip_rows + threadIdx.x % 32];
-        if (ahead && stage > stages.first && stage + ahead < stages.first + stages.count)
-            prefetch_range(strip + (stage + ahead) * stage_bytes, stage_bytes);
         return own;
     }
 };
@@ -157,13 +145,10 @@ __device__ __forceinline__ float sum_one_row(const segment_reader<Type> &weights
 }
 
 /* Its parts' x is f32, whatever their type. */
-template <int Blocks> // KNOB
-__global__ void LKS_BOUNDS(threads, Blocks) multiply_one_row(LKS_IN_PLACE matmul_job job) {
+__global__ void LKS_BOUNDS(threads, 2) multiply_one_row(LKS_IN_PLACE matmul_job job) {
     __shared__ uint4 rooms[max_segments][sizeof(wide_record) / sizeof(uint4)];
     __shared__ float sums[max_segments][1][strip_rows];
     uint32_t segment = warp_index();
-    if (job.early)
-        start_next_kernel(); // KNOB
     matmul_part part = job.part_of(blockIdx.x);
     output_column column(job, part, blockIdx.x);
     with_type(part.type, [&](auto tag) {
@@ -219,8 +204,6 @@ uint32_t chunks_before(lks_type type, uint32_t cols) {
 void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
     matmul_job job = {
         {}, y, matmul->bias, 0, matmul->parts[0]->cols, device->operand_rows, matmul->accumulate};
-    job.ahead = knob("AHEAD", 2);
-    job.early = knob("EARLY", 0); // KNOB
     if (job.x_rows == 0)
         return;
     if (matmul->is_grouped && job.cols % operand_col_unit != 0)
@@ -243,8 +226,7 @@ void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
     }
     uint32_t block_threads = 32 * count_segments(job.cols);
     if (job.x_rows == 1)
-        launch(device, knob("BLOCKS", 3) == 3 ? multiply_one_row<3> : multiply_one_row<2>, n_strips,
-               block_threads, knob("SPREAD", 0) ? spreading_bytes(device, n_strips) : 0, job);
+        launch(device, multiply_one_row, n_strips, block_threads, spreading_bytes(device, n_strips), job);
     else
         launch(device, multiply_rows, dim3(ceil_div(job.x_rows, tile_x_rows), n_strips), block_threads, 0,
                job);

@@ -43,9 +43,9 @@ struct slice_carrier {
             const uint8_t *row = tile[key(turn)];
             first[turn] = second[turn] = uint4{};
             if (row && col < rows.width) {
-                first[turn] = reinterpret_cast<const uint4 *>(row + offset)[0];
+                first[turn] = load_global(reinterpret_cast<const uint4 *>(row + offset));
                 if (rows.is_f32)
-                    second[turn] = reinterpret_cast<const uint4 *>(row + offset)[1];
+                    second[turn] = load_global(reinterpret_cast<const uint4 *>(row + offset) + 1);
             }
         }
     }
@@ -117,17 +117,15 @@ template <uint32_t Dim, uint32_t Queries> struct softmax_block {
     float4 weights[softmax_warps][Queries][key_tile / 4];
     const uint8_t *addresses[key_part];
 
-    /* find(entry) is the address of a key, and sees(query, entry) whether that query of the warp's may. */
+    /* find(entry) is the address of a key, and sees(query, entry) whether that query of the warp's may. A
+     * warp that is not busy only helps to carry the keys. */
     template <class Find, class Sees>
-    __device__ __forceinline__ state sum_part(const key_rows &rows, Find find, Sees sees) {
+    __device__ __forceinline__ state sum_part(const key_rows &rows, bool is_busy, Find find, Sees sees) {
         sync_block();
-        for (uint32_t entry = threadIdx.x; entry < key_part; entry += softmax_threads) {
-            const uint8_t *key = addresses[entry] =
-                entry >= rows.begin && entry < rows.end ? find(entry) : nullptr;
-            for (uint32_t at = 0; Queries == 1 && key && at < 2 * rows.width; at += 128)
-                prefetch(key + at), prefetch(key + rows.value_offset + at);
-        }
+        for (uint32_t entry = threadIdx.x; entry < key_part; entry += softmax_threads)
+            addresses[entry] = entry >= rows.begin && entry < rows.end ? find(entry) : nullptr;
         sync_block();
+        prefetch_part(rows);
         state part;
         slice_carrier next;
         uint32_t first = rows.begin / key_tile * key_tile;
@@ -139,9 +137,11 @@ template <uint32_t Dim, uint32_t Queries> struct softmax_block {
             for (uint32_t s = 0; s < state::slices; s++) {
                 next.deliver(slice, rows.is_f32);
                 next.fetch(addresses + first, rows, (s + 1) % state::slices, s + 1 == state::slices);
-                add_scores(scores, s);
+                if (is_busy)
+                    add_scores(scores, s);
             }
-            weigh(part, scores, [&](uint32_t q, uint32_t key) { return sees(q, first + key); });
+            if (is_busy)
+                weigh(part, scores, [&](uint32_t q, uint32_t key) { return sees(q, first + key); });
 #pragma unroll
             for (uint32_t s = 0; s < state::slices; s++) {
                 next.deliver(slice, rows.is_f32);
@@ -149,7 +149,8 @@ template <uint32_t Dim, uint32_t Queries> struct softmax_block {
                     next.fetch(addresses + first, rows, s + 1, true);
                 else if (first + key_tile < rows.end)
                     next.fetch(addresses + first + key_tile, rows, 0, false);
-                add_values(part, s, min(key_tile, rows.end - first));
+                if (is_busy)
+                    add_values(part, s, min(key_tile, rows.end - first));
             }
         }
 #pragma unroll
@@ -159,6 +160,13 @@ template <uint32_t Dim, uint32_t Queries> struct softmax_block {
     }
 
   private:
+    /* With few queries a slice takes less time than fetching the next, so the part is asked for at once. */
+    __device__ __forceinline__ void prefetch_part(const key_rows &rows) const {
+        for (uint32_t entry = threadIdx.x; Queries <= 2 && entry < key_part; entry += softmax_threads)
+            for (uint32_t at = 0; addresses[entry] && at < 2 * rows.width; at += 128)
+                prefetch(addresses[entry] + at), prefetch(addresses[entry] + rows.value_offset + at);
+    }
+
     __device__ __forceinline__ void add_scores(float2 (&scores)[Queries], uint32_t s) const {
         uint32_t lane = threadIdx.x % 32;
 #pragma unroll 4
@@ -196,7 +204,7 @@ template <uint32_t Dim, uint32_t Queries> struct softmax_block {
     }
 
     __device__ __forceinline__ void add_values(state &part, uint32_t s, uint32_t n_keys) const {
-#pragma unroll 2
+#pragma unroll 4
         for (uint32_t key = 0; key < n_keys; key += 4) {
             float2 v[4];
 #pragma unroll
