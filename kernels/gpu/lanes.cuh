@@ -158,6 +158,15 @@ __device__ __forceinline__ float widen_half(uint32_t bits) {
     return __half2float(__ushort_as_half((unsigned short)bits));
 }
 
+__device__ __forceinline__ float4 widen_bf16s(uint2 bits) {
+    return {lks_f32_from_bits(bits.x << 16), lks_f32_from_bits(bits.x & 0xFFFF0000u),
+            lks_f32_from_bits(bits.y << 16), lks_f32_from_bits(bits.y & 0xFFFF0000u)};
+}
+
+__device__ __forceinline__ uint32_t rounded_bf16s(float first, float second) {
+    return lks_f32_to_bf16(first) | (uint32_t)lks_f32_to_bf16(second) << 16;
+}
+
 /* NaN becomes the lowest. */
 __device__ __forceinline__ float within_f16(float value) {
     return fminf(fmaxf(value, -LKS_F16_MAX), LKS_F16_MAX);

@@ -12,13 +12,9 @@ LKS_INLINE float lks_clamp_score(float score) {
     return score < LKS_SCORE_LIMIT ? score : LKS_SCORE_LIMIT;
 }
 
-/* Turns a tile's scores into weights, 0 outside [begin, end), and moves the sums to the new top. */
-LKS_INLINE void lks_weigh_tile(float *restrict scores, int begin, int end, float *restrict top,
-                               lks_lanes *restrict masses, float *restrict out, size_t width) {
-    for (int key = 0; key < LKS_TILE_KEYS; key++) {
-        float score = lks_clamp_score(scores[key]);
-        scores[key] = key >= begin && key < end ? score : -INFINITY;
-    }
+/* Turns a tile's clamped scores into weights, and moves the sums to the new top. */
+LKS_INLINE void lks_weigh_scores(float *restrict scores, float *restrict top, lks_lanes *restrict masses,
+                                 float *restrict out, size_t width) {
     float tile_top = ceilf(lks_largest(scores, LKS_TILE_KEYS));
     if (tile_top > *top) {
         float shrink = lks_exp2(*top - tile_top);
@@ -31,6 +27,16 @@ LKS_INLINE void lks_weigh_tile(float *restrict scores, int begin, int end, float
         scores[key] = lks_exp2(scores[key] - *top);
     for (size_t key = 0; key < LKS_TILE_KEYS; key += LKS_LANES)
         *masses += lks_lanes_load(scores + key);
+}
+
+/* The same for the keys in [begin, end). */
+LKS_INLINE void lks_weigh_tile(float *restrict scores, int begin, int end, float *restrict top,
+                               lks_lanes *restrict masses, float *restrict out, size_t width) {
+    for (int key = 0; key < LKS_TILE_KEYS; key++) {
+        float score = lks_clamp_score(scores[key]);
+        scores[key] = key >= begin && key < end ? score : -INFINITY;
+    }
+    lks_weigh_scores(scores, top, masses, out, width);
 }
 
 LKS_INLINE void lks_fold_part(float *restrict top, float *restrict mass, float *restrict out, float part_top,

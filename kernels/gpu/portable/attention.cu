@@ -42,7 +42,7 @@ __device__ __forceinline__ void attend_item(softmax_block<Dim, Queries> &block, 
             return start + entry >= places[q].first_key && start + entry <= places[q].last_key;
         };
         whole.fold_in(
-            block.sum_part({key - start, min(key_part, item.end_key - start), width, value_offset, false},
+            block.sum_part({key - start, min(key_part, item.end_key - start), width, value_offset, LKS_TYPE_F16},
                            warp * Queries < item.n_pairs, find, sees));
         key = start + key_part;
     }

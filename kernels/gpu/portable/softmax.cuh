@@ -20,10 +20,14 @@ struct key_rows {
     uint32_t begin, end;
     uint32_t width;      /* a multiple of 8; later columns are zeros */
     size_t value_offset; /* in bytes, from a key to its value */
-    bool is_f32;
+    lks_type type;       /* F16, BF16 or F32 */
+
+    __device__ bool is_f32() const {
+        return type == LKS_TYPE_F32;
+    }
 };
 
-/* 16 bytes of f16, or twice that of f32, from each of a thread's rows, on their way to shared memory. */
+/* Eight elements from each of a thread's rows, on their way to shared memory. */
 struct slice_carrier {
     static constexpr uint32_t row_threads = slice_cols / 8, turns = key_tile * row_threads / softmax_threads;
 
@@ -37,21 +41,24 @@ struct slice_carrier {
     __device__ __forceinline__ void fetch(const uint8_t *const *tile, const key_rows &rows, uint32_t slice,
                                           bool is_value) {
         uint32_t col = slice * slice_cols + threadIdx.x % row_threads * 8;
-        size_t offset = (is_value ? rows.value_offset : 0) + col * (rows.is_f32 ? 4 : 2);
+        size_t offset = (is_value ? rows.value_offset : 0) + col * (rows.is_f32() ? 4 : 2);
 #pragma unroll
         for (uint32_t turn = 0; turn < turns; turn++) {
             const uint8_t *row = tile[key(turn)];
             first[turn] = second[turn] = uint4{};
             if (row && col < rows.width) {
                 first[turn] = load_global(reinterpret_cast<const uint4 *>(row + offset));
-                if (rows.is_f32)
+                if (rows.is_f32())
                     second[turn] = load_global(reinterpret_cast<const uint4 *>(row + offset) + 1);
             }
         }
     }
 
-    template <class Slice> __device__ __forceinline__ void deliver(Slice &slice, bool is_f32) const {
-        auto halves = [](uint32_t a, uint32_t b) {
+    template <class Slice> __device__ __forceinline__ void deliver(Slice &slice, const key_rows &rows) const {
+        bool is_f32 = rows.is_f32();
+        auto halves = [&](uint32_t a, uint32_t b) {
+            if (rows.type == LKS_TYPE_BF16)
+                return widen_bf16s({a, b});
             return float4{widen_half(a), widen_half(a >> 16), widen_half(b), widen_half(b >> 16)};
         };
         auto floats = [](uint4 bits) {
@@ -121,12 +128,25 @@ template <uint32_t Dim, uint32_t Queries> struct softmax_block {
      * warp that is not busy only helps to carry the keys. */
     template <class Find, class Sees>
     __device__ __forceinline__ state sum_part(const key_rows &rows, bool is_busy, Find find, Sees sees) {
+        state part;
+        walk_part(part, rows, is_busy, find, [&](const float2(&scores)[Queries], uint32_t first) {
+            weigh(part, scores, [&](uint32_t q, uint32_t key) { return sees(q, first + key); });
+        });
+#pragma unroll
+        for (float2 &own : part.weights)
+            own.y = warp_reduce<8>((float)own.y, add{});
+        return part;
+    }
+
+    /* Goes on with the chains of `part`. set_weights(scores, first) fills the warp's `weights` for a tile. */
+    template <class Find, class SetWeights>
+    __device__ __forceinline__ void walk_part(state &part, const key_rows &rows, bool is_busy, Find find,
+                                              SetWeights set_weights) {
         sync_block();
         for (uint32_t entry = threadIdx.x; entry < key_part; entry += softmax_threads)
             addresses[entry] = entry >= rows.begin && entry < rows.end ? find(entry) : nullptr;
         sync_block();
         prefetch_part(rows);
-        state part;
         slice_carrier next;
         uint32_t first = rows.begin / key_tile * key_tile;
         next.fetch(addresses + first, rows, 0, false);
@@ -135,16 +155,16 @@ template <uint32_t Dim, uint32_t Queries> struct softmax_block {
             float2 scores[Queries] = {};
 #pragma unroll 1
             for (uint32_t s = 0; s < state::slices; s++) {
-                next.deliver(slice, rows.is_f32);
+                next.deliver(slice, rows);
                 next.fetch(addresses + first, rows, (s + 1) % state::slices, s + 1 == state::slices);
                 if (is_busy)
                     add_scores(scores, s);
             }
             if (is_busy)
-                weigh(part, scores, [&](uint32_t q, uint32_t key) { return sees(q, first + key); });
+                set_weights(scores, first);
 #pragma unroll
             for (uint32_t s = 0; s < state::slices; s++) {
-                next.deliver(slice, rows.is_f32);
+                next.deliver(slice, rows);
                 if (s + 1 < state::slices)
                     next.fetch(addresses + first, rows, s + 1, true);
                 else if (first + key_tile < rows.end)
@@ -153,10 +173,6 @@ template <uint32_t Dim, uint32_t Queries> struct softmax_block {
                     add_values(part, s, min(key_tile, rows.end - first));
             }
         }
-#pragma unroll
-        for (float2 &own : part.weights)
-            own.y = warp_reduce<8>((float)own.y, add{});
-        return part;
     }
 
   private:
