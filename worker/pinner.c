@@ -83,6 +83,9 @@ static bool pin_slots(lks_pinner *pinner, const lks_shelf *shelf, uint32_t first
         lks_log(LKS_LOG_WARN,
                 "cannot pin the KV arena past %zu MiB, so pages there are copied more slowly: %s",
                 first * shelf->slot_bytes >> 20, pinner->fault.text);
+    else
+        lks_log(LKS_LOG_WARN, "the GPU cannot reach the KV arena past %zu MiB, so lower --kv-size: %s",
+                first * shelf->slot_bytes >> 20, pinner->fault.text);
     return false;
 }
 

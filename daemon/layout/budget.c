@@ -301,8 +301,12 @@ static bool narrow_for_unified(const lks_demand *demand, const lks_layout *layou
         context += context / (CHECKPOINTS_SHARE - 1);
     *preferred =
         smaller(smaller(*preferred, larger(usual / UNIFIED_SHARE, context)), remainder_of(reach, taken));
-    return check_room(demand, lks_device_as_text(&demand->workers->items[worker]).text, &all, taken, reach,
-                      err);
+    lks_worker_text device = lks_device_as_text(&demand->workers->items[worker]);
+    uint64_t given = demand->options->kv_size;
+    return check_room(demand, device.text, &all, taken, reach, err) &&
+           (given <= reach - taken ||
+            lks_fail(err, LKS_ENOMEM, "--kv-size %s does not fit: beside the model, %s can reach only %s",
+                     lks_size_as_text(given).text, device.text, lks_size_as_text(reach - taken).text));
 }
 
 static bool size_arena(const lks_demand *demand, lks_layout *layout, lks_error *err) {

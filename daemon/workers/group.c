@@ -42,7 +42,8 @@ void lks_group_lose_first(lks_supervisor *group, lks_worker *worker, lks_phase r
         }
         if (cause->code == LKS_EDEVICE || cause->code == LKS_EIO)
             error.code = LKS_ENODEVICE;
-        if (ending == LKS_ENDING_REFUSED && group->flags.count == 1 && error.code == LKS_ENODEVICE)
+        if (ending == LKS_ENDING_REFUSED && group->flags.count == 1 &&
+            (error.code == LKS_ENODEVICE || error.code == LKS_EUNSUPPORTED))
             lks_error_set(&error, error.code, "%s cannot be used: %s", worker->view.device, cause->text);
     }
     /* The usual killer is the kernel, short of memory. */

@@ -13,17 +13,12 @@ __device__ bool has_wgmma = true;
 __device__ bool has_wgmma = false;
 #endif
 
-/* Fails on a card that this folder was not compiled for. */
-bool ask_for_wgmma(bool *answer) {
-    bool has_code = cudaMemcpyFromSymbol(answer, has_wgmma, sizeof *answer) == cudaSuccess;
-    cudaGetLastError();
-    return has_code;
+cudaError_t ask_for_wgmma(bool *answer) {
+    return cudaMemcpyFromSymbol(answer, has_wgmma, sizeof *answer);
 }
 
 bool start(lks_device *device, lks_fault *fault) {
-    return ask_for_wgmma(&device->has_wgmma) ||
-           lks_fault_set(fault, LKS_STATUS_NO_DEVICE, "this build has no tensor-core code for %s",
-                         device->properties.name);
+    return check(ask_for_wgmma(&device->has_wgmma), "loading the tensor-core code", fault);
 }
 
 uint32_t fixed_item_pairs(const lks_shape &, uint32_t) {
@@ -47,13 +42,14 @@ arithmetic describe_tensor() {
     };
 }
 
+/* Any other failure must not change the arithmetic. Opening the device reports it. */
 const lks_backend *in_math(const char *math, uint32_t index) {
     static const lks_backend portable = portable_table();
+    if (strcmp(math, "portable") == 0)
+        return &portable;
     bool unused;
-    bool takes_tensor =
-        strcmp(math, "portable") != 0 && cudaSetDevice((int)index) == cudaSuccess && ask_for_wgmma(&unused);
-    cudaGetLastError();
-    return takes_tensor ? lks_backend_get() : &portable;
+    cudaError_t error = cudaSetDevice((int)index);
+    return lacks_code(error == cudaSuccess ? ask_for_wgmma(&unused) : error) ? &portable : lks_backend_get();
 }
 
 lks_backend tensor_table() {

@@ -30,7 +30,7 @@ bool identify_card(lks_device *device, lks_fault *fault) {
     const char *target = device->properties.gcnArchName; /* "gfx90a:sramecc+:xnack-" */
     snprintf(device->architecture, sizeof device->architecture, "%.*s", (int)strcspn(target, ":"), target);
     return launch_kernel(do_nothing, {1, 1, 0, false}, device->stream) == hipSuccess ||
-           lks_fault_set(fault, LKS_STATUS_NO_DEVICE,
+           lks_fault_set(fault, LKS_STATUS_UNSUPPORTED,
                          "this build has no code for %s: configure it with -DCMAKE_HIP_ARCHITECTURES=%s",
                          device->properties.name, device->architecture);
 }

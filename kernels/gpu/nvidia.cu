@@ -36,12 +36,12 @@ bool identify_card(lks_device *device, lks_fault *fault) {
     int generation = 10 * card.major + card.minor, code = 0;
     snprintf(device->architecture, sizeof device->architecture, "sm_%d", generation);
     if (generation < oldest_card)
-        return lks_fault_set(fault, LKS_STATUS_NO_DEVICE,
+        return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED,
                              "%s is sm_%d, and the CUDA worker needs sm_%d or later", card.name, generation,
                              oldest_card);
     if (cudaMemcpyFromSymbol(&code, compiled_for, sizeof code) != cudaSuccess)
         return lks_fault_set(
-            fault, LKS_STATUS_NO_DEVICE,
+            fault, LKS_STATUS_UNSUPPORTED,
             "this build has no code for %s: configure it with -DCMAKE_CUDA_ARCHITECTURES=%d%s", card.name,
             generation, card.major == 9 ? "a" : "");
     device->overlaps_kernels = code >= 900;

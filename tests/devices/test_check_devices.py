@@ -103,3 +103,13 @@ def test_what_cannot_be_compared_is_said(rig):
     rig.set("no-device")
     alone = reason(rig.model, "--worker=cpu", "--parallel=2")
     assert alone == "only the CPU was found; cuda:0 cannot be used: the card is unplugged"
+
+
+def test_a_card_without_code_does_not_hide_the_next(rig):
+    rig.add_hip()
+    for control in ("no-device", "hip/old-card.0", "hip/no-device.2"):
+        rig.set(control)
+    assert [worker["device"] for worker in rig.serve().status()["workers"]] == ["hip:1"]
+    paths = check(rig, "cpu", *QUICK)
+    assert paths["hip:1 against cpu"]["result"] == "equal"
+    assert paths["hip:0 alone"]["reason"] == "hip:0 cannot be used: this build has no code for the card"

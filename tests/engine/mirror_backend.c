@@ -125,6 +125,8 @@ static bool open_device(lks_device **out, uint32_t index, uint32_t threads, uint
     device_index = index;
     is_skewed = read_control("skew", NULL) || (is_tensor && read_control("skew-tensor", NULL));
     is_unified = read_control("unified", NULL);
+    if (read_control("old-card", NULL))
+        return lks_fault_set(fault, LKS_STATUS_UNSUPPORTED, "this build has no code for the card");
     if (read_control("no-device", NULL))
         return lks_fault_set(fault, LKS_STATUS_NO_DEVICE, "the card is unplugged");
     return __real_lks_backend_get()->open(out, 0, threads, n_sharing, fault);

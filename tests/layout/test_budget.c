@@ -136,6 +136,7 @@ static void test_refusals(void **state) {
         {"cpu cpu", {8, 8, 0}, "too large for cpu with 2 workers: it needs 8.008 GiB"},
         {"hip", {4, 4, 0}, "m.gguf is too large for hip:0: it needs 4.008 GiB"},
         {"hip", {64, 64, 3}, "too large for hip:0: it needs 4 GiB, and 2.75 GiB can be used"},
+        {"hip --kv-size=2G", {64, 64, 6}, "beside the model, hip:0 can reach only 1.75 GiB"},
         {"hip cpu", {8, 8, 0}, "too large for host memory with 2 workers"},
         {"cuda", {16, 16, 2}, "and 1.75 GiB can be used"},
         {"cuda cuda", {16, 16, 8}, "too large for cuda:0 with 2 workers"},

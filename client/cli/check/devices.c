@@ -158,7 +158,7 @@ static bool try_named_gpus(survey *self, lks_error *err) {
     return true;
 }
 
-/* The GPUs of a kind end with the first that cannot be opened. */
+/* The GPUs of a kind end with the first that is missing. */
 static bool try_other_gpus(survey *self, const char *backend, lks_error *err) {
     char program[LKS_PATH_BYTES];
     if (!lks_worker_program(backend, program, NULL))

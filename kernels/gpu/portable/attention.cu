@@ -41,9 +41,9 @@ __device__ __forceinline__ void attend_item(softmax_block<Dim, Queries> &block, 
         auto sees = [&](uint32_t q, uint32_t entry) {
             return start + entry >= places[q].first_key && start + entry <= places[q].last_key;
         };
-        whole.fold_in(
-            block.sum_part({key - start, min(key_part, item.end_key - start), width, value_offset, LKS_TYPE_F16},
-                           warp * Queries < item.n_pairs, find, sees));
+        whole.fold_in(block.sum_part(
+            {key - start, min(key_part, item.end_key - start), width, value_offset, LKS_TYPE_F16},
+            warp * Queries < item.n_pairs, find, sees));
         key = start + key_part;
     }
 
@@ -78,9 +78,10 @@ __global__ void LKS_BOUNDS(softmax_threads, 3) attend(LKS_IN_PLACE job_type job)
 /* A recorded grid cannot follow the context's length, so its blocks loop. */
 template <uint32_t Dim> void launch_attend(lks_device *device, const job_type &job) {
     uint32_t looping_blocks = 2 * device->properties.multiProcessorCount;
+    size_t spread = spreading_bytes(device, looping_blocks), own = sizeof(softmax_block<Dim, few_queries>);
     if (job.plan.n_rows <= graph_max_rows)
-        launch(device, attend<Dim, few_queries>, looping_blocks, softmax_threads,
-               spreading_bytes(device, looping_blocks), job);
+        launch(device, attend<Dim, few_queries>, looping_blocks, softmax_threads, spread - min(spread, own),
+               job);
     else
         launch(device, attend<Dim, most_queries(Dim)>, job.plan.n_items * job.n_kv_heads, softmax_threads, 0,
                job);
