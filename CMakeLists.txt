@@ -3,6 +3,7 @@ project(lockstep VERSION 0.1.0 LANGUAGES C)
 
 set(LOCKSTEP_CUDA AUTO CACHE STRING "Build the CUDA worker: ON, OFF, or AUTO (if nvcc is found)")
 set(LOCKSTEP_HIP AUTO CACHE STRING "Build the HIP worker: ON, OFF, or AUTO (if ROCm is found)")
+option(LOCKSTEP_ONLY_MLA "Build only the sparse MLA library, which needs no other library" OFF)
 option(LOCKSTEP_TESTS "Build the tests" OFF)
 option(LOCKSTEP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
@@ -34,14 +35,20 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")
 
 find_package(Threads REQUIRED)
+include(GNUInstallDirs)
+include(kernels/cuda/toolkit.cmake)
+include(kernels/gpu/rocm.cmake)
+
+if(LOCKSTEP_ONLY_MLA)
+  add_subdirectory(kernels)
+  return()
+endif()
+
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(UV REQUIRED IMPORTED_TARGET GLOBAL libuv)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson)
 pkg_check_modules(URING REQUIRED IMPORTED_TARGET GLOBAL liburing)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET GLOBAL libxxhash)
-
-include(kernels/cuda/toolkit.cmake)
-include(kernels/gpu/rocm.cmake)
 
 foreach(folder proto kernels worker daemon client)
   add_subdirectory(${folder})

@@ -44,7 +44,8 @@ LKS_SHARED float lks_bf16_to_f32(uint16_t bits) {
 /* Rounds to nearest even. Every NaN becomes the same one. */
 LKS_SHARED uint16_t lks_f32_to_bf16(float value) {
     uint32_t bits = lks_f32_bits(value);
-    return (uint16_t)((bits & 0x7FFFFFFFu) > 0x7F800000u ? 0x7FFFu : (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16);
+    return (uint16_t)((bits & 0x7FFFFFFFu) > 0x7F800000u ? 0x7FC0u
+                                                         : (bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16);
 }
 
 LKS_SHARED float lks_f16_to_f32(uint16_t bits) {

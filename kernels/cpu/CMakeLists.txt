@@ -22,8 +22,8 @@ function(lks_add_cpu_isa name block_sources)
   add_library(lks_cpu_${name} OBJECT
     isa/attend.c isa/attend_latent.c isa/chains.c isa/experts.c isa/floats.c isa/index.c isa/latent_tiles.c
     isa/rows.c isa/sample.c isa/streams.c isa/table.c isa/vectors.c ${block_sources})
-  target_compile_definitions(lks_cpu_${name} PRIVATE LKS_ISA_NAME=${name})
-  target_compile_options(lks_cpu_${name} PRIVATE ${vector_options} ${ARGN})
+  target_compile_definitions(lks_cpu_${name} PUBLIC LKS_ISA_NAME=${name})
+  target_compile_options(lks_cpu_${name} PUBLIC ${vector_options} ${ARGN})
   target_sources(lks_backend_cpu PRIVATE $<TARGET_OBJECTS:lks_cpu_${name}>)
 endfunction()
 

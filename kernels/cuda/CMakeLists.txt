@@ -2,15 +2,6 @@ if(NOT LOCKSTEP_HAS_CUDA)
   return()
 endif()
 
-function(lks_add_cuda_library name architectures)
-  add_library(${name} STATIC ${ARGN})
-  set_target_properties(${name} PROPERTIES
-    CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_ARCHITECTURES "${architectures}")
-  target_compile_options(${name} PRIVATE -fmad=false -lineinfo -Xcompiler=-Wall,-ffp-contract=off,-fno-exceptions
-    $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror=all-warnings>)
-  target_link_libraries(${name} PUBLIC lks_kernels)
-endfunction()
-
 lks_add_cuda_library(lks_gpu_cuda "${CMAKE_CUDA_ARCHITECTURES}" ${LKS_GPU_SOURCES} ../gpu/nvidia.cu)
 if(LOCKSTEP_TENSOR_ARCHITECTURES)
   lks_add_cuda_library(lks_backend_cuda "${LOCKSTEP_TENSOR_ARCHITECTURES}"

@@ -5,6 +5,18 @@
 
 namespace lks {
 
+/* Whether a look-up failed because this folder was not compiled for the card. It clears the error. */
+inline bool lacks_code(cudaError_t error) {
+    cudaGetLastError();
+    return error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidSymbol ||
+           error == cudaErrorInvalidDeviceFunction;
+}
+
+__device__ __forceinline__ uint8_t *dynamic_shared() {
+    extern __shared__ __align__(16) uint8_t all_dynamic_shared[];
+    return all_dynamic_shared;
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
@@ -56,6 +68,19 @@ __device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uin
         "{%0, %1, %2, %3};"
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+__device__ __forceinline__ void mma_bf16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+__device__ __forceinline__ uint32_t bf16_pair(float first, float second) {
+    uint32_t bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+    return bits;
 }
 
 __device__ __forceinline__ __half2 as_halves(uint32_t bits) {

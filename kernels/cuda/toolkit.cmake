@@ -91,3 +91,13 @@ set(LOCKSTEP_TENSOR_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
 list(FILTER LOCKSTEP_TENSOR_ARCHITECTURES INCLUDE REGEX "^([89][0-9]|[1-9][0-9][0-9])")
 # From 12.8 on, nvcc warns for every file that CUDA 13 drops the cards before sm_75.
 add_compile_options($<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-Wno-deprecated-gpu-targets>)
+
+# IEEE f32 is asked for by name, so that --use_fast_math among the user's flags does not undo it.
+function(lks_add_cuda_library name architectures)
+  add_library(${name} STATIC ${ARGN})
+  set_target_properties(${name} PROPERTIES
+    CUDA_STANDARD 17 CUDA_STANDARD_REQUIRED ON CUDA_ARCHITECTURES "${architectures}")
+  target_compile_options(${name} PRIVATE -fmad=false -ftz=false -prec-div=true -prec-sqrt=true -lineinfo
+    -Xcompiler=-Wall,-ffp-contract=off,-fno-exceptions $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror=all-warnings>)
+  target_link_libraries(${name} PUBLIC lks_kernels)
+endfunction()

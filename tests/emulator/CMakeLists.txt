@@ -4,18 +4,28 @@ if(LOCKSTEP_SANITIZE)
   return()
 endif()
 
-set_source_files_properties(${LKS_HIP_SOURCES} PROPERTIES LANGUAGE CXX)
-add_library(lks_backend_emulated STATIC ${LKS_HIP_SOURCES} runtime.cpp waves.cpp)
-set_target_properties(lks_backend_emulated PROPERTIES CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON)
-target_include_directories(lks_backend_emulated PRIVATE .)
+add_library(lks_emulator STATIC runtime.cpp waves.cpp)
+target_include_directories(lks_emulator INTERFACE $<$<COMPILE_LANGUAGE:CXX>:${CMAKE_CURRENT_SOURCE_DIR}>)
+target_compile_features(lks_emulator PUBLIC cxx_std_17)
 # A fortified longjmp refuses to change stacks. GCC misses the use of a static variable in a generic lambda.
-target_compile_options(lks_backend_emulated PRIVATE -O2 -ffp-contract=off -fno-strict-aliasing -fno-exceptions
-  -U_FORTIFY_SOURCE -Wall -Wno-unknown-pragmas -Wno-unused-but-set-variable $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+set(options -O2 -ffp-contract=off -fno-strict-aliasing -fno-exceptions -U_FORTIFY_SOURCE -Wall -Wno-unknown-pragmas
+  -Wno-unused-but-set-variable $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT CMAKE_CROSSCOMPILING)
   file(STRINGS /proc/cpuinfo has_fma REGEX "^flags.* fma " LIMIT_COUNT 1)
-  target_compile_options(lks_backend_emulated PRIVATE $<$<BOOL:${has_fma}>:-mfma>)
+  list(APPEND options $<$<BOOL:${has_fma}>:-mfma>)
 endif()
-target_link_libraries(lks_backend_emulated PUBLIC lks_kernels Threads::Threads)
+target_compile_options(lks_emulator PRIVATE ${options})
+target_link_libraries(lks_emulator PUBLIC lks_kernels Threads::Threads)
+
+function(lks_add_emulated_library name)
+  set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
+  add_library(${name} STATIC ${ARGN})
+  target_compile_options(${name} PRIVATE ${options})
+  target_link_libraries(${name} PUBLIC lks_emulator)
+endfunction()
+
+lks_add_emulated_library(lks_backend_emulated ${LKS_HIP_SOURCES})
+lks_add_emulated_library(lks_mla_emulated ${LKS_MLA_GPU_SOURCES} ../mla/place_gpu.cu)
 
 add_executable(emulated_worker)
 target_link_libraries(emulated_worker PRIVATE lks_worker lks_backend_emulated)
@@ -30,6 +40,4 @@ foreach(pattern "*_type*" "*sweep*reference" "*sweep_of_attention" "*sweep_of_fe
   add_test(NAME waves_of_64_${name} COMMAND test_ops_emulated --device 1 ${pattern} small)
 endforeach()
 
-lks_add_test(test_waves SOURCES test_waves.cpp LIBRARIES lks_backend_emulated)
-target_include_directories(test_waves PRIVATE .)
-set_target_properties(test_waves PROPERTIES CXX_STANDARD 17)
+lks_add_test(test_waves SOURCES test_waves.cpp LIBRARIES lks_emulator)

@@ -39,11 +39,6 @@ lks_type lks_scaled_type(const lks_tensor *tensor) {
     return is_fp8(tensor) ? LKS_TYPE_BF16 : LKS_TYPE_MXFP4;
 }
 
-uint16_t lks_f32_to_bf16(float value) {
-    uint32_t bits = lks_f32_bits(value);
-    return (uint16_t)(isnan(value) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-}
-
 static float e4m3_value(unsigned code) {
     int exponent = (int)(code >> 3 & 15), mantissa = (int)(code & 7);
     float size = exponent ? (float)(8 + mantissa) * lks_pow2(exponent - 10) : (float)mantissa * lks_pow2(-9);

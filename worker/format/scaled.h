@@ -23,7 +23,4 @@ bool lks_read_scaled_rows(lks_direct *direct, const lks_source *source, const lk
                           const lks_tensor *scales, size_t first_row, size_t n_rows, void *out,
                           lks_error *err);
 
-/* Rounds to nearest even. */
-uint16_t lks_f32_to_bf16(float value);
-
 #endif

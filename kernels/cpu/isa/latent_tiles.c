@@ -56,8 +56,8 @@ void LKS_ISA(attend_latent_tile)(lks_latent_work *work, uint64_t present) {
             scores[key] = lks_clamp_score(scores[key]);
         for (uint64_t absent = ~present; absent; absent &= absent - 1)
             scores[__builtin_ctzll(absent)] = -INFINITY;
-        lks_weigh_scores(scores, &work->tops[head], &work->masses[head], work->outs + head * LKS_LATENT_STRIDE,
-                         work->dim);
+        lks_weigh_scores(scores, &work->tops[head], &work->masses[head],
+                         work->outs + head * LKS_LATENT_STRIDE, work->dim);
     }
     LKS_ISA(add_latent_tile)(work, n_keys);
 }

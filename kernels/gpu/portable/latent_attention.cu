@@ -66,7 +66,8 @@ __global__ void LKS_BOUNDS(softmax_threads, 3) attend(LKS_IN_PLACE job_type job)
                                                          ? list.window_entry(job, entry)
                                                          : list.compressed_entry(job, entry - list.n_window));
         };
-        auto own = block.sum_part({0, count, dim, 0, job.form.rounds ? LKS_TYPE_F16 : LKS_TYPE_F32}, first_head < job.op.n_heads, find,
+        auto own = block.sum_part({0, count, dim, 0, job.form.rounds ? LKS_TYPE_F16 : LKS_TYPE_F32},
+                                  first_head < job.op.n_heads, find,
                                   [&](uint32_t, uint32_t entry) { return entry < count; });
         whole.fold_in(own);
 #pragma unroll
