@@ -22,6 +22,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--build-dir", default=str(ROOT / "build"), help="the build to test (default: build/)")
     parser.addoption("--real-model", help=f"a folder that holds {real_model_source.NAME}")
     parser.addoption(
+        "--mla-cpu-tokens", type=int, default=256, help="the longest sparse MLA layers to try on the CPU"
+    )
+    parser.addoption(
         "--gpus",
         choices=["real", "emulated", "pretended"],
         default="real",

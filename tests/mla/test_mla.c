@@ -67,7 +67,7 @@ static void fill_slots(inputs *in, size_t token, size_t first, size_t end, int32
 static void test_small_odd_sizes(void **state) {
     (void)state;
     try(make_inputs((shape){3, 19, 300, 70, 576, true, true}));
-    try(make_inputs((shape){2, 1, 5, 3, 512, false, false}));
+    try(make_inputs((shape){12, 1, 5, 3, 512, false, false}));
     try(make_inputs((shape){1, 70, 9, 40, 512, true, false}));
 }
 
@@ -94,7 +94,7 @@ static void test_small_empty_arrays(void **state) {
 static void test_small_indices_that_name_no_row(void **state) {
     (void)state;
     static const int32_t wild[] = {256, 257, INT32_MAX, -2, INT32_MIN, 65536};
-    inputs in = make_inputs((shape){2, 4, 256, 64, 576, true, false});
+    inputs in = make_inputs((shape){2, 16, 256, 64, 576, true, false});
     for (size_t i = 0; i < 2 * in.is.topk; i += 3)
         in.indices[i] = wild[draw(sizeof wild / sizeof *wild)];
     try(in);
@@ -102,7 +102,7 @@ static void test_small_indices_that_name_no_row(void **state) {
 
 static void test_small_repeated_indices(void **state) {
     (void)state;
-    inputs in = make_inputs((shape){3, 4, 3, 128, 512, true, false});
+    inputs in = make_inputs((shape){3, 16, 3, 128, 512, true, false});
     fill_slots(&in, 1, 0, 127, 2);
     try_with(in, 0);
 }
@@ -110,7 +110,7 @@ static void test_small_repeated_indices(void **state) {
 /* The first token is in no sequence, the second sequence has no token, and the last claims rows past kv. */
 static void test_small_sequences(void **state) {
     (void)state;
-    inputs in = make_inputs((shape){8, 4, 30, 64, 512, true, false});
+    inputs in = make_inputs((shape){8, 16, 30, 64, 512, true, false});
     in.n_sequences = 4;
     in.token_starts = (const int32_t[]){1, 3, 3, 4, 7};
     in.kv_starts = (const int32_t[]){0, 9, 12, 20, 1000};
@@ -166,7 +166,7 @@ static void test_small_nan_is_not_hidden(void **state) {
 /* Its sort takes several blocks, and a row's partials come from several batches. */
 static void test_small_batches_of_many_slots(void **state) {
     (void)state;
-    try_with(make_inputs((shape){7, 2, 600, 576, 512, true, false}), 5 << 20);
+    try_with(make_inputs((shape){7, 6, 600, 576, 512, true, false}), 5 << 20);
 }
 
 static void test_flash_and_pro_with_topk_384(void **state) {

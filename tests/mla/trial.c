@@ -14,8 +14,9 @@ static bool copy_on_host(void *to, const void *from, size_t bytes) {
 
 const place host = {LOCKSTEP_MLA_CPU, NULL, malloc, free, copy_on_host};
 
+static uint64_t state;
+
 uint32_t draw(uint32_t below) {
-    static uint64_t state = 1;
     state = state * 6364136223846793005u + 1442695040888963407u;
     return (uint32_t)((state >> 32) * below >> 32);
 }
@@ -46,6 +47,7 @@ static float *noisy_floats(size_t count) {
 }
 
 inputs make_inputs(shape is) {
+    state = is.tokens * is.heads + is.rows; /* so that a case is the same whichever others run */
     inputs in = {.is = is, .scale = 1 / sqrt(DIM), .indices = zeros(is.tokens * is.topk, sizeof(int32_t))};
     in.q = noisy_rows(is.tokens * is.heads, is.width);
     in.kv = noisy_rows(is.rows, is.width);
