@@ -30,7 +30,9 @@ def milliseconds(work: Callable[[], object], repeats: int) -> float:
 
 
 def time_passes(case: Case, operator: Any, repeats: int, **options: str) -> tuple[float, float]:
-    q, kv, sink = (each.detach().requires_grad_() for each in (case.q, case.kv, case.sink) if each is not None)
+    q, kv, sink = (
+        each.detach().requires_grad_() for each in (case.q, case.kv, case.sink) if each is not None
+    )
 
     def forward() -> Any:
         return operator(q, kv, case.indices, sink, SCALE, **options)[0]
@@ -65,7 +67,10 @@ def print_lengths(repeats: int) -> None:
     for length in LENGTHS:
         case = layer_case("flash", 4, [length], "cuda")
         times = " | ".join(f"{1000 * time / length:.3f}" for time in time_passes(case, sparse_mla, repeats))
-        print(f"| {length:,} | {times} | {workspace_bytes(case.q, case.kv, case.indices)[1] >> 20} |", flush=True)
+        print(
+            f"| {length:,} | {times} | {workspace_bytes(case.q, case.kv, case.indices)[1] >> 20} |",
+            flush=True,
+        )
 
 
 def main() -> None:

@@ -25,7 +25,9 @@ class Case:
     d_o: Tensor
     starts: dict[str, Tensor]
 
-    def run(self, operator: Any = sparse_mla, dlse: Tensor | None = None, **options: Any) -> dict[str, Tensor]:
+    def run(
+        self, operator: Any = sparse_mla, dlse: Tensor | None = None, **options: Any
+    ) -> dict[str, Tensor]:
         leaves = [each.detach().requires_grad_() for each in (self.q, self.kv, self.sink) if each is not None]
         o, lse = operator(*leaves[:2], self.indices, *leaves[2:], scale=SCALE, **self.starts, **options)
         outputs, slopes = ((o,), (self.d_o,)) if dlse is None else ((o, lse), (self.d_o, dlse))
@@ -63,7 +65,9 @@ def layer_case(model: str, ratio: int, lengths: Sequence[int], device: str, widt
     return Case(
         q=torch.randn(sum(lengths), heads, width, dtype=torch.bfloat16, device=device),
         kv=torch.randn(sum(rows), 1, width, dtype=torch.bfloat16, device=device),
-        indices=torch.cat([torch.nn.functional.pad(each, (0, topk - each.shape[1]), value=-1) for each in lists]),
+        indices=torch.cat(
+            [torch.nn.functional.pad(each, (0, topk - each.shape[1]), value=-1) for each in lists]
+        ),
         sink=0.1 * torch.randn(heads, device=device),
         d_o=torch.randn(sum(lengths), heads, DIM, dtype=torch.bfloat16, device=device),
         starts=starts if len(lengths) > 1 else {},
@@ -98,4 +102,4 @@ def reference(case: Case, dlse: Tensor | None = None) -> dict[str, Tensor]:
 
 
 def decibels(wanted: Tensor, got: Tensor) -> float:
-    return 20 * (wanted.norm() / (wanted - got.float()).norm()).log10().item()
+    return float(20 * (wanted.norm() / (wanted - got.float()).norm()).log10())

@@ -13,7 +13,7 @@ lockstep_mla = pytest.importorskip("lockstep_mla", reason=REASON)
 
 from mla.cases import DIM, SCALE, Case, decibels, layer_case, reference  # noqa: E402
 
-EXAMPLE = Path(__file__).parents[2] / "kernels/python/train_example.py"
+EXAMPLE = Path(__file__).parents[2] / "kernels/python/examples/train.py"
 sparse_mla = lockstep_mla.sparse_mla
 
 

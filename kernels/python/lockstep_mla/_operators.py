@@ -24,7 +24,7 @@ def _new_gradients(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), kv.new_empty(kv.shape), q.new_empty(n_sinks, dtype=torch.float32)
 
 
-@torch.library.custom_op("lockstep::sparse_mla", mutates_args=())
+@torch.library.custom_op("lockstep::sparse_mla", mutates_args=())  # type: ignore[untyped-decorator]
 def _forward(
     q: Tensor,
     kv: Tensor,
@@ -34,7 +34,7 @@ def _forward(
     kv_starts: Tensor | None,
     scale: float,
     math: str,
-    workspace_limit: int | None,  # noqa: ARG001 (autograd hands it on)
+    workspace_limit: int | None,  # autograd hands it on
 ) -> tuple[Tensor, Tensor]:
     inputs = Inputs(q, kv, indices, sink, token_starts, kv_starts)
     o, lse = _new_outputs(inputs)
@@ -43,7 +43,7 @@ def _forward(
     return o, lse
 
 
-@torch.library.custom_op("lockstep::sparse_mla_backward", mutates_args=())
+@torch.library.custom_op("lockstep::sparse_mla_backward", mutates_args=())  # type: ignore[untyped-decorator]
 def _backward(
     q: Tensor,
     kv: Tensor,

@@ -13,7 +13,7 @@ TOKENS, VOCABULARY, HIDDEN, HEADS, WIDTH = 128, 32, 64, 4, 512
 WINDOW, RANDOM_ROWS, DISTANCE = 8, 8, 40
 
 
-class Recall(nn.Module):
+class Recall(nn.Module):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, HIDDEN)
