@@ -107,6 +107,8 @@ typedef struct {
     uint32_t n_outputs;
     const lks_adjustment *adjustments;
     uint32_t n_adjustments;
+    const uint32_t *masks; /* lks_mask_words each */
+    uint32_t n_masks;
     bool is_draft; /* it has the shape of lks_limits.draft */
     bool is_block; /* attention is not causal within a span: each row sees up to the span's last */
     /* Without outputs, `run` may return while the pass still runs. Later runs and copies wait for it, and

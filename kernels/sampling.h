@@ -2,7 +2,8 @@
  * cuts are by value, so no thread layout can change a result. For one row of logits:
  *   1. NaN reads as -infinity and the rest is clamped to +-LKS_LOGIT_LIMIT (lks_clean_logit).
  *   2. Logprobs are taken here: lks_logprob, with the total of lks_mass at temperature 1.
- *   3. Adjustments apply. At temperature 0 the largest logit wins, and the lowest id among equals.
+ *   3. Adjustments apply, and what a mask leaves out becomes -LKS_LOGIT_LIMIT. At temperature 0 the largest
+ *      logit wins, and the lowest id among equals.
  *   4. top_k keeps the logits that are at least the k-th largest.
  *   5. top_p keeps those at least t, the largest t for which they hold lks_nucleus_mass of what 4 kept.
  *   6. min_p keeps those whose lks_mass is at least lks_min_mass.
@@ -11,6 +12,7 @@
 #define LKS_KERNELS_SAMPLING_H
 
 #include <stdbool.h>
+#include <stddef.h>
 
 #include "kernels/scalar.h"
 
@@ -35,6 +37,7 @@ typedef struct {
     uint32_t top_k;                           /* 0 is off */
     uint32_t forced;                          /* a token to score instead of sampling one, or LKS_NO_TOKEN */
     uint32_t first_adjustment, n_adjustments; /* a range of the step's list; tokens are distinct */
+    uint32_t mask;                            /* 0, or which of the step's masks, counted from 1 */
     uint32_t n_top;                           /* the most likely tokens to report; needs want_logprobs */
     bool want_logprobs;
 } lks_sampler;
@@ -63,6 +66,15 @@ LKS_SHARED float lks_clean_logit(float logit) {
     return !(logit > -LKS_LOGIT_LIMIT) ? -LKS_LOGIT_LIMIT
            : logit > LKS_LOGIT_LIMIT   ? LKS_LOGIT_LIMIT
                                        : logit + 0.0f;
+}
+
+/* A mask has a bit for each token that may be drawn. */
+LKS_SHARED size_t lks_mask_words(size_t vocab) {
+    return (vocab + 31) / 32;
+}
+
+LKS_SHARED float lks_mask_logit(float logit, const uint32_t *mask, uint32_t token) {
+    return mask[token / 32] >> token % 32 & 1 ? logit : -LKS_LOGIT_LIMIT;
 }
 
 LKS_SHARED float lks_adjust_logit(float logit, lks_adjustment by) {

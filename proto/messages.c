@@ -113,10 +113,11 @@ RECORD(state, U32(seat), PLAIN(restores, BOOL), U32(from), U32(save_at), U32(to)
 
 #define OWNER lks_job
 RECORD(job, U32(position), U32(n_rows), U32(feedback), U32(n_outputs), U32(next_token), U32(n_uses),
-       NESTED(sampling, sampling), PLAIN(logprobs, BOOL), ENUM(n_top, LKS_TOP_LOGPROBS),
-       ENUM(logits, LKS_LOGITS_FULL), ENUM(n_drafts, LKS_MAX_DRAFTS), PLAIN(drafter_reads, BOOL),
-       U32(n_lagging), PLAIN(defers_reading, BOOL), ENUM(n_wanted, LKS_MAX_DRAFTS), U32(n_kept), U32(anchor),
-       PLAIN(shows_draft_logits, BOOL), NESTED(state, state));
+       PLAIN(is_masked, BOOL), NESTED(sampling, sampling), PLAIN(logprobs, BOOL),
+       ENUM(n_top, LKS_TOP_LOGPROBS), ENUM(logits, LKS_LOGITS_FULL), ENUM(n_drafts, LKS_MAX_DRAFTS),
+       PLAIN(drafter_reads, BOOL), U32(n_lagging), PLAIN(defers_reading, BOOL),
+       ENUM(n_wanted, LKS_MAX_DRAFTS), U32(n_kept), U32(anchor), PLAIN(shows_draft_logits, BOOL),
+       NESTED(state, state));
 #undef OWNER
 
 #define OWNER lks_kernel_path
@@ -126,7 +127,7 @@ RECORD(path, U32(threads), PLAIN(no_graphs, BOOL), PLAIN(plain, BOOL), ENUM(expe
 
 #define OWNER lks_step_message
 RECORD(step, PLAIN(id, U64), NESTED(path, path), PLAIN(handoff, U64), LIST(jobs, job), BLOB(tokens, uint32_t),
-       BLOB(lagging, uint32_t), BLOB(slots, uint32_t), BLOB(uses, lks_token_use));
+       BLOB(lagging, uint32_t), BLOB(slots, uint32_t), BLOB(uses, lks_token_use), BLOB(masks, uint32_t));
 #undef OWNER
 
 #define OWNER lks_job_failure

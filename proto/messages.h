@@ -174,6 +174,7 @@ typedef struct {
     uint32_t n_outputs;  /* taken from the last rows; each but the last scores the next row's token */
     uint32_t next_token; /* what the last row scores, or LKS_TOKEN_NONE to sample */
     uint32_t n_uses;
+    bool is_masked; /* each output that samples has a mask of the tokens that it may draw */
     lks_sampling sampling;
     bool logprobs;
     uint32_t n_top;
@@ -223,6 +224,7 @@ typedef struct {
     lks_buffer lagging; /* uint32_t: the tokens of a job's n_lagging rows */
     lks_buffer slots;   /* uint32_t: lks_job_pages a job, from position 0 on; jobs may share some */
     lks_buffer uses;    /* lks_token_use: n_uses a job, with distinct tokens */
+    lks_buffer masks;   /* uint32_t: a bit for each token, in whole words, for each masked output */
 } lks_step_message;
 
 typedef struct {

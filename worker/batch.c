@@ -111,6 +111,7 @@ static bool add_outputs(lks_batch *batch, const lks_session *session, const lks_
             lks_add_adjustments(&batch->adjustments, &job->sampling, &batch->uses, session->vocab);
             sampler.n_adjustments =
                 LKS_N_ITEMS(batch->adjustments, lks_adjustment) - sampler.first_adjustment;
+            sampler.mask = job->is_masked ? ++batch->n_masks : 0;
             sampler.noise_key =
                 lks_noise_key(job->sampling.seed, job->sampling.choice, job->position + i + 1);
             sampler.temperature = job->sampling.temperature;
@@ -161,8 +162,10 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
         at.slot += lks_job_pages(job->position, job->n_rows, job->n_wanted);
         at.use += job->n_uses;
     }
-    return at.job > 0 && at.row == LKS_N_ITEMS(step->tokens, uint32_t) &&
-           at.row <= session->capacity.max_rows && at.lagging == LKS_N_ITEMS(step->lagging, uint32_t) &&
+    size_t mask_words = batch->n_masks * lks_mask_words(session->vocab);
+    return at.job > 0 && mask_words <= LKS_N_ITEMS(step->masks, uint32_t) &&
+           at.row == LKS_N_ITEMS(step->tokens, uint32_t) && at.row <= session->capacity.max_rows &&
+           at.lagging == LKS_N_ITEMS(step->lagging, uint32_t) &&
            all_below(LKS_ITEMS(step->lagging, uint32_t), at.lagging, session->vocab) &&
            all_below(LKS_ITEMS(step->slots, uint32_t), at.slot, lks_session_slots(session, LKS_PAGES));
 }
@@ -173,9 +176,10 @@ bool lks_batch_build(lks_batch *batch, const lks_session *session, lks_step_mess
                            &batch->adjustments, &batch->uses,        &batch->draft_jobs};
     for (size_t i = 0; i < LKS_COUNT(lists); i++)
         lks_buffer_truncate(lists[i], 0);
+    batch->n_masks = 0;
     if (!add_jobs(batch, session, step, sampled, n_sampled))
         return lks_fail(err, LKS_EFORMAT,
-                        "damaged step: a row, token, page, seat or checkpoint is out of range");
+                        "damaged step: a row, token, mask, page, seat or checkpoint is out of range");
     for (size_t i = 0; i < LKS_COUNT(lists); i++)
         if (lists[i]->failed)
             return lks_fail(err, LKS_ENOMEM, "no host memory for a step");

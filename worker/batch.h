@@ -16,6 +16,7 @@ typedef struct {
     lks_buffer samplers;    /* lks_sampler */
     lks_buffer adjustments; /* lks_adjustment */
     lks_buffer uses;        /* lks_token_use: of one job, up to the row that is being added */
+    uint32_t n_masks;       /* the samplers take the step's in order */
 } lks_batch;
 
 /* sampled[j] is the last output of job j of the previous step, or LKS_NO_TOKEN. Writes the tokens that are

@@ -84,10 +84,11 @@ static bool add_output(lks_runner *runner, const lks_job *job, uint32_t index, l
     return true;
 }
 
-/* Gives the pass outputs [first, first + count), and only their adjustments. */
-static void select_outputs(lks_batch *batch, uint32_t first, uint32_t count, lks_step *pass) {
+/* Gives the pass outputs [first, first + count), and only their adjustments and masks. */
+static void select_outputs(lks_runner *runner, uint32_t first, uint32_t count, lks_step *pass) {
+    lks_batch *batch = &runner->batch;
     pass->n_outputs = count;
-    pass->n_adjustments = 0;
+    pass->n_adjustments = pass->n_masks = 0;
     if (count == 0)
         return;
     lks_sampler *samplers = LKS_ITEMS(batch->samplers, lks_sampler) + first;
@@ -95,6 +96,10 @@ static void select_outputs(lks_batch *batch, uint32_t first, uint32_t count, lks
     for (uint32_t i = 0; i < count; i++) {
         samplers[i].first_adjustment -= base;
         pass->n_adjustments += samplers[i].n_adjustments;
+        if (samplers[i].mask && pass->n_masks == 0)
+            pass->masks = LKS_ITEMS(runner->step.masks, uint32_t) +
+                          (samplers[i].mask - 1) * lks_mask_words(runner->session->vocab);
+        samplers[i].mask = samplers[i].mask ? ++pass->n_masks : 0;
     }
     pass->samplers = samplers;
     pass->output_rows = LKS_ITEMS(batch->output_rows, uint32_t) + first;
@@ -128,7 +133,7 @@ static bool run_batch(lks_runner *runner, bool drafter_joins, lks_error *err) {
         lks_expert_store_begin(experts, step);
     for (uint32_t first = 0; first == 0 || first < n_outputs; first += most) {
         lks_fault fault = {0};
-        select_outputs(batch, first, n_outputs - first < most ? n_outputs - first : most, &pass);
+        select_outputs(runner, first, n_outputs - first < most ? n_outputs - first : most, &pass);
         if (!session->backend->run(session->device, &pass, drafter_joins ? pass_and_read : lks_model_pass,
                                    drafter_joins ? (void *)runner : session->model, runner->samples, &fault))
             return lks_session_fail(&fault, err);

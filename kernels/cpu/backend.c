@@ -142,7 +142,7 @@ static bool sampler_fits(const lks_sampler *sampler, const lks_step *step, uint3
         if (step->adjustments[sampler->first_adjustment + i].token >= vocab)
             return false;
     return (sampler->forced == LKS_NO_TOKEN || sampler->forced < vocab) &&
-           sampler->n_top <= LKS_MAX_TOP_LOGPROBS;
+           sampler->n_top <= LKS_MAX_TOP_LOGPROBS && sampler->mask <= step->n_masks;
 }
 
 static bool check_step(const lks_device *device, const lks_step *step, lks_fault *fault) {

@@ -130,6 +130,7 @@ typedef struct {
     size_t vocab;
     const lks_sampler *sampler;
     const lks_adjustment *adjustments; /* the sampler's own */
+    const uint32_t *mask;              /* likewise, or NULL */
     /* Scratch, each of vocab entries. */
     float *values;
     uint32_t *tokens;

@@ -154,6 +154,9 @@ static void sample_rows(const void *context, uint32_t begin, uint32_t end, uint3
         draw.sampler = &device->step->samplers[row];
         if (draw.sampler->n_adjustments > 0)
             draw.adjustments = device->step->adjustments + draw.sampler->first_adjustment;
+        draw.mask = draw.sampler->mask
+                        ? device->step->masks + (draw.sampler->mask - 1) * lks_mask_words(draw.vocab)
+                        : NULL;
         device->kernels->sample(&draw, &device->samples[row]);
     }
 }

@@ -59,6 +59,7 @@ struct plan_header {
     const attention_item *items;
     uint8_t *const *pages;
     const lks_adjustment *adjustments;
+    const uint32_t *masks;
     uint32_t n_items, n_split_rows, n_spans;
 };
 

@@ -153,6 +153,8 @@ bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
     section<attention_item> items(bytes, counted.n_items);
     section<uint8_t *> pages(bytes, counted.n_pages);
     section<lks_adjustment> adjustments(bytes, step->n_adjustments);
+    size_t mask_words = step->n_masks * lks_mask_words(lks_shape_of(&device->limits, step->is_draft).vocab);
+    section<uint32_t> masks(bytes, mask_words);
     if (!make_room(device, bytes, fault))
         return false;
 
@@ -182,8 +184,10 @@ bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
     copy_array(output_rows.host(device), step->output_rows, step->n_outputs);
     copy_array(samplers.host(device), step->samplers, step->n_outputs);
     copy_array(adjustments.host(device), step->adjustments, step->n_adjustments);
-    *header.host(device) = {items.on(device), pages.on(device),    adjustments.on(device),
-                            writer.n_items,   writer.n_split_rows, n_spans};
+    copy_array(masks.host(device), step->masks, mask_words);
+    *header.host(device) = {items.on(device), pages.on(device), adjustments.on(device),
+                            masks.on(device), writer.n_items,   writer.n_split_rows,
+                            n_spans};
 
     device->plan = {header.on(device),      rows.on(device),     split_rows.on(device), spans.on(device),
                     output_rows.on(device), samplers.on(device), step->n_rows,          step->n_outputs,

@@ -146,11 +146,19 @@ __device__ uint32_t draw(logit_list row, const lks_sampler &sampler, choice own,
     return row.best_by(score).token();
 }
 
-__device__ logit_list adjust(logit_list row, const lks_adjustment *adjustments, uint32_t count, float *out) {
-    row.each([&](float logit, uint32_t token) { out[token] = logit; });
+__device__ logit_list adjust(logit_list row, const lks_sampler &sampler, const plan_header &lists,
+                             float *out) {
+    const uint32_t *mask =
+        sampler.mask ? lists.masks + (sampler.mask - 1) * lks_mask_words(row.count) : nullptr;
+    auto masked = [&](float logit, uint32_t token) {
+        return mask ? lks_mask_logit(logit, mask, token) : logit;
+    };
+    row.each([&](float logit, uint32_t token) { out[token] = masked(logit, token); });
     sync_block();
-    for (uint32_t i = threadIdx.x; i < count; i += row_threads)
-        out[adjustments[i].token] = lks_adjust_logit(out[adjustments[i].token], adjustments[i]);
+    for (uint32_t i = threadIdx.x; i < sampler.n_adjustments; i += row_threads) {
+        lks_adjustment by = lists.adjustments[sampler.first_adjustment + i];
+        out[by.token] = masked(lks_adjust_logit(out[by.token], by), by.token);
+    }
     sync_block();
     return {out, row.count};
 }
@@ -185,9 +193,8 @@ __global__ void __launch_bounds__(row_threads)
     choice own = raw.own_best(), raw_best = {block_reduce(own.key, larger{})}, best = raw_best;
     uint32_t token = sampler.forced;
     if (token == LKS_NO_TOKEN) {
-        if (sampler.n_adjustments > 0) {
-            row = adjust(raw, plan.header->adjustments + sampler.first_adjustment, sampler.n_adjustments,
-                         scratch);
+        if (sampler.n_adjustments > 0 || sampler.mask) {
+            row = adjust(raw, sampler, *plan.header, scratch);
             own = row.own_best();
             best = {block_reduce(own.key, larger{})};
         }

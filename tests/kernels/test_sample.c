@@ -62,26 +62,30 @@ static uint32_t reference_draw(const entry *sorted, size_t count, const lks_samp
 }
 
 static void sort_logits(entry *sorted, const float *logits, uint32_t vocab, const lks_adjustment *by,
-                        size_t n_by) {
+                        size_t n_by, const uint32_t *mask) {
     for (uint32_t token = 0; token < vocab; token++)
         sorted[token] = (entry){lks_clean_logit(logits[token]), token};
     for (size_t i = 0; i < n_by; i++)
         sorted[by[i].token].logit = lks_adjust_logit(sorted[by[i].token].logit, by[i]);
+    for (uint32_t token = 0; mask && token < vocab; token++)
+        if (!(mask[token / 32] & 1u << token % 32))
+            sorted[token].logit = -LKS_LOGIT_LIMIT;
     qsort(sorted, vocab, sizeof *sorted, most_likely_first);
 }
 
 static lks_sample reference(entry *sorted, const float *logits, uint32_t vocab, const lks_sampler *sampler,
-                            const lks_adjustment *adjustments) {
+                            const lks_adjustment *adjustments, const uint32_t *mask) {
     lks_sample want = {.token = sampler->forced};
-    sort_logits(sorted, logits, vocab, NULL, 0);
+    sort_logits(sorted, logits, vocab, NULL, 0, NULL);
     const float best = sorted[0].logit;
     const uint64_t total = total_mass(sorted, vocab, 1.0f);
     for (size_t i = 0; i < sampler->n_top; i++) {
         want.top_tokens[i] = sorted[i].token;
         want.top_logprobs[i] = lks_logprob(sorted[i].logit, best, total);
     }
-    if (sampler->n_adjustments > 0)
-        sort_logits(sorted, logits, vocab, adjustments + sampler->first_adjustment, sampler->n_adjustments);
+    if (sampler->n_adjustments > 0 || mask)
+        sort_logits(sorted, logits, vocab, adjustments + sampler->first_adjustment, sampler->n_adjustments,
+                    mask);
     if (sampler->forced == LKS_NO_TOKEN)
         want.token = sampler->temperature > 0 ? reference_draw(sorted, vocab, sampler) : sorted[0].token;
     want.logprob = lks_logprob(lks_clean_logit(logits[want.token]), best, total);
@@ -134,6 +138,14 @@ static lks_sampler random_sampler(test_rig *rig, uint32_t vocab, lks_adjustment 
     return sampler;
 }
 
+/* It allows one token, about a hundredth, about half, or nearly all. */
+static void random_mask(test_rig *rig, uint32_t vocab, uint32_t *mask) {
+    const uint32_t percent = (uint32_t)PICK(rig, 0, 1, 50, 99), sure = rig_random(rig) % vocab;
+    memset(mask, 0, lks_mask_words(vocab) * sizeof *mask);
+    for (uint32_t token = 0; token < vocab; token++)
+        mask[token / 32] |= (uint32_t)(token == sure || rig_random(rig) % 100 < percent) << token % 32;
+}
+
 static void expect_sample(const lks_sample *got, const lks_sample *want, const lks_sampler *sampler,
                           uint32_t vocab) {
     require(got->token == want->token,
@@ -153,14 +165,24 @@ static void check_random_rows(uint32_t vocab, uint32_t n_outputs) {
     lks_adjustment *adjustments = rig_take(&rig, (size_t)n_outputs * MAX_ADJUSTMENTS, sizeof *adjustments);
     lks_sample *want = rig_take(&rig, n_outputs, sizeof *want);
     entry *sorted = rig_take(&rig, vocab, sizeof *sorted);
-    lks_step step = {.n_rows = 1, .samplers = samplers, .n_outputs = n_outputs, .adjustments = adjustments};
+    uint32_t *masks = rig_take(&rig, n_outputs * lks_mask_words(vocab), sizeof *masks);
+    lks_step step = {.n_rows = 1,
+                     .samplers = samplers,
+                     .n_outputs = n_outputs,
+                     .adjustments = adjustments,
+                     .masks = masks};
     for (size_t row = 0; row < n_outputs; row++) {
         for (size_t i = 0; i < vocab; i++)
             logits[row * vocab + i] = random_logit(&rig, (pattern)(row % N_PATTERNS));
         if (row % 23 == 22)
             logits[row * vocab + vocab - 1] = INFINITY;
         samplers[row] = random_sampler(&rig, vocab, adjustments, &step.n_adjustments);
-        want[row] = reference(sorted, logits + row * vocab, vocab, &samplers[row], adjustments);
+        uint32_t *mask = rig_random(&rig) % 3 == 0 ? masks + step.n_masks * lks_mask_words(vocab) : NULL;
+        if (mask) {
+            random_mask(&rig, vocab, mask);
+            samplers[row].mask = ++step.n_masks;
+        }
+        want[row] = reference(sorted, logits + row * vocab, vocab, &samplers[row], adjustments, mask);
     }
     sample_pass pass = {&rig, rig_upload(&rig, logits, count)};
     for (size_t p = 0; p <= COUNT(rig_paths); p++) {

@@ -151,6 +151,8 @@ static uint32_t choose(const lks_draw *draw) {
         lks_adjustment by = draw->adjustments[i];
         draw->values[by.token] = lks_adjust_logit(draw->values[by.token], by);
     }
+    for (uint32_t token = 0; draw->mask && token < draw->vocab; token++)
+        draw->values[token] = lks_mask_logit(draw->values[token], draw->mask, token);
     uint32_t best = find_best(draw->values, draw->vocab);
     return draw->sampler->temperature > 0.0f ? draw_token(draw, draw->values[best]) : best;
 }
