@@ -15,12 +15,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from mla.cases import DIM, MODELS, SCALE, WINDOW, Case, attend, layer_case
 
 TOKENS = 4096
+PAUSE_CYCLES = 50_000_000
 LENGTHS = (4096, 8192, 16384, 24576, 32768, 40960)
 
 
 def milliseconds(work: Callable[[], object], repeats: int) -> float:
-    """The runs are queued back to back, so that Python's time hides behind the GPU's."""
+    """The runs are queued behind a pause of the GPU, so that Python's time is not counted."""
     work()
+    torch.cuda._sleep(PAUSE_CYCLES)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for mark in marks:
         work()
@@ -81,9 +83,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU that PyTorch sees")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
-    print_layers(args.repeats, not args.no_peer)
-    print()
     print_lengths(3)
+    print()
+    print_layers(args.repeats, not args.no_peer)
 
 
 if __name__ == "__main__":

@@ -178,6 +178,28 @@ def test_portable_gives_the_cpus_bits(device):
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_the_default_takes_tensor_cores_where_there_are_any(device):
+    case = small_case(device)
+    has_them = not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0)
+    expect_same(case.run(), case.run(math="tensor" if has_them else "portable"))
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_the_last_of_40k_tokens_get_the_bits_that_they_get_alone(device):
+    """q is then larger than 2^31 bytes."""
+    if torch.cuda.get_device_properties(0).total_memory < 20 << 30:
+        pytest.skip("needs 20 GB on the card")
+    case, last = layer_case("flash", 4, [40960], device), slice(-256, None)
+    alone = Case(case.q[last], case.kv, case.indices[last], case.sink, case.d_o[last], {})
+    wanted, got = expect_close(alone), case.run()
+    expect_same({name: got[name][last] for name in ("o", "lse", "dq")}, wanted)
+    rows = slice(40960 - 128, 40960)  # which no other token sees
+    assert torch.equal(got["dkv"][rows], wanted["dkv"][rows])
+    del case, alone, got
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_both_passes_replay_from_a_graph_on_another_stream(device):
     case = small_case(device)
     case.run()
@@ -251,6 +273,9 @@ def int32s(*values):
         ("token_starts", lambda _: int32s(0), ValueError, "needs [sequences + 1]"),
         ("kv_starts", lambda _: int32s(0, 4, 10), ValueError, "needs that of token_starts"),
         ("scale", lambda _: torch.nan, ValueError, "scale is nan"),
+        ("workspace_limit", lambda _: -5, ValueError, "workspace_limit is -5"),
+        ("indices", lambda indices: indices.tolist(), TypeError, "indices is a list, but must be a tensor"),
+        ("q", lambda _: None, TypeError, "q is a NoneType, but must be a tensor"),
         ("math", lambda _: "quick", ValueError, "math is 'quick', but must be one of"),
         ("math", lambda _: "tensor", RuntimeError, "the CPU has only the portable math"),
     ],

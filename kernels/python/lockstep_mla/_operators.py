@@ -116,6 +116,14 @@ def sparse_mla(
     math: "tensor", "portable" (the same bits on every device), or "fastest".
     workspace_limit: the most bytes that the backward pass may take. It changes no bit.
     """
+    arrays = {"q": q, "kv": kv, "indices": indices, "sink": sink}
+    for name, given in {**arrays, "token_starts": token_starts, "kv_starts": kv_starts}.items():
+        if not isinstance(given, Tensor) and (
+            given is not None or name not in ("sink", "token_starts", "kv_starts")
+        ):
+            raise TypeError(f"sparse_mla: {name} is a {type(given).__name__}, but must be a tensor")
+    if workspace_limit is not None and workspace_limit < 1:
+        raise ValueError(f"sparse_mla: workspace_limit is {workspace_limit}, but must be a count of bytes")
     if scale is None:
         scale = (DIM + 64 if q.shape[-1:] == (DIM + 64,) else DIM) ** -0.5
     o, lse = _forward(q, kv, indices, sink, token_starts, kv_starts, scale, math, workspace_limit)
