@@ -106,7 +106,7 @@ class Job:
         drafting = [*reading, self.n_wanted, self.n_kept, self.anchor]
         outputs = [self.sampling, False, 0, FULL_LOGITS]
         state = [self.seat, self.restores is not None, self.restores or 0, *self.saves]
-        return [*rows, *outputs, self.n_drafts, *drafting, self.n_wanted > 0, state]
+        return [*rows, False, *outputs, self.n_drafts, *drafting, self.n_wanted > 0, state]
 
 
 @dataclass
@@ -252,6 +252,7 @@ class Worker:
             words([token for job in jobs for token in job.lagging]),
             words([slot for job in jobs for slot in job.slots]),
             b"".join(struct.pack("IIIf", *use) for job in jobs for use in job.uses),
+            b"",  # no masks
         )
         handoff = self.arena.handoff if handoff is None else handoff
         path = [0, no_graphs, False, 0, False, False]
