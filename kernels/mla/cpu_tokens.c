@@ -67,7 +67,7 @@ static void attend(const lks_mla_job *job, uint32_t token, uint32_t first_head, 
     start_heads(job, first_head, work);
     const uint32_t spoilt =
         load_queries(work->queries, job->q + at * job->width, job->width, job->scale * LKS_LOG2E, work);
-    lks_mla_total totals[LKS_BLOCK_HEADS];
+    lks_mla_total totals[LKS_BLOCK_HEADS] = {{0}};
     for (uint32_t head = 0; head < work->n_heads; head++)
         totals[head] = lks_mla_sink_total(job, first_head + head);
     memset(scratch->totals, 0, sizeof scratch->totals);

@@ -31,7 +31,7 @@ static void attend_part(const lks_latent_heads *heads, uint32_t part, lks_latent
             const void *entry = lks_list_entry(&heads->list, first + key);
             LKS_ISA(widen)(work->tile + (size_t)key * LKS_LATENT_STRIDE, type, entry, heads->dim);
         }
-        LKS_ISA(attend_latent_tile)(work, UINT64_MAX >> (LKS_TILE_KEYS - count));
+        LKS_ISA(attend_latent_tile)(work, count < LKS_TILE_KEYS ? ((uint64_t)1 << count) - 1 : UINT64_MAX);
     }
 }
 

@@ -35,8 +35,9 @@ __global__ void __launch_bounds__(threads) interleave(upload in, stage_shape sha
 
 __device__ float widen(const lks_group &group, uint32_t i, const lks_type_info &info) {
     int value = info.has_table ? lks_iq4_value(group.code[i]) : group.code[i] - (int)info.zero;
-    return lks_f16_to_f32(group.d) * (float)group.scale[i / 16] * (float)value -
-           lks_f16_to_f32(group.dmin) * (float)group.min[i / 16];
+    uint32_t half = i / 16;
+    return lks_f16_to_f32(group.d) * (float)group.scale[half] * (float)value -
+           lks_f16_to_f32(group.dmin) * (float)group.min[half];
 }
 
 /* A block puts one stage of a token's row back together, and decodes it as the CPU does. */

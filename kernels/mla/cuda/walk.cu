@@ -271,7 +271,7 @@ void find_dq(queue &to, const lks_mla_job &job, batch tokens) {
 
 } // namespace
 
-bool LKS_MLA_NAME(vendor)::find_tensor_stages(math_stages *stages) {
+bool LKS_MLA_VENDOR::find_tensor_stages(math_stages *stages) {
     cudaFuncAttributes unused;
     if (lacks_code(cudaFuncGetAttributes(&unused, walk<narrow, forward_item<narrow>>)))
         return false;

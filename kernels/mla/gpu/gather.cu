@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(column_threads)
 
 } // namespace
 
-void LKS_MLA_NAME(vendor)::add_partials(queue &to, const lks_mla_job &job, batch tokens) {
+void LKS_MLA_VENDOR::add_partials(queue &to, const lks_mla_job &job, batch tokens) {
     uint32_t n_entries = tokens.n_tokens * job.slots, turn = 0;
     uint32_t span = max(least_span, round_up(ceil_div(n_entries, most_blocks), digits));
     to.launch(list_entries, tokens.n_tokens, digits, 0, job, tokens.first_token);

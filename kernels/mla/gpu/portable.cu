@@ -162,7 +162,7 @@ void find_partials(queue &to, const lks_mla_job &job, batch tokens) {
 
 } // namespace
 
-math_stages LKS_MLA_NAME(vendor)::portable_stages() {
+math_stages LKS_MLA_VENDOR::portable_stages() {
     return {attend, find_dq, find_partials};
 }
 
