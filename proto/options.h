@@ -14,6 +14,7 @@
 #define LKS_MAX_WORKERS 16
 #define LKS_MAX_LIST 16
 #define LKS_DEFAULT_PARALLEL 64
+#define LKS_DEFAULT_MAX_QUEUE 4096
 
 typedef enum {
     LKS_COMMAND_RUN,
@@ -99,7 +100,8 @@ typedef struct {
     int64_t port;       /* -1: no TCP; 0: any free port */
     const char *host;   /* NULL: loopback */
     const char *api_key;
-    const char *name; /* the model as the user named it, for /v1/models and status; NULL: `model` */
+    uint32_t max_queue; /* sequences that may wait beyond `parallel` */
+    const char *name;   /* the model as the user named it, for /v1/models and status; NULL: `model` */
     /* lockstepd --private belongs to the process that started it:
      * - It stops cleanly when its standard input reaches its end, also while loading. That is a pipe or a
      *   socket from the owner, so it covers SIGKILL. Workers must inherit neither it nor standard output.

@@ -77,7 +77,9 @@ static bool take_bytes(void *context, const char *bytes, size_t size, lks_error 
 
 static char *streamed_body(json_t *body) {
     json_t *copy = json_copy(body);
-    bool ok = lks_json_set(copy, "stream", json_true(), NULL) &&
+    /* Callers that do not ask for more see only the text, so reasoning and calls stay in it. */
+    bool ok = (json_object_get(copy, "raw_reply") || lks_json_set(copy, "raw_reply", json_true(), NULL)) &&
+              lks_json_set(copy, "stream", json_true(), NULL) &&
               lks_json_set(copy, "return_token_ids", json_true(), NULL) &&
               lks_json_set(copy, "stream_options", json_pack("{sb}", "include_usage", 1), NULL);
     char *text = ok ? json_dumps(copy, JSON_COMPACT) : NULL;

@@ -1,4 +1,5 @@
 add_library(lks_api STATIC
-  access.c api.c call.c chat.c completions.c conversation.c fields.c json_read.c json_write.c logits.c
-  messages.c openai.c problem.c served_model.c status.c task.c tokens.c)
-target_link_libraries(lks_api PUBLIC lks_engine lks_http lks_jinja lks_output lks_tokenizer PkgConfig::JANSSON m)
+  access.c api.c call.c chat.c chat_request.c completions.c conversation.c dialogue.c fields.c fitting.c json_read.c
+  logits.c messages.c messages_request.c metrics.c openai.c problem.c responses.c responses_request.c served_model.c
+  status.c task.c tokens.c)
+target_link_libraries(lks_api PUBLIC lks_engine lks_http lks_jinja lks_page lks_reply m PRIVATE PkgConfig::XXHASH)

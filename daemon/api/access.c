@@ -57,13 +57,14 @@ static bool is_same_origin(const char *origin, const char *host) {
     return host && scheme_end && strcasecmp(scheme_end + 3, host) == 0;
 }
 
-/* Browsers put Origin on every request that is not a GET or HEAD, and those two change nothing here. */
+/* Browsers put Origin on every request that is not a GET or HEAD, and those two change nothing here. Beyond
+ * loopback, other clients may call the host by any name. */
 void lks_refuse_web_pages(lks_http_exchange *exchange, bool on_loopback, const char *own_name) {
     const char *origin = lks_http_header(exchange, "Origin"), *host = lks_http_header(exchange, "Host");
     if (origin && !is_same_origin(origin, host))
         lks_reply_status(exchange, 403, "",
                          "requests from the web origin %.100s need a daemon with --api-key", origin);
-    else if (on_loopback && lks_http_is_tcp(exchange) && host && !is_local_host(host, own_name))
+    else if ((on_loopback || origin) && lks_http_is_tcp(exchange) && host && !is_local_host(host, own_name))
         lks_reply_status(exchange, 403, "",
                          "requests for the host %.100s need a daemon with --api-key; or use localhost", host);
 }

@@ -6,9 +6,9 @@
 
 #include "daemon/api/access.h"
 #include "daemon/api/call.h"
-#include "daemon/api/json_write.h"
-
-#define RETRY_HEADER "Retry-After: 1\r\n"
+#include "daemon/page/page.h"
+#include "daemon/text/json_write.h"
+#include "proto/log.h"
 
 static void explain_outage(const lks_engine_status *status, lks_http_exchange *exchange) {
     lks_buffer absent = {0};
@@ -16,7 +16,7 @@ static void explain_outage(const lks_engine_status *status, lks_http_exchange *e
         if (strcmp(status->workers[i].state, "ready") != 0)
             lks_buffer_printf(&absent, "%s worker %u (%s) is %s", absent.size ? "," : ":", i,
                               status->workers[i].device, status->workers[i].state);
-    lks_reply_status(exchange, 503, RETRY_HEADER, "nothing can serve until a worker is replaced%s",
+    lks_reply_status(exchange, 503, LKS_RETRY_HEADER, "nothing can serve until a worker is replaced%s",
                      absent.data ? absent.data : "");
     lks_buffer_free(&absent);
 }
@@ -65,6 +65,38 @@ static void report_status(lks_api *api, lks_http_exchange *exchange) {
     lks_reply_json(exchange, &body);
 }
 
+static void describe_tokenizer(lks_api *api, lks_http_exchange *exchange) {
+    lks_problem problem = {0};
+    lks_buffer body = {0};
+    if (!lks_need_tokenizer(api->model, "tokenizer_info", &problem)) {
+        lks_reply_problem(exchange, &problem);
+        return;
+    }
+    lks_api_write_tokenizer_info(api->model, &body);
+    lks_reply_json(exchange, &body);
+}
+
+static void report_metrics(lks_api *api, lks_http_exchange *exchange) {
+    lks_engine_status status;
+    lks_buffer body = {0};
+    lks_engine_get_status(api->engine, &status);
+    status.ready &= api->model != NULL;
+    lks_write_metrics(&body, &api->metrics, &status,
+                      api->options->name ? api->options->name : api->options->model);
+    if (body.failed)
+        lks_reply_status(exchange, 503, "", "out of memory for the reply");
+    else
+        lks_http_respond(exchange, 200, "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n",
+                         body.data, body.size);
+    lks_buffer_free(&body);
+}
+
+static void send_page(lks_api *api, lks_http_exchange *exchange) {
+    (void)api;
+    if (!lks_send_page_file(exchange))
+        lks_reply_status(exchange, 404, "", "the page has no file %.200s", lks_http_path(exchange));
+}
+
 static void stop(lks_api *api, lks_http_exchange *exchange) {
     api->stop(api->context);
     lks_buffer body = {0};
@@ -73,9 +105,11 @@ static void stop(lks_api *api, lks_http_exchange *exchange) {
 }
 
 typedef struct {
-    const char *path; /* one that ends in a slash is a prefix */
+    const char *path; /* one that ends in a slash is a prefix, but for the root */
     bool is_post;     /* else GET and HEAD */
     bool needs_model;
+    bool is_public; /* it tells nothing that needs the key */
+    bool is_polled; /* so it is logged only for debugging, unless it is refused */
     void (*answer)(lks_api *api, lks_http_exchange *exchange);
     const lks_dialect *dialect;
 } route;
@@ -83,14 +117,21 @@ typedef struct {
 static const route routes[] = {
     {"/v1/chat/completions", .is_post = true, .needs_model = true, .dialect = &lks_chat_dialect},
     {"/v1/completions", .is_post = true, .needs_model = true, .dialect = &lks_completions_dialect},
-    {"/v1/models", .needs_model = true, .answer = list_models},
+    {"/v1/responses", .is_post = true, .needs_model = true, .dialect = &lks_responses_dialect},
+    {"/v1/messages", .is_post = true, .needs_model = true, .dialect = &lks_messages_dialect},
+    {"/v1/messages/count_tokens", .is_post = true, .needs_model = true, .dialect = &lks_count_tokens_dialect},
+    {"/v1/models", .needs_model = true, .is_polled = true, .answer = list_models},
     {"/v1/models/", .needs_model = true, .answer = describe_model},
-    {"/health", .needs_model = true, .answer = health},
+    {"/health", .needs_model = true, .is_public = true, .is_polled = true, .answer = health},
+    {"/metrics", .is_polled = true, .answer = report_metrics},
     {"/tokenize", .is_post = true, .needs_model = true, .dialect = &lks_tokenize_dialect},
     {"/detokenize", .is_post = true, .needs_model = true, .dialect = &lks_detokenize_dialect},
+    {"/tokenizer_info", .needs_model = true, .answer = describe_tokenizer},
     {"/lockstep/logits", .is_post = true, .needs_model = true, .dialect = &lks_logits_dialect},
-    {"/lockstep/status", .answer = report_status},
+    {"/lockstep/status", .is_polled = true, .answer = report_status},
     {"/lockstep/stop", .is_post = true, .answer = stop},
+    {"/", .is_public = true, .answer = send_page},
+    {"/page/", .is_public = true, .answer = send_page},
 };
 
 /* One slash at the end of a path means nothing. */
@@ -99,7 +140,8 @@ static const route *find_route(const char *path) {
         size_t length = strlen(routes[i].path);
         if (strncmp(path, routes[i].path, length) != 0)
             continue;
-        if (routes[i].path[length - 1] == '/' || path[length] == '\0' || strcmp(path + length, "/") == 0)
+        if ((length > 1 && routes[i].path[length - 1] == '/') || path[length] == '\0' ||
+            strcmp(path + length, "/") == 0)
             return &routes[i];
     }
     return NULL;
@@ -108,6 +150,18 @@ static const route *find_route(const char *path) {
 static bool takes_method(const route *found, const char *method) {
     return found->is_post ? strcmp(method, "POST") == 0
                           : strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
+}
+
+static size_t most_waiting(const lks_api *api) {
+    return api->options->max_queue ? api->options->max_queue : LKS_DEFAULT_MAX_QUEUE;
+}
+
+static bool is_queue_full(const lks_api *api) {
+    if (api->n_admitted < most_waiting(api))
+        return false;
+    lks_engine_status status;
+    lks_engine_get_status(api->engine, &status);
+    return api->n_admitted >= most_waiting(api) + status.parallel;
 }
 
 static void on_request(void *context, lks_http_exchange *exchange) {
@@ -120,9 +174,12 @@ static void on_request(void *context, lks_http_exchange *exchange) {
         lks_reply_status(exchange, 405, found->is_post ? "Allow: POST\r\n" : "Allow: GET, HEAD\r\n",
                          "%s takes %s, not %s", found->path, found->is_post ? "POST" : "GET", method);
     else if (found->needs_model && !api->model)
-        lks_reply_status(exchange, 503, RETRY_HEADER, "the model is still loading");
+        lks_reply_status(exchange, 503, LKS_RETRY_HEADER, "the model is still loading");
+    else if (found->dialect && is_queue_full(api))
+        lks_reply_status(exchange, 503, LKS_RETRY_HEADER,
+                         "the limit of %zu waiting requests is reached (--max-queue)", most_waiting(api));
     else if (found->dialect)
-        lks_call_start(api->loop, api->engine, api->model, found->dialect, exchange);
+        lks_call_start(api, found->dialect, exchange);
     else
         found->answer(api, exchange);
 }
@@ -130,7 +187,7 @@ static void on_request(void *context, lks_http_exchange *exchange) {
 static void on_screen(void *context, lks_http_exchange *exchange) {
     const lks_api *api = context;
     const route *found = find_route(lks_http_path(exchange));
-    if (found && found->answer == health)
+    if (found && found->is_public)
         return;
     if (api->options->api_key)
         lks_require_key(exchange, api->options->api_key);
@@ -143,7 +200,18 @@ static void on_refuse(void *context, lks_http_exchange *exchange, int status, co
     lks_reply_status(exchange, status, "", "%s", reason);
 }
 
+static void on_ended(void *context, const lks_http_exchange *exchange, lks_http_outcome outcome) {
+    lks_api *api = context;
+    const char *path = lks_http_path(exchange);
+    const route *found = find_route(path);
+    bool is_routine = found && found->is_polled && (outcome.status == 200 || outcome.status == 503);
+    lks_metrics_count(&api->metrics, found ? found->path : "other", outcome.status);
+    lks_log(is_routine ? LKS_LOG_DEBUG : LKS_LOG_INFO, "%s %s %.100s %d %.0f ms%s", lks_http_id(exchange),
+            path[0] ? lks_http_method(exchange) : "-", path[0] ? path : "-", outcome.status,
+            outcome.seconds * 1e3, outcome.note);
+}
+
 lks_http_handlers lks_api_handlers(lks_api *api) {
     return (lks_http_handlers){
-        .context = api, .screen = on_screen, .request = on_request, .refuse = on_refuse};
+        .context = api, .screen = on_screen, .request = on_request, .refuse = on_refuse, .ended = on_ended};
 }

@@ -5,6 +5,7 @@
 
 #include <time.h>
 
+#include "daemon/api/metrics.h"
 #include "daemon/api/served_model.h"
 #include "daemon/http/server.h"
 
@@ -19,11 +20,18 @@ typedef struct {
     bool is_stopping;
     void *context;
     void (*stop)(void *context); /* a client has asked the daemon to stop */
+
+    /* These start zeroed. */
+    size_t n_admitted; /* requests that are being read, and sequences in the engine */
+    lks_metrics metrics;
 } lks_api;
 
 lks_http_handlers lks_api_handlers(lks_api *api);
 
 /* status.c */
 void lks_api_write_status(const lks_api *api, lks_buffer *out);
+
+/* tokens.c: for a model with a tokenizer */
+void lks_api_write_tokenizer_info(const lks_served_model *model, lks_buffer *out);
 
 #endif

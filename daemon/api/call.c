@@ -2,21 +2,66 @@
 
 #include <stdlib.h>
 
+static double seconds_since_start(const lks_call *call) {
+    return (double)(uv_hrtime() - call->started_at) / 1e9;
+}
+
+lks_usage lks_call_usage(const lks_call *call) {
+    lks_usage usage = {.prompt = call->task.n_prompt_tokens};
+    uint32_t least_cached = UINT32_MAX;
+    for (const lks_choice *choice = call->choices; choice && choice < call->choices + call->n_choices;
+         choice++) {
+        usage.generated += choice->n_generated, usage.reasoning += choice->n_reasoning;
+        usage.accepted += choice->drafts.accepted, usage.rejected += choice->drafts.rejected;
+        least_cached = choice->n_cached < least_cached ? choice->n_cached : least_cached;
+        if ((choice->index + 1) % call->task.n_choices == 0)
+            usage.cached += least_cached, least_cached = UINT32_MAX;
+    }
+    return usage;
+}
+
+void lks_open_event(lks_call *call, const char *type) {
+    call->n_events++;
+    lks_buffer_printf(&call->out, "event: %s\ndata: {\"type\":\"%s\"", type, type);
+}
+
+void lks_close_event(lks_call *call, const char *rest) {
+    lks_buffer_printf(&call->out, "%s}\n\n", rest);
+}
+
+void lks_write_part_id(lks_buffer *out, const char *prefix, const lks_choice *choice, const lks_part *part) {
+    lks_buffer_printf(out, "\"%s%s%03zx%zx\"", prefix, choice->call->id, choice->index, part->index);
+}
+
 /* ---- Ending ---- */
+
+static void note_usage(const lks_call *call) {
+    if (call->is_reading || call->n_choices == 0)
+        return;
+    const lks_usage usage = lks_call_usage(call);
+    lks_http_note(call->exchange, " prompt=%zu cached=%zu generated=%zu", usage.prompt, usage.cached,
+                  usage.generated);
+}
+
+static void count_ended(lks_choice *choice) {
+    choice->request = NULL;
+    choice->call->n_running--;
+    choice->call->api->n_admitted--;
+}
 
 static void release_request(lks_choice *choice) {
     if (!choice->request)
         return;
     lks_request_cancel(choice->request);
-    choice->request = NULL;
-    choice->call->n_running--;
+    count_ended(choice);
 }
 
 static void destroy(lks_call *call) {
     for (size_t i = 0; i < call->n_choices; i++) {
         lks_choice *choice = &call->choices[i];
         release_request(choice);
-        lks_output_free(&choice->output);
+        lks_reader_free(&choice->reader);
+        lks_follower_free(&choice->follower);
         lks_buffer_free(&choice->text);
         for (size_t list = 0; list < LKS_CHOICE_LISTS; list++)
             lks_buffer_free(&choice->lists[list]);
@@ -37,7 +82,9 @@ static void end_stream(lks_call *call) {
 }
 
 static void fail(lks_call *call) {
+    note_usage(call);
     if (call->is_streaming) {
+        lks_http_note(call->exchange, " error: %s", call->problem.error.text);
         lks_buffer_free(&call->out);
         call->dialect->abort(call, &call->problem);
         end_stream(call);
@@ -59,6 +106,9 @@ static void succeed(lks_call *call) {
         fail_for_memory(call);
         return;
     }
+    note_usage(call);
+    if (call->has_token)
+        lks_histogram_add(&call->api->metrics.whole_request, seconds_since_start(call));
     if (call->is_streaming)
         end_stream(call);
     else
@@ -103,6 +153,7 @@ static void on_quiet(void *context) {
 
 static void on_gone(void *context) {
     lks_call *call = context;
+    note_usage(call);
     call->exchange = NULL;
     if (call->is_reading)
         uv_cancel((uv_req_t *)&call->work);
@@ -112,33 +163,34 @@ static void on_gone(void *context) {
 
 /* ---- Events from the engine ---- */
 
-static void push_text(lks_choice *choice, const char *bytes, size_t size) {
-    bool last = choice->end != LKS_END_NOT_YET;
-    if (!lks_output_push(&choice->output, bytes, size, last, &choice->text))
-        choice->call->out.failed = true;
-    if (choice->output.stopped_by)
-        choice->end = LKS_END_STRING;
+static void settle_text(lks_choice *choice, bool has_memory) {
+    lks_reader *reader = &choice->reader;
+    if (has_memory && choice->end != LKS_END_NOT_YET)
+        has_memory = lks_reader_finish(reader, choice->end == LKS_END_LENGTH);
+    choice->call->out.failed |= !has_memory;
+    if (reader->stopped_by || reader->has_surplus_call)
+        choice->end = reader->stopped_by ? LKS_END_STRING : LKS_END_TOKEN;
 }
 
 /* The end is settled here and not left to `done`, so that it travels with the last token. */
-static void take_token(lks_choice *choice, const lks_row *row) {
-    const lks_task *task = &choice->call->task;
-    const lks_tokenizer *tokenizer = task->model->tokenizer;
-    choice->call->n_generated++;
+static bool take_token(lks_choice *choice, const lks_row *row) {
+    lks_call *call = choice->call;
+    if (!call->has_token)
+        lks_histogram_add(&call->api->metrics.first_token, seconds_since_start(call));
+    call->has_token = true;
     if (++choice->n_generated == choice->prompt->params.max_tokens)
         choice->end = LKS_END_LENGTH;
     if (row->is_stop)
         choice->end = LKS_END_TOKEN;
-    if (!task->wants_text)
-        return;
-    size_t size = 0;
-    const char *bytes = "";
-    if (!row->is_stop && !lks_tokenizer_is_special(tokenizer, (int32_t)row->token)) {
-        bytes = lks_tokenizer_bytes(tokenizer, (int32_t)row->token, task->starts_text && !choice->has_text,
-                                    &size);
-        choice->has_text = true;
-    }
-    push_text(choice, bytes, size);
+    if (call->task.form.is_constrained &&
+        !lks_follower_take(&choice->follower, row->token, &call->problem.error))
+        return false;
+    if (!call->task.wants_text)
+        return true;
+    bool was_thinking = lks_reader_is_thinking(&choice->reader);
+    settle_text(choice, row->is_stop || lks_reader_take(&choice->reader, row->token));
+    choice->n_reasoning += was_thinking || lks_reader_is_thinking(&choice->reader);
+    return true;
 }
 
 static void on_row(void *context, const lks_row *row) {
@@ -146,21 +198,27 @@ static void on_row(void *context, const lks_row *row) {
     lks_call *call = choice->call;
     choice->n_cached = row->cached_tokens;
     choice->drafts = row->drafts;
-    if (!row->in_prompt)
-        take_token(choice, row);
-    call->dialect->event(call, choice, row);
-    if (choice->end == LKS_END_STRING)
+    if (!row->in_prompt && !take_token(choice, row)) {
+        fail(call);
+        return;
+    }
+    if (!call->out.failed)
+        call->dialect->event(call, choice, row);
+    if (choice->reader.stopped_by || choice->reader.has_surplus_call)
         release_request(choice);
     advance(call);
+}
+
+static void write_masks(void *context, const uint32_t *drafts, uint32_t n_drafts, uint32_t *masks) {
+    lks_follower_write_masks(&((lks_choice *)context)->follower, drafts, n_drafts, masks);
 }
 
 static void on_done(void *context, const lks_outcome *outcome) {
     lks_choice *choice = context;
     lks_call *call = choice->call;
-    choice->request = NULL;
+    count_ended(choice);
     choice->n_cached = outcome->cached_tokens;
     choice->drafts = outcome->drafts;
-    call->n_running--;
     if (choice->end == LKS_END_NOT_YET && outcome->reason == LKS_FINISH_ERROR) {
         call->problem.error = outcome->error;
         fail(call);
@@ -168,21 +226,10 @@ static void on_done(void *context, const lks_outcome *outcome) {
     }
     if (choice->end == LKS_END_NOT_YET) {
         choice->end = LKS_END_LENGTH;
-        push_text(choice, "", 0);
+        settle_text(choice, true);
         call->dialect->event(call, choice, NULL);
     }
     advance(call);
-}
-
-uint64_t lks_call_cached_tokens(const lks_call *call) {
-    uint64_t total = 0;
-    for (size_t first = 0; first < call->n_choices; first += call->task.n_choices) {
-        uint32_t least = UINT32_MAX;
-        for (size_t i = first; i < first + call->task.n_choices; i++)
-            least = call->choices[i].n_cached < least ? call->choices[i].n_cached : least;
-        total += least;
-    }
-    return total;
 }
 
 /* ---- Starting ---- */
@@ -199,12 +246,18 @@ static bool submit(lks_call *call) {
         *choice = (lks_choice){.call = call, .index = i, .prompt = &task->prompts[i / task->n_choices]};
         lks_request_params params = choice->prompt->params;
         params.sampling.choice = (uint32_t)(i % task->n_choices);
-        lks_request_events events = {.context = choice, .row = on_row, .done = on_done};
-        if (!lks_output_init(&choice->output, &task->stops))
+        lks_request_events events = {.context = choice,
+                                     .row = on_row,
+                                     .done = on_done,
+                                     .write_masks = task->form.is_constrained ? write_masks : NULL};
+        choice->follower = (lks_follower){&task->grammar, &task->model->lexicon, params.stop_tokens,
+                                          .n_end_tokens = params.n_stop_tokens};
+        if (!lks_reader_init(&choice->reader, &task->form))
             return lks_no_memory(&call->problem);
-        if (!lks_engine_submit(call->engine, &params, events, &choice->request, &call->problem.error))
+        if (!lks_engine_submit(call->api->engine, &params, events, &choice->request, &call->problem.error))
             return false;
         call->n_running++;
+        call->api->n_admitted++;
     }
     return true;
 }
@@ -224,11 +277,14 @@ static void after_reading(uv_work_t *work, int status) {
     (void)status; /* only on_gone cancels */
     lks_call *call = work->data;
     call->is_reading = false;
+    call->api->n_admitted--;
     if (!call->exchange) {
         destroy(call);
         return;
     }
-    if (!call->was_read || !submit(call)) {
+    bool is_running = call->was_read && submit(call);
+    if (!is_running &&
+        !(call->task.stream && call->dialect->streams_overflow && call->problem.error.code == LKS_ECONTEXT)) {
         fail(call);
         return;
     }
@@ -238,24 +294,29 @@ static void after_reading(uv_work_t *work, int status) {
     call->is_streaming = call->task.stream && !call->out.failed;
     if (call->is_streaming)
         lks_http_begin_stream(call->exchange, call->headers.data);
-    advance(call);
+    if (call->is_streaming && !is_running)
+        lks_http_write(call->exchange, call->out.data, call->out.size);
+    (is_running ? advance : fail)(call);
 }
 
-void lks_call_start(uv_loop_t *loop, lks_engine *engine, const lks_served_model *model,
-                    const lks_dialect *dialect, lks_http_exchange *exchange) {
+void lks_call_start(lks_api *api, const lks_dialect *dialect, lks_http_exchange *exchange) {
     lks_call *call = malloc(sizeof *call);
     if (!call) {
         lks_reply_status(exchange, 503, "", "out of memory for the request");
         return;
     }
     *call = (lks_call){.dialect = dialect,
-                       .engine = engine,
+                       .api = api,
+                       .created = time(NULL),
+                       .started_at = uv_hrtime(),
                        .exchange = exchange,
                        .work.data = call,
                        .body = lks_http_take_body(exchange),
                        .is_reading = true};
-    lks_task_init(&call->task, model);
+    api->n_admitted++;
+    lks_random_hex(call->id, sizeof call->id);
+    lks_task_init(&call->task, api->model);
     lks_http_watch(exchange, (lks_http_watcher){
                                  .context = call, .gone = on_gone, .drained = on_drained, .quiet = on_quiet});
-    uv_queue_work(loop, &call->work, read_body, after_reading);
+    uv_queue_work(api->loop, &call->work, read_body, after_reading);
 }

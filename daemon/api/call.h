@@ -1,20 +1,22 @@
 /* daemon/api/call.h: one request that needs the model, from its body to its last byte.
  *
  * A dialect is one route's wire format. It reads the body into a task and writes the task's events into
- * call->out. The call does the rest: threads, the engine, text and stop strings, back-pressure, cancelling.
+ * call->out. The call does the rest: threads, the engine, reading and constraining the reply,
+ * back-pressure, cancelling.
  */
 #ifndef LKS_DAEMON_API_CALL_H
 #define LKS_DAEMON_API_CALL_H
 
+#include "daemon/api/api.h"
 #include "daemon/api/task.h"
-#include "daemon/text/output.h"
+#include "daemon/text/grammar/follower.h"
 
 typedef struct lks_call lks_call;
 
 typedef enum {
     LKS_END_NOT_YET,
-    LKS_END_TOKEN,  /* one of the task's stop tokens */
-    LKS_END_STRING, /* choice->output.stopped_by says which */
+    LKS_END_TOKEN,  /* one of the task's stop tokens, or a call more than it takes */
+    LKS_END_STRING, /* choice->reader.stopped_by says which */
     LKS_END_LENGTH,
 } lks_end;
 
@@ -26,16 +28,15 @@ typedef struct {
     size_t index;
     const lks_prompt *prompt;
     lks_request *request;
-    lks_output output;
-    bool has_text; /* a generated token has had bytes */
-    uint32_t n_generated;
+    lks_reader reader;
+    lks_follower follower;
+    uint32_t n_generated, n_reasoning;
     uint32_t n_cached; /* of the prompt's tokens */
     lks_draft_counts drafts;
     lks_end end;
-    lks_buffer text; /* settled, and not yet taken by the dialect */
 
     /* For the dialect; zero at first. */
-    lks_buffer lists[LKS_CHOICE_LISTS];
+    lks_buffer text, lists[LKS_CHOICE_LISTS];
     size_t text_offset;
     bool is_announced;
 } lks_choice;
@@ -51,6 +52,7 @@ typedef struct {
     /* Only for streams. */
     void (*abort)(lks_call *call, const lks_problem *problem);
     void (*keep_alive)(lks_call *call);
+    bool streams_overflow; /* a prompt that is too long gets `begin`, without choices, and then `abort` */
 } lks_dialect;
 
 struct lks_call {
@@ -58,13 +60,17 @@ struct lks_call {
     lks_task task;
     lks_choice *choices;
     size_t n_choices;
-    uint64_t n_generated;
+    char id[25];
+    time_t created;
+    size_t n_events;
     lks_buffer out;               /* sent after each callback of a stream, else after `end` */
     lks_buffer headers, trailers; /* of a stream */
     lks_buffer envelope;          /* for the dialect: what each of its messages starts with */
 
     /* Private to call.c. */
-    lks_engine *engine;
+    lks_api *api;
+    uint64_t started_at;
+    bool has_token;
     lks_http_exchange *exchange; /* NULL once the client has left */
     uv_work_t work;
     lks_buffer body;
@@ -73,14 +79,31 @@ struct lks_call {
     bool is_reading, was_read, is_streaming, is_paused;
 };
 
-/* Answers the exchange, sooner or later. engine and model must last until the loop ends. */
-void lks_call_start(uv_loop_t *loop, lks_engine *engine, const lks_served_model *model,
-                    const lks_dialect *dialect, lks_http_exchange *exchange);
+/* Answers the exchange, sooner or later. */
+void lks_call_start(lks_api *api, const lks_dialect *dialect, lks_http_exchange *exchange);
 
-/* Prompt tokens that came from the cache. A prompt counts once, by the choice that found the least of it. */
-uint64_t lks_call_cached_tokens(const lks_call *call);
+/* In tokens, over all choices. A prompt counts once, as cached by the choice that found the least of it. */
+typedef struct {
+    size_t prompt, cached, generated, reasoning, accepted, rejected;
+} lks_usage;
 
-extern const lks_dialect lks_completions_dialect, lks_chat_dialect, lks_logits_dialect;
-extern const lks_dialect lks_tokenize_dialect, lks_detokenize_dialect;
+lks_usage lks_call_usage(const lks_call *call);
+
+/* ---- For dialects ---- */
+
+/* The last header keeps nginx from buffering the stream. */
+#define LKS_EVENT_HEADERS                                                                                    \
+    "Content-Type: text/event-stream\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
+
+/* A named event whose data is an object of that type. Its other members go between the two, and in `rest`. */
+void lks_open_event(lks_call *call, const char *type);
+void lks_close_event(lks_call *call, const char *rest);
+/* As a JSON string. */
+void lks_write_part_id(lks_buffer *out, const char *prefix, const lks_choice *choice, const lks_part *part);
+
+extern const lks_dialect lks_completions_dialect, lks_chat_dialect, lks_responses_dialect,
+    lks_messages_dialect;
+extern const lks_dialect lks_count_tokens_dialect, lks_tokenize_dialect, lks_detokenize_dialect,
+    lks_logits_dialect;
 
 #endif

@@ -1,6 +1,7 @@
 /* POST /v1/chat/completions */
-#include "daemon/api/json_write.h"
+#include "daemon/api/dialogue.h"
 #include "daemon/api/openai.h"
+#include "daemon/text/json_write.h"
 
 static bool read_logprobs(lks_request_params *params, const json_t *body, lks_problem *problem) {
     if (!lks_read_bool(body, "logprobs", &params->logprobs, problem) ||
@@ -12,15 +13,10 @@ static bool read_logprobs(lks_request_params *params, const json_t *body, lks_pr
 
 static bool read_request(lks_call *call, json_t *body, lks_problem *problem) {
     lks_task *task = &call->task;
-    task->starts_text = true;
     if (json_is_true(lks_field(body, "echo")))
         return lks_blame(problem, "echo", LKS_EUNSUPPORTED, "echo is supported only by /v1/completions");
-    lks_buffer ids = {0};
-    bool ok = lks_openai_read(task, body, problem) && read_logprobs(&task->params, body, problem) &&
-              lks_openai_encode_chat(task->model, body, &ids, problem) &&
-              lks_task_add_encoded(task, &ids, "messages", problem);
-    lks_buffer_free(&ids);
-    return ok;
+    return lks_openai_read(task, body, problem) && read_logprobs(&task->params, body, problem) &&
+           lks_task_add_dialogue(task, lks_read_chat_request, body, problem);
 }
 
 /* Leaves the object open. */
@@ -50,11 +46,67 @@ static void note_logprobs(lks_buffer *out, const lks_served_model *model, const 
     lks_buffer_puts(out, "]}");
 }
 
-static void write_content(lks_call *call, lks_choice *choice) {
-    lks_buffer *out = &call->out, *logprobs = &choice->lists[LKS_LIST_LOGPROBS];
+/* The two lists that chat's logprobs leave free. */
+enum { REASONING = LKS_LIST_TOKENS, CALLS = LKS_LIST_TOP };
+
+/* A call whole, or what a stream has not yet had of it. */
+static void note_call(lks_choice *choice, const lks_part *part, bool is_new, const char *arguments,
+                      size_t size) {
+    const lks_task *task = &choice->call->task;
+    bool is_custom = lks_field(lks_origin_of(task, part), "custom");
+    const char *type = is_custom ? "custom" : "function";
+    lks_buffer *out = lks_next_item(&choice->lists[CALLS]);
+    lks_buffer_puts(out, "{");
+    if (task->stream)
+        lks_buffer_printf(out, "\"index\":%zu,", part->call_index);
+    if (is_new && lks_buffer_printf(out, "\"type\":\"%s\",\"id\":", type))
+        lks_write_part_id(out, "call_", choice, part);
+    lks_buffer_printf(out, "%s\"%s\":{", is_new ? "," : "", type);
+    if (is_new && lks_buffer_puts(out, "\"name\":"))
+        lks_write_text(out, part->name.data);
+    lks_buffer_printf(out, "%s\"%s\":", is_new ? "," : "", is_custom ? "input" : "arguments");
+    if (is_custom)
+        lks_write_custom_input(out, part);
+    else
+        lks_write_string(out, arguments, size);
+    lks_buffer_puts(out, "}}");
+}
+
+/* A call's first piece has its name and its first bytes. One to a custom tool waits until it is whole. */
+static void gather_news(lks_choice *choice) {
+    for (lks_reply_event news; lks_reply_next(&choice->reader.reply, &news);) {
+        const lks_part *part = news.part;
+        bool is_custom =
+            part->kind == LKS_PART_CALL && lks_field(lks_origin_of(&choice->call->task, part), "custom");
+        if (part->kind != LKS_PART_CALL)
+            lks_buffer_append(part->kind == LKS_PART_TEXT ? &choice->text : &choice->lists[REASONING],
+                              news.bytes, news.size);
+        else if (news.change == (is_custom ? LKS_PART_CLOSES : LKS_PART_GROWS))
+            note_call(choice, part, is_custom || news.bytes == part->text.data, news.bytes, news.size);
+    }
+}
+
+/* Leaves the object open. */
+static void write_message(lks_call *call, lks_choice *choice) {
+    lks_buffer *out = &call->out, *reasoning = &choice->lists[REASONING], *calls = &choice->lists[CALLS];
+    gather_news(choice);
     lks_buffer_puts(out, call->task.stream ? "\"delta\":{" : "\"message\":{");
     lks_buffer_puts(out, choice->is_announced ? "\"content\":" : "\"role\":\"assistant\",\"content\":");
-    lks_write_string(out, choice->text.data, choice->text.size);
+    if (choice->text.size == 0 && (calls->size > 0 || (call->task.stream && reasoning->size > 0)))
+        lks_buffer_puts(out, "null");
+    else
+        lks_write_string(out, choice->text.data, choice->text.size);
+    if (reasoning->size > 0 && lks_buffer_puts(out, ",\"reasoning_content\":"))
+        lks_write_string(out, reasoning->data, reasoning->size);
+    out->failed |= reasoning->failed || calls->failed;
+    lks_buffer_truncate(reasoning, 0);
+    if (calls->size > 0)
+        lks_write_list(out, ",\"tool_calls\":", calls);
+}
+
+static void write_content(lks_call *call, lks_choice *choice) {
+    lks_buffer *out = &call->out, *logprobs = &choice->lists[LKS_LIST_LOGPROBS];
+    write_message(call, choice);
     if (logprobs->size == 0 && !logprobs->failed) {
         lks_buffer_puts(out, "},\"logprobs\":null,");
         return;

@@ -1,8 +1,8 @@
 /* POST /v1/completions */
 #include <string.h>
 
-#include "daemon/api/json_write.h"
 #include "daemon/api/openai.h"
+#include "daemon/text/json_write.h"
 #include "proto/utf8.h"
 
 #define DEFAULT_MAX_TOKENS 16
@@ -52,6 +52,10 @@ static bool read_request(lks_call *call, json_t *body, lks_problem *problem) {
         (params->logprobs && !lks_read_count(body, "logprobs", 0, LKS_TOP_LOGPROBS, &params->n_top, problem)))
         return false;
     params->prompt_rows = task->echo && params->logprobs;
+    lks_demands demands = {0};
+    if (!lks_read_format(lks_field(body, "response_format"), "response_format", &demands.schema, problem) ||
+        (demands.schema && !lks_task_constrain(task, demands, "response_format", problem)))
+        return false;
 
     const json_t *given = lks_field(body, "prompt");
     if (json_array_size(given) == 0 || json_is_number(json_array_get(given, 0)))
@@ -148,6 +152,8 @@ static void note_logprobs(lks_choice *choice, const lks_row *row) {
 
 static void write_content(lks_call *call, lks_choice *choice) {
     lks_buffer *out = &call->out;
+    for (lks_reply_event news; lks_reply_next(&choice->reader.reply, &news);)
+        lks_buffer_append(&choice->text, news.bytes, news.size);
     lks_buffer_puts(out, "\"text\":");
     lks_write_string(out, choice->text.data, choice->text.size);
     if (!choice->prompt->params.logprobs) {

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/api/json_read.h"
+#include "daemon/text/json_parse.h"
 
 static bool out_of_memory(lks_error *err) {
     return lks_fail(err, LKS_ENOMEM, "out of memory for the conversation");
@@ -67,58 +67,47 @@ static lks_system_support find_system_support(const lks_chat_format *format) {
     return keeps_messages(format, "su", false) ? LKS_SYSTEM_FIRST : LKS_SYSTEM_NOWHERE;
 }
 
-/* ---- Fitting messages to such a template ----
- * Leading system messages become one. A later one becomes user text where it stands, since moving it to the
- * top would change the start of the prompt from turn to turn. */
+/* ---- How it takes tools ---- */
 
-static bool has_role(const json_t *messages, size_t index, const char *role) {
-    return lks_is_text(json_object_get(json_array_get(messages, index), "role"), role);
+#define PROBE_USER "{\"role\": \"user\", \"content\": \"lockstep-probe-user\"}"
+#define PROBE_CALL(id)                                                                                       \
+    "{\"id\": \"" id "\", \"type\": \"function\", \"function\": {\"name\": \"" id "\", \"arguments\": {}}}"
+#define PROBE_TURN(calls) "{\"role\": \"assistant\", \"content\": \"\", \"tool_calls\": [" calls "]}"
+#define PROBE_RESULT "{\"role\": \"tool\", \"tool_call_id\": \"probecall\", \"content\": \"\"}"
+
+static bool shows(const lks_chat_format *format, const char *messages, const char *wanted) {
+    lks_conversation probe = {.messages = json_loads(messages, 0, NULL),
+                              .tools = json_pack("[{ss s{ss ss s{ss s{}}}}]", "type", "function", "function",
+                                                 "name", "lockstep-probe-tool", "description", "",
+                                                 "parameters", "type", "object", "properties"),
+                              .add_generation_prompt = true};
+    lks_rendering rendering = {0};
+    lks_error ignored;
+    bool is_shown = render(format, &probe, &rendering, &ignored) && strstr(rendering.text, wanted);
+    lks_rendering_free(&rendering);
+    json_decref(probe.messages);
+    json_decref(probe.tools);
+    return is_shown;
 }
 
-static bool is_from_client(const json_t *messages, size_t index) {
-    return has_role(messages, index, "system") || has_role(messages, index, "user");
-}
-
-static json_t *join_messages(const json_t *messages, size_t first, size_t end, const char *role) {
-    lks_buffer text = {0};
-    for (size_t i = first; i < end; i++) {
-        const json_t *content = json_object_get(json_array_get(messages, i), "content");
-        lks_buffer_puts(&text, i > first ? "\n\n" : "");
-        lks_buffer_append(&text, json_string_value(content), json_string_length(content));
-    }
-    json_t *joined =
-        text.failed ? NULL : json_pack("{ss ss%}", "role", role, "content", text.data, text.size);
-    lks_buffer_free(&text);
-    return joined;
-}
-
-/* The message that stands for messages[first, *end). */
-static json_t *next_fitted(const json_t *messages, size_t first, lks_system_support support, size_t *end) {
-    *end = first + 1;
-    if (first == 0 && support == LKS_SYSTEM_FIRST && has_role(messages, 0, "system")) {
-        while (has_role(messages, *end, "system"))
-            ++*end;
-        return join_messages(messages, 0, *end, "system");
-    }
-    while (is_from_client(messages, *end - 1) && is_from_client(messages, *end) &&
-           (has_role(messages, *end - 1, "system") || has_role(messages, *end, "system")))
-        ++*end;
-    if (*end - first > 1 || has_role(messages, first, "system"))
-        return join_messages(messages, first, *end, "user");
-    return json_incref(json_array_get(messages, first));
-}
-
-static json_t *fit_messages(json_t *messages, lks_system_support support) {
-    if (support == LKS_SYSTEM_ANYWHERE)
-        return json_incref(messages);
-    json_t *fitted = json_array();
-    for (size_t first = 0, end = 0; first < json_array_size(messages); first = end) {
-        if (json_array_append_new(fitted, next_fitted(messages, first, support, &end)) != 0) {
-            json_decref(fitted);
-            return NULL;
-        }
-    }
-    return fitted;
+static void find_tool_support(lks_chat_format *format, const char *source) {
+    static const char one_call[] =
+        "[" PROBE_USER "," PROBE_TURN(PROBE_CALL("probecall")) "," PROBE_RESULT "]";
+    static const char two_calls[] =
+        "[" PROBE_USER "," PROBE_TURN(PROBE_CALL("probecall") "," PROBE_CALL("probenext")) "," PROBE_RESULT
+                                                                                           "]";
+    static const char more_text[] =
+        "[" PROBE_USER "," PROBE_TURN(PROBE_CALL("probecall")) "," PROBE_RESULT "," PROBE_USER "]";
+    lks_template_habits *habits = &format->habits;
+    habits->ignores_tools =
+        shows(format, "[" PROBE_USER "]", "") && !shows(format, "[" PROBE_USER "]", "lockstep-probe-tool");
+    bool shows_calls = shows(format, one_call, "probecall");
+    habits->takes_one_call = shows_calls && !shows(format, two_calls, "probenext");
+    habits->refuses_user_after_tool = shows_calls && !shows(format, more_text, "");
+    lks_syntax_init(&format->syntax, format->tokenizer, source,
+                    habits->ignores_tools ? LKS_CALLS_HERMES : lks_find_call_style(source));
+    habits->needs_short_ids =
+        format->syntax.style == LKS_CALLS_LIST || format->syntax.style == LKS_CALLS_NAMED;
 }
 
 /* ---- The format ---- */
@@ -133,8 +122,10 @@ void lks_chat_format_open(lks_chat_format *format, const lks_buffer *source, con
         lks_error_set(error, LKS_EUNSUPPORTED, "the model has no chat template: use /v1/completions");
     else if (!lks_template_compile(&format->compiled, source->data, source->size, error))
         lks_error_set(error, LKS_EUNSUPPORTED, "the model's chat template cannot be used: %s", error->text);
-    else
-        format->system = find_system_support(format);
+    if (!format->compiled)
+        return;
+    format->habits.system = find_system_support(format);
+    find_tool_support(format, source->data);
 }
 
 void lks_chat_format_close(lks_chat_format *format) {
@@ -142,18 +133,22 @@ void lks_chat_format_close(lks_chat_format *format) {
     format->compiled = NULL;
 }
 
-static bool encode_rendering(const lks_tokenizer *tokenizer, const lks_rendering *rendering, int32_t **ids,
-                             size_t *n_ids, lks_error *err) {
-    lks_text_range *ranges = calloc(rendering->n_untrusted + 1, sizeof *ranges);
+static bool encode_rendering(const lks_tokenizer *tokenizer, lks_rendering *rendering, const json_t *opening,
+                             int32_t **ids, size_t *n_ids, lks_error *err) {
+    const size_t length = rendering->length + json_string_length(opening);
+    char *text = realloc(rendering->text, length + 1);
+    rendering->text = text ? text : rendering->text;
+    lks_text_range *ranges = text ? calloc(rendering->n_untrusted + 1, sizeof *ranges) : NULL;
     if (!ranges)
         return out_of_memory(err);
+    memcpy(text + rendering->length, lks_text_of(opening), json_string_length(opening) + 1);
+    ranges[rendering->n_untrusted] = (lks_text_range){rendering->length, length};
     for (size_t i = 0; i < rendering->n_untrusted; i++)
         ranges[i] = (lks_text_range){rendering->untrusted[i].start, rendering->untrusted[i].end};
     /* The template writes its own BOS. */
     lks_encode_options options = {
-        .parse_control = true, .untrusted = ranges, .n_untrusted = rendering->n_untrusted};
-    bool encoded =
-        lks_tokenizer_encode(tokenizer, rendering->text, rendering->length, &options, ids, n_ids, err);
+        .parse_control = true, .untrusted = ranges, .n_untrusted = rendering->n_untrusted + 1};
+    bool encoded = lks_tokenizer_encode(tokenizer, text, length, &options, ids, n_ids, err);
     free(ranges);
     return encoded;
 }
@@ -165,12 +160,12 @@ bool lks_chat_format_encode(const lks_chat_format *format, const lks_conversatio
         return false;
     }
     lks_conversation fitted = *conversation;
-    fitted.messages = fit_messages(conversation->messages, format->system);
+    fitted.messages = lks_fit_messages(conversation->messages, conversation->tools, &format->habits);
     if (!fitted.messages)
         return out_of_memory(err);
     lks_rendering rendering = {0};
     bool encoded = render(format, &fitted, &rendering, err) &&
-                   encode_rendering(format->tokenizer, &rendering, ids, n_ids, err);
+                   encode_rendering(format->tokenizer, &rendering, conversation->opening, ids, n_ids, err);
     lks_rendering_free(&rendering);
     json_decref(fitted.messages);
     return encoded;

@@ -3,19 +3,15 @@
 #ifndef LKS_DAEMON_API_CONVERSATION_H
 #define LKS_DAEMON_API_CONVERSATION_H
 
+#include "daemon/api/fitting.h"
 #include "daemon/text/jinja/template.h"
-#include "daemon/text/tokenizer/tokenizer.h"
-
-typedef enum {
-    LKS_SYSTEM_NOWHERE,
-    LKS_SYSTEM_FIRST, /* one system message, at the start */
-    LKS_SYSTEM_ANYWHERE,
-} lks_system_support;
+#include "daemon/text/reply/syntax.h"
 
 typedef struct {
     lks_template *compiled; /* NULL if it cannot be used; `error` then says why */
     lks_error error;
-    lks_system_support system;
+    lks_template_habits habits;
+    lks_syntax syntax;
     const lks_tokenizer *tokenizer;
 } lks_chat_format;
 
@@ -25,6 +21,7 @@ typedef struct {
     json_t *messages;
     json_t *tools;     /* function tools in OpenAI's form, or NULL */
     json_t *variables; /* more for the template, or NULL */
+    json_t *opening;   /* a string with which the reply has begun, or NULL */
     bool add_generation_prompt;
 } lks_conversation;
 

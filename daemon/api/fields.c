@@ -141,7 +141,7 @@ static bool add_stop(lks_task *task, const json_t *stop, const char *name, lks_p
     size_t size = json_string_length(stop);
     if (!text)
         return lks_invalid(problem, name, "%s must be a string or a list of strings", name);
-    if (size > MOST_STOP_BYTES || task->stops.count == LKS_MOST_STOPS)
+    if (size > MOST_STOP_BYTES || task->form.stops.count == LKS_MOST_STOPS)
         return lks_invalid(problem, name, "%s may have at most %d strings, each of at most %d bytes", name,
                            LKS_MOST_STOPS, MOST_STOP_BYTES);
     if (size == 0)
@@ -153,7 +153,7 @@ static bool add_stop(lks_task *task, const json_t *stop, const char *name, lks_p
     int32_t token = strlen(text) == size ? lks_tokenizer_find(tokenizer, text) : LKS_NO_TOKEN;
     if (lks_tokenizer_is_special(tokenizer, token) && (uint32_t)token < task->model->facts->vocab)
         lks_buffer_append(&task->stop_tokens, &token, sizeof token);
-    return lks_stops_add(&task->stops, text, (uint32_t)size) || lks_no_memory(problem);
+    return lks_stops_add(&task->form.stops, text, (uint32_t)size) || lks_no_memory(problem);
 }
 
 bool lks_read_stops(lks_task *task, const json_t *object, const char *name, lks_problem *problem) {
@@ -176,4 +176,26 @@ bool lks_read_stops(lks_task *task, const json_t *object, const char *name, lks_
     task->params.stop_tokens = (const uint32_t *)task->stop_tokens.data;
     task->params.n_stop_tokens = task->stop_tokens.size / sizeof(uint32_t);
     return !task->stop_tokens.failed || lks_no_memory(problem);
+}
+
+bool lks_read_generation(lks_task *task, const json_t *object, lks_problem *problem) {
+    task->params.sampling = task->model->sampling;
+    task->wants_text = task->model->tokenizer != NULL;
+    return lks_read_bool(object, "stream", &task->stream, problem) &&
+           lks_read_sampling(task, object, problem) && lks_read_caching(task, object, problem) &&
+           lks_read_drafting(task, object, problem);
+}
+
+/* Chat Completions has the schema one level deeper than the other two. */
+bool lks_read_format(const json_t *format, const char *field, const json_t **schema, lks_problem *problem) {
+    const json_t *type = lks_field(format, "type"), *inner = lks_field(format, "json_schema");
+    if (!format || lks_is_text(type, "text") || (json_is_object(format) && json_object_size(format) == 0))
+        return true;
+    if (!lks_is_text(type, "json_object") && !lks_is_text(type, "json_schema"))
+        return lks_invalid(problem, field,
+                           "%s must be an object whose type is text, json_object or json_schema", field);
+    *schema = lks_field(inner ? inner : format, "schema");
+    if (!*schema && lks_is_text(type, "json_object"))
+        *schema = json_null();
+    return *schema || lks_invalid(problem, field, "%s of the type json_schema needs a schema", field);
 }

@@ -3,19 +3,10 @@
 #ifndef LKS_DAEMON_API_JSON_READ_H
 #define LKS_DAEMON_API_JSON_READ_H
 
-#include <jansson.h>
 #include <stdint.h>
 
 #include "daemon/api/problem.h"
-
-/* Parses JSON as clients write it. Beyond what jansson takes: a byte order mark, half a surrogate pair (read
- * as U+FFFD), and integers past 64 bits (read as reals). NULL on failure. */
-json_t *lks_parse_json(const char *text, size_t size, lks_error *err);
-
-/* NULL if the object is NULL, or the member is missing or null. */
-json_t *lks_field(const json_t *object, const char *name);
-/* True only for a string that is exactly `text`. */
-bool lks_is_text(const json_t *value, const char *text);
+#include "daemon/text/json_parse.h"
 
 bool lks_read_bool(const json_t *object, const char *name, bool *value, lks_problem *problem);
 bool lks_read_integer(const json_t *object, const char *name, int64_t least, int64_t most, int64_t *value,

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 #include "daemon/api/call.h"
-#include "daemon/api/json_write.h"
+#include "daemon/text/json_write.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "rows are sent as they lie in memory");
 

@@ -1,11 +1,8 @@
 #include "daemon/api/openai.h"
 
-#include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
-#include <time.h>
 
-#include "daemon/api/json_write.h"
+#include "daemon/text/json_write.h"
 
 #define MOST_CHOICES 128
 
@@ -16,8 +13,6 @@
 static const struct {
     const char *name, *harmless;
 } refused_fields[] = {
-    {"response_format", "|{\"type\":\"text\"}|"},
-    {"tool_choice", "|\"auto\"|\"none\"|"},
     {"function_call", "|\"auto\"|\"none\"|"},
     {"functions", ""},
     {"modalities", "|[\"text\"]|"},
@@ -43,7 +38,6 @@ static const struct {
     {"truncate_prompt_tokens", ""},
     {"include_stop_str_in_output", "|false|"},
     {"skip_special_tokens", "|true|"},
-    {"continue_final_message", "|false|"},
     {"chat_template", ""},
 };
 
@@ -78,14 +72,10 @@ static bool read_choices(lks_task *task, const json_t *body, lks_problem *proble
 
 bool lks_openai_read(lks_task *task, const json_t *body, lks_problem *problem) {
     json_t *stream_options = NULL;
-    task->params.sampling = task->model->sampling;
-    task->wants_text = task->model->tokenizer != NULL;
     bool ok = refuse_unsupported(body, problem) && read_choices(task, body, problem) &&
               lks_read_max_tokens(task, body, "max_tokens", problem) &&
               lks_read_max_tokens(task, body, "max_completion_tokens", problem) &&
-              lks_read_sampling(task, body, problem) && lks_read_stops(task, body, "stop", problem) &&
-              lks_read_caching(task, body, problem) && lks_read_drafting(task, body, problem) &&
-              lks_read_bool(body, "stream", &task->stream, problem) &&
+              lks_read_generation(task, body, problem) && lks_read_stops(task, body, "stop", problem) &&
               lks_read_typed(body, "stream_options", JSON_OBJECT, &stream_options, problem) &&
               lks_read_bool(stream_options, "include_usage", &task->include_usage, problem) &&
               lks_read_bool(body, "return_token_ids", &task->return_token_ids, problem);
@@ -96,19 +86,13 @@ bool lks_openai_read(lks_task *task, const json_t *body, lks_problem *problem) {
 /* ---- Writing ---- */
 
 void lks_openai_begin(lks_call *call, const char *id_prefix, const char *object) {
-    uint64_t id[2] = {uv_hrtime(), 0}; /* the clock serves if there is no randomness */
-    uv_random(NULL, NULL, id, sizeof id, 0, NULL);
     lks_buffer *envelope = &call->envelope;
-    lks_buffer_printf(
-        envelope,
-        "%s{\"id\":\"%s%016" PRIx64 "%016" PRIx64 "\",\"object\":\"%s\",\"created\":%lld,\"model\":",
-        call->task.stream ? "data: " : "", id_prefix, id[0], id[1], object, (long long)time(NULL));
+    lks_buffer_printf(envelope, "%s{\"id\":\"%s%s\",\"object\":\"%s\",\"created\":%lld,\"model\":",
+                      call->task.stream ? "data: " : "", id_prefix, call->id, object,
+                      (long long)call->created);
     lks_write_text(envelope, call->task.model->name);
     lks_buffer_puts(envelope, ",\"choices\":[");
-    /* The last header keeps nginx from buffering the stream. */
-    lks_buffer_puts(
-        &call->headers,
-        "Content-Type: text/event-stream\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n");
+    lks_buffer_puts(&call->headers, LKS_EVENT_HEADERS);
 }
 
 static void write_choice(lks_call *call, lks_choice *choice, lks_openai_content *content) {
@@ -122,7 +106,9 @@ static void write_choice(lks_call *call, lks_choice *choice, lks_openai_content 
     lks_buffer_puts(out, ",");
     content(call, choice);
     lks_buffer_puts(out, "\"finish_reason\":");
-    lks_buffer_puts(out, reasons[choice->end]);
+    bool has_called =
+        choice->reader.reply.n_calls > 0 && (choice->end == LKS_END_TOKEN || choice->end == LKS_END_STRING);
+    lks_buffer_puts(out, has_called ? "\"tool_calls\"" : reasons[choice->end]);
     if (call->task.return_token_ids)
         lks_write_list(out, ",\"token_ids\":", &choice->lists[LKS_LIST_IDS]);
     if (call->task.return_token_ids && !choice->is_announced) {
@@ -152,19 +138,17 @@ void lks_openai_event(lks_call *call, lks_choice *choice, const lks_row *row, lk
 }
 
 static void write_usage(lks_call *call) {
-    size_t prompt = call->task.n_prompt_tokens;
-    uint64_t accepted = 0, rejected = 0;
-    for (size_t i = 0; i < call->n_choices; i++) {
-        accepted += call->choices[i].drafts.accepted;
-        rejected += call->choices[i].drafts.rejected;
-    }
+    const lks_usage usage = lks_call_usage(call);
     lks_buffer_printf(&call->out,
-                      "],\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%" PRIu64
-                      ",\"total_tokens\":%" PRIu64 ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRIu64
-                      "},\"completion_tokens_details\":{\"accepted_prediction_tokens\":%" PRIu64
-                      ",\"rejected_prediction_tokens\":%" PRIu64 "}}}",
-                      prompt, call->n_generated, prompt + call->n_generated, lks_call_cached_tokens(call),
-                      accepted, rejected);
+                      "],\"usage\":{\"prompt_tokens\":%zu,\"completion_tokens\":%zu,\"total_tokens\":%zu,"
+                      "\"prompt_tokens_details\":{\"cached_tokens\":%zu},"
+                      "\"completion_tokens_details\":{\"accepted_prediction_tokens\":%zu,\"rejected_"
+                      "prediction_tokens\":%zu",
+                      usage.prompt, usage.generated, usage.prompt + usage.generated, usage.cached,
+                      usage.accepted, usage.rejected);
+    if (usage.reasoning > 0)
+        lks_buffer_printf(&call->out, ",\"reasoning_tokens\":%zu", usage.reasoning);
+    lks_buffer_puts(&call->out, "}}}");
 }
 
 void lks_openai_end(lks_call *call, lks_openai_content *content) {

@@ -20,8 +20,4 @@ void lks_openai_end(lks_call *call, lks_openai_content *content);
 void lks_openai_abort(lks_call *call, const lks_problem *problem);
 void lks_openai_keep_alive(lks_call *call);
 
-/* messages.c: reads `messages` and what else shapes a chat prompt, and appends the prompt's ids. */
-bool lks_openai_encode_chat(const lks_served_model *model, json_t *body, lks_buffer *ids,
-                            lks_problem *problem);
-
 #endif

@@ -2,8 +2,9 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
-#include "daemon/api/json_write.h"
+#include "daemon/text/json_write.h"
 
 static int status_of(const lks_problem *problem) {
     if (problem->status != 0)
@@ -21,7 +22,7 @@ static int status_of(const lks_problem *problem) {
     }
 }
 
-static const char *code_of(const lks_problem *problem) {
+const char *lks_problem_code(const lks_problem *problem) {
     static const struct {
         int status;
         const char *code;
@@ -44,7 +45,27 @@ void lks_write_problem(lks_buffer *out, const lks_problem *problem) {
     lks_buffer_printf(out, ",\"type\":\"%s\",\"param\":",
                       status_of(problem) < 500 ? "invalid_request_error" : "server_error");
     lks_write_text(out, problem->param);
-    lks_buffer_printf(out, ",\"code\":\"%s\"}}", code_of(problem));
+    lks_buffer_printf(out, ",\"code\":\"%s\"}}", lks_problem_code(problem));
+}
+
+/* Claude Code knows an overflow by these very words. */
+void lks_write_anthropic_problem(lks_buffer *out, const lks_problem *problem) {
+    static const struct {
+        int status;
+        const char *type;
+    } types[] = {{401, "authentication_error"}, {403, "permission_error"}, {404, "not_found_error"},
+                 {413, "request_too_large"},    {500, "api_error"},        {503, "overloaded_error"}};
+    const char *type = "invalid_request_error";
+    for (size_t i = 0; i < LKS_COUNT(types); i++)
+        type = types[i].status == status_of(problem) ? types[i].type : type;
+    lks_buffer_printf(out, "{\"type\":\"error\",\"error\":{\"type\":\"%s\",\"message\":", type);
+    if (problem->context > 0)
+        lks_buffer_printf(
+            out, "\"prompt is too long: %zu tokens > %zu maximum (the context holds %zu, with the reply)\"",
+            problem->n_prompt, problem->context - (problem->n_prompt == problem->context), problem->context);
+    else
+        lks_write_text(out, problem->error.text);
+    lks_buffer_puts(out, "}}");
 }
 
 static void send_json(lks_http_exchange *exchange, int status, const char *extra_headers, lks_buffer *body) {
@@ -59,7 +80,9 @@ static void send_json(lks_http_exchange *exchange, int status, const char *extra
 
 static void send_problem(lks_http_exchange *exchange, const lks_problem *problem, const char *headers) {
     lks_buffer body = {0};
-    lks_write_problem(&body, problem);
+    bool is_anthropic = strncmp(lks_http_path(exchange), "/v1/messages", strlen("/v1/messages")) == 0;
+    (is_anthropic ? lks_write_anthropic_problem : lks_write_problem)(&body, problem);
+    lks_http_note(exchange, " error: %s", problem->error.text);
     send_json(exchange, status_of(problem), headers, &body);
 }
 

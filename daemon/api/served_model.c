@@ -50,6 +50,8 @@ bool lks_served_model_open(lks_served_model *model, const char *name, const lks_
     lks_chat_format_open(&model->tool_chat,
                          has_tool_template ? &vocabulary->tool_use_template : &vocabulary->chat_template,
                          model->tokenizer);
+    if (model->tokenizer && !lks_fill_lexicon(&model->lexicon, model->tokenizer, facts->vocab))
+        return lks_fail(err, LKS_ENOMEM, "out of memory for the vocabulary");
     find_end_tokens(model);
     return !model->end_tokens.failed || lks_fail(err, LKS_ENOMEM, "out of memory for the end tokens");
 }
@@ -58,6 +60,7 @@ void lks_served_model_close(lks_served_model *model) {
     lks_chat_format_close(&model->chat);
     lks_chat_format_close(&model->tool_chat);
     lks_tokenizer_close(model->tokenizer);
+    lks_lexicon_free(&model->lexicon);
     lks_buffer_free(&model->end_tokens);
     *model = (lks_served_model){0};
 }

@@ -15,6 +15,7 @@ typedef struct {
     const lks_engine_model *facts;
     lks_tokenizer *tokenizer; /* NULL if the model takes ids only */
     lks_chat_format chat, tool_chat;
+    lks_lexicon lexicon;
     lks_buffer end_tokens; /* uint32_t each */
     lks_sampling sampling;
 } lks_served_model;
@@ -23,6 +24,11 @@ typedef struct {
 bool lks_served_model_open(lks_served_model *model, const char *name, const lks_engine_model *facts,
                            lks_error *err);
 void lks_served_model_close(lks_served_model *model); /* Accepts a zeroed one. */
+
+static inline const lks_chat_format *lks_format_for(const lks_served_model *model,
+                                                    const lks_conversation *conversation) {
+    return conversation->tools ? &model->tool_chat : &model->chat;
+}
 
 /* A token's bytes, with a control token spelled out. None without a tokenizer. */
 const char *lks_token_bytes(const lks_served_model *model, uint32_t token, size_t *size);

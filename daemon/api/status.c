@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "daemon/api/api.h"
-#include "daemon/api/json_write.h"
+#include "daemon/text/json_write.h"
 
 static lks_buffer *member(lks_buffer *out, const char *name) {
     bool is_first = out->size == 0 || out->data[out->size - 1] == '{';
@@ -231,6 +231,7 @@ static void put_engine(lks_buffer *out, const lks_engine_status *status) {
     put_count(out, "prompt_tokens", status->prompt_tokens);
     put_count(out, "generated_tokens", status->generated_tokens);
     put_count(out, "cached_tokens", status->cached_tokens);
+    put_count(out, "computed_prompt_tokens", status->computed_prompt_tokens);
     put_count(out, "recomputed_tokens", status->recomputed_tokens);
     put_count(out, "most_stages_busy", status->most_stages_busy);
     put_count(out, "largest_batch", status->largest_batch);

@@ -7,10 +7,12 @@
 /* The engine keeps a copy of each choice's prompt, so a small body could otherwise claim gigabytes. */
 #define MOST_SEQUENCES 1024
 #define MOST_PROMPT_TOKENS (1u << 24)
+#define MOST_ECHOED_LOGPROBS (1u << 23)
 
 void lks_task_init(lks_task *task, const lks_served_model *model) {
     *task = (lks_task){.model = model,
                        .n_choices = 1,
+                       .form = {.tokenizer = model->tokenizer},
                        .params = {.max_tokens = UINT32_MAX, .sampling = LKS_SAMPLING_GREEDY}};
 }
 
@@ -24,17 +26,26 @@ void lks_task_free(lks_task *task) {
         free(((void **)task->allocations.data)[i]);
     lks_buffer_free(&task->allocations);
     lks_buffer_free(&task->stop_tokens);
-    lks_stops_free(&task->stops);
+    lks_stops_free(&task->form.stops);
+    json_decref(task->form.tools);
+    json_decref(task->origins);
+    lks_grammar_free(&task->grammar);
 }
 
 static bool check_prompt(const lks_task *task, size_t n_ids, const char *field, lks_problem *problem) {
     uint32_t context = task->model->facts->context;
     if (n_ids == 0)
         return lks_invalid(problem, field, "%s has no tokens, and at least one is needed", field);
-    if (n_ids + (task->params.max_tokens > 0) > context)
+    if (n_ids + (task->params.max_tokens > 0) > context) {
+        problem->n_prompt = n_ids, problem->context = context;
         return lks_blame(problem, field, LKS_ECONTEXT,
                          "the maximum context length is %u tokens, but the prompt has %zu tokens%s", context,
                          n_ids, n_ids == context ? ", which leaves no room for a reply" : "");
+    }
+    if (task->params.prompt_rows && task->params.logprobs &&
+        (task->n_prompt_tokens + n_ids) * task->n_choices * (task->params.n_top + 1) > MOST_ECHOED_LOGPROBS)
+        return lks_invalid(problem, field, "a request may echo at most %u logprobs, alternatives included",
+                           MOST_ECHOED_LOGPROBS);
     if ((task->n_prompts + 1) * task->n_choices > MOST_SEQUENCES)
         return lks_invalid(problem, field, "a request may have at most %d choices over all its prompts",
                            MOST_SEQUENCES);
@@ -81,6 +92,27 @@ bool lks_task_add_ids(lks_task *task, const json_t *ids, const char *field, lks_
     return added;
 }
 
+bool lks_task_constrain(lks_task *task, lks_demands demands, const char *field, lks_problem *problem) {
+    const lks_buffer *ends = &task->model->end_tokens;
+    bool is_tools_fault = false;
+    if (!lks_need_tokenizer(task->model, field, problem))
+        return false;
+    if (ends->size == 0)
+        return lks_blame(problem, field, LKS_EUNSUPPORTED, "%s: the model has no token that ends a reply",
+                         field);
+    if (!lks_constrain_reply(&task->grammar, &task->form, demands, &is_tools_fault, &problem->error)) {
+        field = is_tools_fault ? "tools" : field;
+        return lks_blame(problem, field, problem->error.code, "%s: %s", field, problem->error.text);
+    }
+    task->form.is_constrained = true;
+    task->form.is_calls_or_text = demands.schema != NULL;
+    if (!lks_buffer_append(&task->stop_tokens, ends->data, ends->size)) /* whatever ignore_eos says */
+        return lks_no_memory(problem);
+    task->params.stop_tokens = (const uint32_t *)task->stop_tokens.data;
+    task->params.n_stop_tokens = task->stop_tokens.size / sizeof(uint32_t);
+    return true;
+}
+
 bool lks_need_tokenizer(const lks_served_model *model, const char *field, lks_problem *problem) {
     return model->tokenizer ||
            lks_blame(problem, field, LKS_EUNSUPPORTED,
@@ -105,13 +137,13 @@ bool lks_encode_text(const lks_served_model *model, const json_t *text, bool add
 }
 
 bool lks_encode_conversation(const lks_served_model *model, const lks_conversation *conversation,
-                             lks_buffer *ids, lks_problem *problem) {
-    const lks_chat_format *format = conversation->tools ? &model->tool_chat : &model->chat;
+                             const char *field, lks_buffer *ids, lks_problem *problem) {
     int32_t *encoded = NULL;
     size_t n_ids = 0;
-    if (lks_chat_format_encode(format, conversation, &encoded, &n_ids, &problem->error))
+    if (lks_chat_format_encode(lks_format_for(model, conversation), conversation, &encoded, &n_ids,
+                               &problem->error))
         return keep_ids(encoded, n_ids, ids, problem);
-    problem->param = "messages";
+    problem->param = field;
     return false;
 }
 

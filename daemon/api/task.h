@@ -5,7 +5,7 @@
 
 #include "daemon/api/json_read.h"
 #include "daemon/api/served_model.h"
-#include "daemon/text/stops.h"
+#include "daemon/text/reply/constraint.h"
 
 #define LKS_MOST_STOPS 256
 
@@ -22,11 +22,12 @@ typedef struct {
     lks_prompt *prompts;
     size_t n_prompts, n_prompt_tokens, n_draft_tokens;
     uint32_t n_choices; /* for each prompt */
-    lks_stops stops;
+    lks_reply_form form;
+    lks_grammar grammar; /* if form.is_constrained */
+    json_t *origins;     /* of the tools, as in lks_dialogue */
     lks_buffer stop_tokens;
     lks_buffer allocations; /* pointers from malloc, to which the prompts' params refer */
     bool wants_text;
-    bool starts_text; /* the reply is a text of its own, not a continuation */
     bool stream, include_usage, return_token_ids, echo;
 } lks_task;
 
@@ -40,11 +41,15 @@ bool lks_task_add_ids(lks_task *task, const json_t *ids, const char *field, lks_
 /* Takes the ids and leaves the buffer empty. */
 bool lks_task_add_encoded(lks_task *task, lks_buffer *ids, const char *field, lks_problem *problem);
 
+/* Makes the replies meet the demands. It comes after lks_read_stops and before the prompts. `field` holds
+ * the schema. */
+bool lks_task_constrain(lks_task *task, lks_demands demands, const char *field, lks_problem *problem);
+
 /* Appends the ids of a string, in which control tokens may be spelled. */
 bool lks_encode_text(const lks_served_model *model, const json_t *text, bool add_special, lks_buffer *ids,
                      lks_problem *problem);
 bool lks_encode_conversation(const lks_served_model *model, const lks_conversation *conversation,
-                             lks_buffer *ids, lks_problem *problem);
+                             const char *field, lks_buffer *ids, lks_problem *problem);
 /* Appends the text of ids as valid UTF-8, with control tokens spelled out. */
 bool lks_decode_ids(const lks_served_model *model, const lks_buffer *ids, lks_buffer *text,
                     lks_problem *problem);
@@ -52,6 +57,10 @@ bool lks_need_tokenizer(const lks_served_model *model, const char *field, lks_pr
 
 /* ---- fields.c: these change task->params, so they come before the prompts ---- */
 
+/* The fields below that all APIs name alike, and `stream`. Sampling starts from the model's defaults. */
+bool lks_read_generation(lks_task *task, const json_t *object, lks_problem *problem);
+/* An object whose type is text, json_object or json_schema, or NULL. *schema is borrowed, or stays NULL. */
+bool lks_read_format(const json_t *format, const char *field, const json_t **schema, lks_problem *problem);
 /* `name` is the API's name for the limit on generated tokens. */
 bool lks_read_max_tokens(lks_task *task, const json_t *object, const char *name, lks_problem *problem);
 /* temperature, top_k, top_p, min_p, seed, the penalties and logit_bias. */

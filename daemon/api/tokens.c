@@ -1,11 +1,12 @@
-/* POST /tokenize and POST /detokenize */
-#include "daemon/api/json_write.h"
-#include "daemon/api/openai.h"
+/* POST /tokenize, POST /detokenize and GET /tokenizer_info */
+#include "daemon/api/call.h"
+#include "daemon/api/dialogue.h"
+#include "daemon/text/json_write.h"
 
 static bool encode(const lks_served_model *model, json_t *body, lks_buffer *ids, lks_problem *problem) {
     const json_t *prompt = lks_field(body, "prompt");
     if (!prompt && lks_field(body, "messages"))
-        return lks_openai_encode_chat(model, body, ids, problem);
+        return lks_encode_dialogue(model, lks_read_chat_request, body, ids, problem);
     if (!json_is_string(prompt))
         return lks_invalid(problem, "prompt", "prompt must be a string");
     bool add_special = true;
@@ -44,6 +45,23 @@ static bool detokenize(lks_call *call, json_t *body, lks_problem *problem) {
     lks_buffer_free(&ids);
     lks_buffer_free(&text);
     return decoded;
+}
+
+void lks_api_write_tokenizer_info(const lks_served_model *model, lks_buffer *out) {
+    static const char *const roles[] = {
+        [LKS_ROLE_BOS] = "bos", [LKS_ROLE_EOS] = "eos", [LKS_ROLE_UNK] = "unk", [LKS_ROLE_PAD] = "pad"};
+    const lks_buffer *source = &model->facts->vocabulary->chat_template;
+    lks_buffer_puts(out, "{");
+    for (lks_token_role role = 0; role < LKS_ROLE_COUNT; role++) {
+        const char *text = lks_tokenizer_role_text(model->tokenizer, role);
+        lks_buffer_printf(out, "\"%s_token\":", roles[role]);
+        lks_write_text(out, text[0] ? text : NULL);
+        lks_buffer_puts(out, ",");
+    }
+    lks_buffer_puts(out, "\"chat_template\":");
+    lks_write_text(out, source->size > 0 ? source->data : NULL);
+    lks_buffer_printf(out, ",\"vocab_size\":%u,\"model_max_length\":%u}",
+                      lks_tokenizer_size(model->tokenizer), model->facts->context);
 }
 
 const lks_dialect lks_tokenize_dialect = {.read = tokenize};

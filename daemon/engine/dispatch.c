@@ -95,8 +95,8 @@ void lks_dispatch_to_stage(lks_engine *engine, const lks_sched_step *step) {
 
 static void send_step(lks_engine *engine, const lks_sched_step *step) {
     lks_step_message *message = &engine->sent[step->index].message;
-    lks_buffer *lists[] = {&message->jobs, &message->tokens, &message->lagging, &message->slots,
-                           &message->uses};
+    lks_buffer *lists[] = {&message->jobs,  &message->tokens, &message->lagging,
+                           &message->slots, &message->uses,   &message->masks};
     for (size_t i = 0; i < LKS_COUNT(lists); i++) {
         if (lists[i]->failed)
             lks_buffer_free(lists[i]);

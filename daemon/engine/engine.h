@@ -122,6 +122,7 @@ typedef struct {
     uint64_t steps, preemptions;
     uint64_t prompt_tokens, generated_tokens; /* since the start */
     uint64_t cached_tokens;                   /* of prompts, which were not computed */
+    uint64_t computed_prompt_tokens;          /* counted step by step, also when they are computed again */
     uint64_t recomputed_tokens;               /* after a preemption or the loss of a worker */
     uint64_t drafted_tokens, accepted_tokens; /* that were verified, and of those, that became the reply */
     uint64_t draft_cycles;                    /* jobs that verified any */
@@ -224,6 +225,9 @@ typedef struct {
     void *context;
     void (*row)(void *context, const lks_row *row);
     void (*done)(void *context, const lks_outcome *outcome); /* the last call; the handle dies with it */
+    /* Unless NULL, it limits what is sampled. It writes a mask, with a bit for each token in whole words, for
+     * the token after the rows so far, and one for that after each draft. It may not call the engine. */
+    void (*write_masks)(void *context, const uint32_t *drafts, uint32_t n_drafts, uint32_t *masks);
 } lks_request_events;
 
 /* Says whether submit would accept these: LKS_EINVAL, LKS_ECONTEXT, or LKS_EUNAVAILABLE before `ready` and

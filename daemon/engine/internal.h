@@ -59,7 +59,7 @@ struct lks_engine {
     lks_result_message result;
     lks_copy_message copy;
     lks_worker_books workers[LKS_MAX_WORKERS];
-    uint64_t prompt_tokens, generated_tokens, n_loners;
+    uint64_t prompt_tokens, computed_prompt_tokens, generated_tokens, n_loners;
 
     /* With --kv-dir. */
     lks_disk *disk;

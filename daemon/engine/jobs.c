@@ -1,4 +1,6 @@
 /* A request's jobs, and what becomes of each output. */
+#include <sys/param.h>
+
 #include "daemon/engine/internal.h"
 
 static void log_cache_use(const lks_seq *seq) {
@@ -28,6 +30,8 @@ lks_job lks_request_make_job(lks_request *request, const lks_sched_job *planned,
     uint32_t first_output = seq->next_output > planned->position ? seq->next_output : planned->position;
     if (planned->is_first)
         log_cache_use(seq);
+    if (planned->position < seq->settings.n_prompt)
+        request->engine->computed_prompt_tokens += MIN(end, seq->settings.n_prompt) - planned->position;
     lks_job job = request->settings;
     job.position = planned->position;
     job.n_rows = planned->n_rows;
@@ -47,6 +51,11 @@ lks_job lks_request_make_job(lks_request *request, const lks_sched_job *planned,
         job.n_uses = LKS_N_ITEMS(request->history.uses, lks_token_use);
         lks_buffer_append(&step->uses, request->history.uses.data, request->history.uses.size);
     }
+    job.is_masked = request->events.write_masks && job.next_token == LKS_TOKEN_NONE && job.n_outputs > 0;
+    size_t mask_bytes = (request->engine->model.vocab + 31) / 32 * sizeof(uint32_t);
+    uint32_t *masks = job.is_masked ? lks_buffer_extend(&step->masks, (job.n_drafts + 1) * mask_bytes) : NULL;
+    if (masks)
+        request->events.write_masks(request->events.context, request->drafts.tokens, job.n_drafts, masks);
     return job;
 }
 

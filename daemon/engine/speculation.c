@@ -159,7 +159,7 @@ void lks_drafts_begin(lks_request *request) {
     uint32_t lane = 0;
     while (!(engine->layout->lanes[lane].roles & LKS_ROLE_VERIFY))
         lane++;
-    request->seq->is_never_queued = request->drafts.width > 0;
+    request->seq->is_never_queued = request->drafts.width > 0 || request->events.write_masks;
     if (request->drafts.source == LKS_FROM_WORKER) {
         request->seq->draft_context = drafter_of(engine)->context;
         prepare(request, &engine->drafting.paces[lane]);

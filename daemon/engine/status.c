@@ -112,6 +112,7 @@ void lks_engine_get_status(const lks_engine *engine, lks_engine_status *status) 
         .parallel = engine->layout ? engine->layout->parallel : asked,
         .page_rows = LKS_PAGE_ROWS,
         .prompt_tokens = engine->prompt_tokens,
+        .computed_prompt_tokens = engine->computed_prompt_tokens,
         .generated_tokens = engine->generated_tokens,
         .drafted_tokens = engine->drafting.drafted,
         .accepted_tokens = engine->drafting.accepted,

@@ -1,4 +1,4 @@
-add_library(lks_http STATIC listen.c request.c response.c server.c)
+add_library(lks_http STATIC listen.c record.c request.c response.c server.c)
 target_link_libraries(lks_http PUBLIC lks_base PkgConfig::UV)
 
 pkg_check_modules(LLHTTP QUIET IMPORTED_TARGET libllhttp)

@@ -45,6 +45,10 @@ struct lks_http_exchange {
     bool keep_alive; /* set only once the whole request is read, so an early response closes */
     bool is_head, is_chunked;
 
+    uint64_t begun_at; /* 0 once the exchange has ended */
+    int status;
+    char id[129], note[400];
+
     lks_http_watcher watcher;
     lks_buffer pending, sending;
     size_t open_chunk; /* where the bytes of the chunk that is still growing start in `pending`, or 0 */
@@ -88,6 +92,11 @@ void lks_http_start_parser(lks_http_connection *connection);
 void lks_http_parse(lks_http_connection *connection);
 void lks_http_refuse(lks_http_connection *connection, int status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+
+/* record.c */
+void lks_http_begin_record(lks_http_connection *connection);
+void lks_http_adopt_id(lks_http_connection *connection);
+void lks_http_end_record(lks_http_connection *connection, int status);
 
 /* response.c */
 void lks_http_flush(lks_http_connection *connection);

@@ -15,6 +15,7 @@ static int on_message_begin(llhttp_t *parser) {
     lks_buffer_truncate(&connection->head, 0);
     lks_buffer_free(&connection->body);
     connection->keep_alive = connection->is_head = false;
+    lks_http_begin_record(connection);
     lks_http_enter(connection, LKS_HTTP_HEAD);
     return HPE_OK;
 }
@@ -77,6 +78,10 @@ void lks_http_refuse(lks_http_connection *connection, int status, const char *fo
     vsnprintf(reason, sizeof reason, format, args);
     va_end(args);
     const lks_http_handlers *handlers = &connection->server->handlers;
+    if (connection->begun_at == 0) { /* not even its first byte made sense */
+        lks_buffer_truncate(&connection->head, 0);
+        lks_http_begin_record(connection);
+    }
     connection->keep_alive = false;
     handlers->refuse(handlers->context, connection, status, reason);
 }
@@ -96,6 +101,7 @@ static void finish_head(lks_http_connection *connection) {
     connection->is_head = parser->method == HTTP_HEAD;
     connection->is_chunked = parser->http_major == 1 && parser->http_minor >= 1;
     connection->framing_bytes = 0;
+    lks_http_adopt_id(connection);
     lks_http_enter(connection, LKS_HTTP_BODY);
     if (parser->http_major != 1)
         lks_http_refuse(connection, 400, "only HTTP/1.0 and HTTP/1.1 are spoken here");

@@ -37,12 +37,15 @@ static void write_head(lks_http_connection *connection, int status, const char *
     strftime(date, sizeof date, "%a, %d %b %Y %H:%M:%S GMT", gmtime_r(&now, &utc));
     connection->keep_alive &= !connection->server->stopping;
     lks_buffer_printf(&connection->pending,
-                      "HTTP/1.1 %d %s\r\nDate: %s\r\nConnection: %s\r\nX-Content-Type-Options: nosniff\r\n%s",
+                      "HTTP/1.1 %d %s\r\nDate: %s\r\nConnection: %s\r\nX-Content-Type-Options: nosniff\r\n"
+                      "X-Request-Id: %s\r\nRequest-Id: %s\r\n%s",
                       status, status_text(status), date, connection->keep_alive ? "keep-alive" : "close",
-                      headers);
+                      connection->id, connection->id, headers);
+    connection->status = status;
 }
 
 static void end_exchange(lks_http_connection *connection) {
+    lks_http_end_record(connection, connection->status);
     connection->watcher = (lks_http_watcher){0};
     connection->is_congested = false;
     lks_buffer_free(&connection->body);

@@ -21,6 +21,7 @@ static void abandon_exchange(lks_http_connection *connection, lks_http_state nex
     lks_http_enter(connection, next);
     if (watcher.gone)
         watcher.gone(watcher.context);
+    lks_http_end_record(connection, LKS_HTTP_CLIENT_LEFT);
 }
 
 static void close_if_drained(lks_http_server *server) {

@@ -1,5 +1,5 @@
 /* daemon/http/server.h: an HTTP/1.1 server that knows nothing of routes. Use it from its loop's thread.
- * No callback runs inside a call made to this interface. */
+ * No callback but `ended` runs inside a call made to this interface. */
 #ifndef LKS_DAEMON_HTTP_SERVER_H
 #define LKS_DAEMON_HTTP_SERVER_H
 
@@ -35,6 +35,14 @@ typedef struct {
                        .linger_ms = 2000})
 
 typedef struct {
+    int status; /* LKS_HTTP_CLIENT_LEFT if the response was not completed */
+    double seconds;
+    const char *note;
+} lks_http_outcome;
+
+#define LKS_HTTP_CLIENT_LEFT 499
+
+typedef struct {
     void *context;
     /* The head has arrived. Responding here refuses the request without reading its body. */
     void (*screen)(void *context, lks_http_exchange *exchange);
@@ -42,6 +50,8 @@ typedef struct {
     void (*request)(void *context, lks_http_exchange *exchange);
     /* The request is malformed, late or too large. Respond now, with this status. */
     void (*refuse)(void *context, lks_http_exchange *exchange, int status, const char *reason);
+    /* Once for every request that was begun, if not NULL. It may only look at the exchange. */
+    void (*ended)(void *context, const lks_http_exchange *exchange, lks_http_outcome outcome);
 } lks_http_handlers;
 
 /* ---- The server ---- */
@@ -66,12 +76,17 @@ void lks_http_stop(lks_http_server *server);
 /* Call after lks_http_stop, once uv_run has returned. Accepts NULL. */
 void lks_http_free(lks_http_server *server);
 
+/* Fills `text` with random hex digits and a NUL. */
+void lks_random_hex(char *text, size_t size);
+
 /* ---- The request ---- */
 
 const char *lks_http_method(const lks_http_exchange *exchange);
 const char *lks_http_path(const lks_http_exchange *exchange); /* without the query */
 /* The first header of that name in any case, or NULL. */
 const char *lks_http_header(const lks_http_exchange *exchange, const char *name);
+/* The client's X-Request-Id if that is harmless, and else a new one. The response has it as a header. */
+const char *lks_http_id(const lks_http_exchange *exchange);
 bool lks_http_is_tcp(const lks_http_exchange *exchange);
 lks_buffer lks_http_take_body(lks_http_exchange *exchange); /* The caller frees it. */
 
@@ -86,6 +101,10 @@ typedef struct {
 
 /* Whoever keeps an exchange past the `request` callback must watch it. */
 void lks_http_watch(lks_http_exchange *exchange, lks_http_watcher watcher);
+
+/* Adds to the note of the outcome. */
+void lks_http_note(lks_http_exchange *exchange, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
 
 /* `headers` and `trailers` are whole lines, each ended by CRLF. Never put a request's text in them. */
 void lks_http_respond(lks_http_exchange *exchange, int status, const char *headers, const void *body,

@@ -1,5 +1,8 @@
 #include "daemon/sched/plan.h"
 
+#define LONG_STEPS 4
+#define SHORTER_BY 4
+
 static uint32_t smaller(uint32_t a, uint32_t b) {
     return a < b ? a : b;
 }
@@ -60,6 +63,34 @@ static uint32_t share_drafts(const lks_seq *const *seqs, size_t n, uint32_t budg
     return n_drafts;
 }
 
+static uint32_t rows_left(const lks_seq *seq) {
+    return seq->n_known > seq->n_sent ? seq->n_known - seq->n_sent : 0;
+}
+
+static uint32_t rows_wanted(const lks_seq *seq, uint32_t rows) {
+    return is_decoding(seq, rows) ? 0 : seq->settings.chunk ? smaller(rows, seq->settings.chunk) : rows;
+}
+
+/* Oldest first. But one that needs several more steps leaves up to half of each to those much shorter. */
+static void share_prompt_rows(const lks_seq *const *seqs, size_t n, uint32_t budget, uint32_t *rows) {
+    size_t oldest = 0;
+    while (oldest < n && rows_wanted(seqs[oldest], rows[oldest]) == 0)
+        oldest++;
+    uint32_t longest_short = oldest < n && rows_left(seqs[oldest]) / LONG_STEPS > budget ? rows_left(seqs[oldest]) / SHORTER_BY : 0;
+    uint32_t kept = 0; /* for the short ones that are still to come */
+    for (size_t i = oldest; i < n; i++)
+        if (rows_left(seqs[i]) <= longest_short)
+            kept = smaller(budget / 2, kept + smaller(budget, rows_wanted(seqs[i], rows[i])));
+    for (size_t i = oldest; i < n; i++) {
+        if (is_decoding(seqs[i], rows[i]))
+            continue;
+        bool is_short = rows_left(seqs[i]) <= longest_short;
+        rows[i] = smaller(rows_wanted(seqs[i], rows[i]), is_short ? budget : budget - kept);
+        budget -= rows[i];
+        kept -= is_short ? smaller(kept, rows[i]) : 0;
+    }
+}
+
 /* Decodes go first, so a long prompt cannot stall a live stream. Their drafts leave half of the rest to
  * prompts. */
 static void share_rows(const lks_seq *const *seqs, size_t n, uint32_t chunk, uint32_t *rows) {
@@ -70,14 +101,7 @@ static void share_rows(const lks_seq *const *seqs, size_t n, uint32_t chunk, uin
     }
     uint32_t spare = chunk > n_decodes ? chunk - n_decodes : 0;
     spare -= share_drafts(seqs, n, spare - smaller(n_prompt_rows, (spare + 1) / 2), rows);
-    uint32_t budget = spare ? spare : 1;
-    for (size_t i = 0; i < n; i++) {
-        if (rows[i] == 0 || is_decoding(seqs[i], rows[i]))
-            continue;
-        uint32_t own = seqs[i]->settings.chunk;
-        rows[i] = smaller(rows[i], own ? smaller(own, budget) : budget);
-        budget -= rows[i];
-    }
+    share_prompt_rows(seqs, n, spare ? spare : 1, rows);
 }
 
 void lks_sched_plan(const lks_seq *const *seqs, size_t n, uint32_t chunk, uint32_t parallel, uint32_t *rows) {

@@ -40,10 +40,9 @@ typedef struct {
     uint32_t n_drafts;      /* guesses that are ready to follow its last token. A new token ends them. */
     uint32_t n_wanted;      /* drafts that its next job should bring back from the worker */
     uint32_t draft_context; /* the positions that those may reach */
-    bool
-        is_never_queued; /* each job waits for the tokens of the one before, after which it may have drafts */
-    bool is_noted;       /* the disk tier has been told of it, */
-    uint32_t n_noted;    /* and already knew so many of its first pages */
+    bool is_never_queued; /* each job waits for the last one's tokens, on which its drafts or masks depend */
+    bool is_noted;        /* the disk tier has been told of it, */
+    uint32_t n_noted;     /* and already knew so many of its first pages */
 
     /* The rest is the scheduler's. */
     void *owner; /* NULL once it is removed: it stays until its steps end, so that their pages are cached */

@@ -1,6 +1,7 @@
 #include "daemon/text/output.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "proto/utf8.h"
 
@@ -34,7 +35,9 @@ static size_t settle(lks_output *output, size_t from, bool last) {
         if (output->stopped_by)
             return at + 1 - output->stopped_by->size;
     }
-    return last ? held->size : held->size - lks_stops_undecided(output->stops, output->matched);
+    if (last)
+        memset(output->matched, 0, output->stops->count * sizeof *output->matched);
+    return held->size - lks_stops_undecided(output->stops, output->matched);
 }
 
 bool lks_output_push(lks_output *output, const char *bytes, size_t size, bool last, lks_buffer *released) {

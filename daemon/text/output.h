@@ -18,7 +18,7 @@ typedef struct {
 /* stops is borrowed. Returns false if memory ran out; the output must be freed either way. */
 bool lks_output_init(lks_output *output, const lks_stops *stops);
 /* Appends to `released` what the bytes settle. With `last`, nothing is held back: an unfinished character
- * becomes U+FFFD. Returns false if memory ran out. */
+ * becomes U+FFFD, and later bytes start a new text. Returns false if memory ran out. */
 bool lks_output_push(lks_output *output, const char *bytes, size_t size, bool last, lks_buffer *released);
 void lks_output_free(lks_output *output); /* Accepts a zeroed one. */
 

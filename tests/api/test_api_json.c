@@ -10,7 +10,7 @@
 #include <cmocka.h>
 
 #include "daemon/api/json_read.h"
-#include "daemon/api/json_write.h"
+#include "daemon/text/json_write.h"
 
 static void test_floats_are_short(void **state) {
     (void)state;

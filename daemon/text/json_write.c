@@ -1,4 +1,4 @@
-#include "daemon/api/json_write.h"
+#include "daemon/text/json_write.h"
 
 #include <float.h>
 #include <math.h>
@@ -29,8 +29,7 @@ static const char *escape_for(const char *character, size_t length, char space[8
     return space;
 }
 
-void lks_write_string(lks_buffer *out, const char *bytes, size_t size) {
-    lks_buffer_puts(out, "\"");
+void lks_write_escaped(lks_buffer *out, const char *bytes, size_t size) {
     size_t copied = 0, length = 0;
     for (size_t at = 0; at < size; at += length) {
         char space[8];
@@ -45,7 +44,31 @@ void lks_write_string(lks_buffer *out, const char *bytes, size_t size) {
     }
     if (size > copied)
         lks_buffer_append(out, bytes + copied, size - copied);
+}
+
+void lks_write_string(lks_buffer *out, const char *bytes, size_t size) {
     lks_buffer_puts(out, "\"");
+    lks_write_escaped(out, bytes, size);
+    lks_buffer_puts(out, "\"");
+}
+
+/* jansson leaves U+2028 and its like as they are, and outside strings it writes only ASCII. */
+static int append_dumped(const char *bytes, size_t size, void *context) {
+    for (size_t at = 0, length = 0; at < size; at += length) {
+        lks_utf8_next(bytes + at, size - at, &length);
+        if (length > 1)
+            lks_write_escaped(context, bytes + at, length);
+        else
+            lks_buffer_append(context, bytes + at, 1);
+    }
+    return 0;
+}
+
+void lks_write_json(lks_buffer *out, const json_t *value) {
+    if (value)
+        out->failed |= json_dump_callback(value, append_dumped, out, JSON_COMPACT | JSON_ENCODE_ANY) != 0;
+    else
+        lks_buffer_puts(out, "null");
 }
 
 void lks_write_text(lks_buffer *out, const char *text) {

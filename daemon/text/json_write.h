@@ -1,15 +1,18 @@
-/* daemon/api/json_write.h: JSON written straight into a buffer, since a tree for each token costs too much.
+/* daemon/text/json_write.h: JSON written straight into a buffer, since a tree for each token costs too much.
  */
-#ifndef LKS_DAEMON_API_JSON_WRITE_H
-#define LKS_DAEMON_API_JSON_WRITE_H
+#ifndef LKS_DAEMON_TEXT_JSON_WRITE_H
+#define LKS_DAEMON_TEXT_JSON_WRITE_H
 
+#include <jansson.h>
 #include <stdint.h>
 
 #include "proto/buffer.h"
 
 /* Bytes that form no character are written as U+FFFD. */
 void lks_write_string(lks_buffer *out, const char *bytes, size_t size);
-void lks_write_text(lks_buffer *out, const char *text); /* NULL is written as null */
+void lks_write_escaped(lks_buffer *out, const char *bytes, size_t size); /* the same, without quotes */
+void lks_write_json(lks_buffer *out, const json_t *value);               /* NULL is written as null */
+void lks_write_text(lks_buffer *out, const char *text);                  /* NULL is written as null */
 /* The fewest digits that read back as the same f32. JSON has no infinity, so the largest f32 stands in, and
  * NaN is null. */
 void lks_write_float(lks_buffer *out, float value);

@@ -1,0 +1,261 @@
+/* Calls whose arguments are a JSON object. The same states read the object around them, which has the name.
+ * They forgive what models get wrong: commas, bare line ends and unknown escapes in strings, an early end. */
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+#include <utf8proc.h>
+
+#include "daemon/text/reply/states.h"
+
+#define ESCAPE_BYTES 6 /* \uXXXX */
+
+static lks_reader_state read_member;
+
+static char here(const lks_reader *reader) {
+    return reader->marked.data[reader->at];
+}
+
+/* ---- Skipping a value ---- */
+
+static bool start_scan(lks_reader *reader, lks_reader_state *state) {
+    reader->scan = (lks_json_scan){.start = reader->at};
+    return lks_go_to(reader, state);
+}
+
+bool lks_scan_json(lks_reader *reader) {
+    lks_json_scan *scan = &reader->scan;
+    for (; reader->at < reader->marked.size; reader->at++) {
+        const char byte = here(reader);
+        int ending = scan->in_string ? LKS_NO_MARKER
+                                     : lks_marker_here(reader, LKS_MARKERS(reader->form->syntax->calls_end));
+        if (ending != LKS_NO_MARKER)
+            return ending == 0;
+        if (scan->in_string && byte == '\\') {
+            if (reader->at + 1 == reader->marked.size)
+                return false;
+            reader->at++;
+        } else if (byte == '"' || (!scan->in_string && scan->depth > 0 && (byte == '}' || byte == ']'))) {
+            scan->in_string ^= byte == '"';
+            scan->depth -= byte != '"';
+            if (!scan->in_string && scan->depth == 0)
+                return ++reader->at > 0;
+        } else if (!scan->in_string && (byte == '{' || byte == '[')) {
+            scan->depth++;
+        } else if (!scan->in_string && scan->depth == 0 && (byte == ',' || byte == '}' || byte == '\n')) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static json_t *parse_scanned(lks_reader *reader) {
+    const lks_buffer *text = lks_shown(reader, reader->scan.start, reader->at);
+    return lks_parse_json(text->data, text->size, NULL);
+}
+
+/* ---- The arguments ---- */
+
+static long hex_escape(const char *text) {
+    char digits[5] = "";
+    if (text[0] != '\\' || text[1] != 'u' || strspn(text + 2, "0123456789abcdefABCDEF") < 4)
+        return -1;
+    return strtol(memcpy(digits, text + 2, 4), NULL, 16);
+}
+
+/* Whether the bytes so far, which end in NUL, are the start of \uXXXX and no more. */
+static bool may_become_hex_escape(const lks_reader *reader, size_t at) {
+    size_t left = reader->marked.size - at;
+    const char *text = reader->marked.data + at;
+    return !reader->is_last && left < ESCAPE_BYTES && strncmp(text, "\\u", left < 2 ? left : 2) == 0 &&
+           (left <= 2 || strspn(text + 2, "0123456789abcdefABCDEF") == left - 2);
+}
+
+static bool take_escape(lks_reader *reader) {
+    static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
+    const char *text = reader->marked.data + reader->at, *letter = text[1] ? strchr(letters, text[1]) : NULL;
+    long code = hex_escape(text);
+    bool is_high = code >= 0xD800 && code < 0xDC00;
+    if (may_become_hex_escape(reader, reader->at + (is_high ? ESCAPE_BYTES : 0)))
+        return false;
+    long low = is_high ? hex_escape(text + ESCAPE_BYTES) : -1;
+    reader->at += code >= 0 ? ESCAPE_BYTES : letter ? 2 : 1;
+    if (low >= 0xDC00 && low < 0xE000) {
+        code = 0x10000 + (code - 0xD800) * 0x400 + low - 0xDC00;
+        reader->at += ESCAPE_BYTES;
+    }
+    code = code < 0                          ? (letter ? meanings[letter - letters] : '\\')
+           : code >= 0xD800 && code < 0xE000 ? 0xFFFD
+                                             : code;
+    uint8_t bytes[4];
+    lks_arguments_add(&reader->arguments, (const char *)bytes,
+                      (size_t)utf8proc_encode_char((int32_t)code, bytes));
+    return true;
+}
+
+static bool read_string(lks_reader *reader) {
+    size_t start = reader->at;
+    int found = lks_seek_marker(reader, LKS_MARKERS("\"", "\\"));
+    const lks_buffer *text = lks_shown(reader, start, reader->at);
+    lks_arguments_add(&reader->arguments, text->data, text->size);
+    if (found != 0)
+        return found == 1 && take_escape(reader);
+    reader->at++;
+    lks_arguments_end_value(&reader->arguments);
+    return lks_go_to(reader, read_member);
+}
+
+static bool read_other_value(lks_reader *reader) {
+    if (!lks_scan_json(reader) && !reader->is_last)
+        return false;
+    const lks_buffer *text = lks_shown(reader, reader->scan.start, reader->at);
+    lks_arguments_add(&reader->arguments, text->data, text->size);
+    if (reader->is_cut)
+        return false;
+    lks_arguments_end_value(&reader->arguments);
+    return lks_go_to(reader, read_member);
+}
+
+/* ---- The object around them ---- */
+
+static bool key_is(const lks_reader *reader, const char *key) {
+    return reader->key.size > 0 && strcmp(reader->key.data, key) == 0;
+}
+
+static bool key_is_arguments(const lks_reader *reader) {
+    return key_is(reader, "arguments") || key_is(reader, "parameters");
+}
+
+/* Some models write the object as a string, as OpenAI's API does. */
+static void take_quoted_arguments(lks_reader *reader, const json_t *quoted) {
+    json_t *object = lks_parse_json(lks_text_of(quoted), json_string_length(quoted), NULL);
+    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at)) {
+        const char *name = json_object_iter_key(at);
+        char *value = json_dumps(json_object_iter_value(at), JSON_ENCODE_ANY);
+        lks_arguments_begin_value(&reader->arguments, name, strlen(name), LKS_SAID_JSON);
+        lks_arguments_add(&reader->arguments, value, value ? strlen(value) : 0);
+        lks_arguments_end_value(&reader->arguments);
+        reader->key.failed |= !value;
+        free(value);
+    }
+    json_decref(object);
+}
+
+static bool after_arguments(lks_reader *reader) {
+    reader->is_in_arguments = false;
+    if (reader->after_name > reader->at)
+        reader->at = reader->after_name;
+    return reader->has_envelope ? lks_go_to(reader, read_member) : lks_leave_call(reader);
+}
+
+static bool read_value(lks_reader *reader);
+
+/* Goes back to arguments that came before the name. */
+static bool take_name(lks_reader *reader, const json_t *name) {
+    if (!lks_open_call(reader, lks_text_of(name), json_string_length(name)))
+        return lks_leave_call(reader);
+    if (!reader->early_arguments)
+        return lks_go_to(reader, read_member);
+    reader->after_name = reader->at;
+    reader->at = reader->early_arguments;
+    lks_buffer_truncate(&reader->key, 0);
+    lks_buffer_puts(&reader->key, "arguments");
+    return lks_go_to(reader, read_value);
+}
+
+static bool read_envelope_value(lks_reader *reader) {
+    if (!lks_scan_json(reader))
+        return false;
+    const bool is_open = reader->arguments.call != NULL;
+    if (is_open ? !key_is_arguments(reader) : !key_is(reader, "name")) {
+        reader->early_arguments = key_is_arguments(reader) ? reader->scan.start : reader->early_arguments;
+        return lks_go_to(reader, read_member);
+    }
+    json_t *value = parse_scanned(reader);
+    if (is_open)
+        take_quoted_arguments(reader, value);
+    bool goes_on = is_open ? after_arguments(reader) : take_name(reader, value);
+    json_decref(value);
+    return goes_on;
+}
+
+/* ---- Members of either ---- */
+
+static bool read_value(lks_reader *reader) {
+    if (!lks_skip_bytes(reader, LKS_BLANKS))
+        return false;
+    if (reader->is_in_arguments) {
+        bool is_string = here(reader) == '"';
+        lks_arguments_begin_value(&reader->arguments, reader->key.data, reader->key.size,
+                                  is_string ? LKS_SAID_STRING : LKS_SAID_JSON);
+        reader->at += is_string;
+        return start_scan(reader, is_string ? read_string : read_other_value);
+    }
+    reader->is_in_arguments = reader->arguments.call && key_is_arguments(reader) && here(reader) == '{';
+    reader->at += reader->is_in_arguments;
+    return start_scan(reader, reader->is_in_arguments ? read_member : read_envelope_value);
+}
+
+static bool read_colon(lks_reader *reader) {
+    if (!lks_skip_bytes(reader, LKS_BLANKS))
+        return false;
+    if (here(reader) != ':')
+        return lks_leave_call(reader);
+    reader->at++;
+    return lks_go_to(reader, read_value);
+}
+
+static bool read_key(lks_reader *reader) {
+    if (!lks_scan_json(reader))
+        return false;
+    json_t *key = parse_scanned(reader);
+    lks_buffer_truncate(&reader->key, 0);
+    lks_buffer_append(&reader->key, lks_text_of(key), json_string_length(key));
+    json_decref(key);
+    /* Without a marker, this may as well be an answer in JSON, which should not be kept waiting. */
+    bool is_call = reader->is_announced || reader->arguments.call || key_is(reader, "name") ||
+                   key_is(reader, "type") || key_is_arguments(reader);
+    return is_call ? lks_go_to(reader, read_colon) : lks_leave_call(reader);
+}
+
+static bool read_member(lks_reader *reader) {
+    if (!lks_skip_bytes(reader, LKS_BLANKS ","))
+        return false;
+    if (here(reader) == '"')
+        return start_scan(reader, read_key);
+    if (here(reader) != '}')
+        return lks_leave_call(reader);
+    reader->at++;
+    return reader->is_in_arguments ? after_arguments(reader) : lks_leave_call(reader);
+}
+
+static bool enter_object(lks_reader *reader, bool is_envelope) {
+    reader->at++;
+    reader->has_envelope = is_envelope, reader->is_in_arguments = !is_envelope;
+    reader->early_arguments = reader->after_name = 0;
+    return lks_go_to(reader, read_member);
+}
+
+bool lks_read_json_call(lks_reader *reader) {
+    return enter_object(reader, true);
+}
+
+/* ---- NAME[CALL_ID]id[ARGS]{...} ---- */
+
+static bool read_until_arguments(lks_reader *reader) {
+    return lks_seek_marker(reader, LKS_MARKERS("{")) == 0 && enter_object(reader, false);
+}
+
+static bool read_bare_name(lks_reader *reader) {
+    const lks_syntax *syntax = reader->form->syntax;
+    int found = lks_seek_marker(reader, LKS_MARKERS(syntax->arguments, syntax->call_id, "{", " ", "\n"));
+    if (found == LKS_UNDECIDED)
+        return false;
+    const lks_buffer *name = lks_shown(reader, reader->scan.start, reader->at);
+    return found <= 2 && name->size > 0 && lks_open_call(reader, name->data, name->size)
+               ? lks_go_to(reader, read_until_arguments)
+               : lks_leave_call(reader);
+}
+
+bool lks_read_named_call(lks_reader *reader) {
+    return start_scan(reader, read_bare_name);
+}
