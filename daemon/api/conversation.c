@@ -125,6 +125,8 @@ void lks_chat_format_open(lks_chat_format *format, const lks_buffer *source, con
     if (!format->compiled)
         return;
     format->habits.system = find_system_support(format);
+    format->habits.moves_system =
+        keeps_messages(format, "suau", false) && !keeps_messages(format, "suau", true);
     find_tool_support(format, source->data);
 }
 

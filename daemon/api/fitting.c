@@ -214,7 +214,9 @@ json_t *lks_fit_messages(json_t *messages, const json_t *tools, const lks_templa
     json_t *fitted =
         tools && habits->ignores_tools ? spell_out_tools(messages, tools) : json_incref(messages);
     if (fitted)
-        fitted = replaced(fitted, fit_system_messages(fitted, habits->system));
+        fitted =
+            replaced(fitted, fit_system_messages(fitted, tools && habits->moves_system ? LKS_SYSTEM_NOWHERE
+                                                                                       : habits->system));
     if (fitted && habits->takes_one_call)
         fitted = replaced(fitted, part_calls(fitted));
     if (fitted && habits->refuses_user_after_tool)

@@ -14,6 +14,7 @@ typedef enum {
 
 typedef struct {
     lks_system_support system;
+    bool moves_system;   /* to the last user message, so that every turn would be read anew */
     bool ignores_tools;  /* so they are described in the messages */
     bool takes_one_call; /* in a message */
     bool refuses_user_after_tool;

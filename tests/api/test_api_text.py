@@ -9,6 +9,7 @@ import tokenizers
 
 from support import scripted_model, tiny_models
 from support.daemon import Daemon
+from support.mutation import mutated
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 IM_START, IM_END = 1, 2
@@ -152,15 +153,6 @@ def test_a_long_run_of_one_letter_is_counted_and_refused(daemon, letter):
     assert count > 131072
     assert error["code"] == "context_length_exceeded"
     assert str(count) in error["message"]
-
-
-def mutated(value, rng):
-    """A copy in which about one member in fifteen is of some other kind."""
-    if rng.random() < 1 / 15:
-        return rng.choice([None, True, -1, 0, 2**64, 0.5, "", "\0\ud800", [], [[]], [None], {}, {"type": 1}])
-    if isinstance(value, dict):
-        return {key: mutated(member, rng) for key, member in value.items()}
-    return [mutated(item, rng) for item in value] if isinstance(value, list) else value
 
 
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT, "/tokenize", "/detokenize", "/lockstep/logits"])

@@ -21,7 +21,7 @@ typedef struct {
     lks_spelling spelling;
     const char *at, *flaw;
     unsigned depth;
-    /* Limits on the length are met through the last repeat of a single character, on a second reading. */
+    /* Limits on the length are met through the last repeat of a single character, on later readings. */
     unsigned n_stretchy, to_fit;
     double lacking, spare;
 } parser;
@@ -258,13 +258,11 @@ lks_rule lks_regex_rule(lks_grammar *grammar, lks_regex pattern, const char **fl
     if (*p.at)
         refuse(&p, "a group that is not opened");
     if (!p.flaw && (whole.least < pattern.least || whole.most > most)) {
-        p = (parser){grammar,
-                     pattern.spelling,
-                     pattern.text,
-                     .to_fit = p.n_stretchy,
-                     .lacking = fmax(pattern.least - whole.least, 0),
-                     .spare = most - whole.least};
-        whole = take_alternatives(&p);
+        parser again = {grammar, pattern.spelling, pattern.text, .to_fit = p.n_stretchy};
+        p = again;
+        again.spare = most == INFINITY ? most : most - take_alternatives(&p).most;
+        again.lacking = fmax(pattern.least - whole.least, 0);
+        whole = take_alternatives(&again);
     }
     if (whole.least < pattern.least || whole.most > most)
         refuse(&p, "these limits of minLength and maxLength");

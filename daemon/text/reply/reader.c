@@ -20,7 +20,7 @@ int lks_marker_here(const lks_reader *reader, const char *const *markers) {
             continue;
         if (size <= left)
             return i;
-        found = reader->is_last ? found : LKS_UNDECIDED;
+        found = reader->is_last && !reader->is_cut ? found : LKS_UNDECIDED;
     }
     return found;
 }
@@ -266,10 +266,11 @@ bool lks_reader_finish(lks_reader *reader, bool is_cut) {
     reader->is_last = true, reader->is_cut = is_cut;
     if (!run(reader) || reader->reply.is_over)
         return is_sound(reader);
+    bool is_after_thought = reader->state == read_thought && reader->at == reader->marked.size;
     bool is_in_markup = reader->is_announced && reader->state != read_text;
     if (reader->arguments.call && !is_cut)
         lks_arguments_close(&reader->arguments);
-    else if (!reader->arguments.call && reader->state != read_thought && !(is_cut && is_in_markup))
+    else if (!reader->arguments.call && !is_after_thought && !(is_cut && is_in_markup))
         give_out(reader, reader->marked.size);
     add_text(reader, "", 0, true);
     reader->reply.is_over = true;
