@@ -82,7 +82,7 @@ json_t *lks_parse_json(const char *text, size_t size, lks_error *err) {
         size -= 3;
     }
     if (is_too_deep(text, size)) {
-        lks_error_set(err, LKS_EINVAL, "the body is nested deeper than the limit of %d", LKS_MOST_JSON_DEPTH);
+        lks_error_set(err, LKS_EINVAL, "the JSON is nested deeper than the limit of %d", LKS_MOST_JSON_DEPTH);
         return NULL;
     }
     json_error_t fault;

@@ -231,9 +231,8 @@ UNSUPPORTED = [
     (COMPLETIONS, "min_tokens", 5),
     (CHAT, "messages", HELLO),
     (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
-    (CHAT, "response_format", {"type": "json_object"}),
-    (CHAT, "tool_choice", "required"),
-    (CHAT, "tool_choice", {"type": "function", "function": {"name": "a function with a long name"}}),
+    (COMPLETIONS, "response_format", {"type": "json_object"}),
+    (CHAT, "function_call", {"name": "a function with a name that is very long"}),
     ("/tokenize", "prompt", "text"),
     ("/detokenize", "tokens", [1]),
 ]

@@ -100,7 +100,7 @@ def test_routes_and_methods_on_one_connection(daemon):
         connection.connect()
         first_socket = connection.sock
         for method, path, expected, allowed in [
-            ("GET", "/", 404, None),
+            ("GET", "/nowhere", 404, None),
             ("POST", "/v1/completionsX", 404, None),
             ("GET", "/lockstep/stop", 405, "POST"),
             ("DELETE", "/health", 405, "GET, HEAD"),

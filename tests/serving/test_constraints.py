@@ -102,9 +102,10 @@ def as_format(schema):
 def hasty(stage):
     """Random weights would seldom close what they open."""
     stage.scripts.write_text("")
-    closers = [stage.ids(text)[0] for text in ('"', "]", "}", "<", "\n", "<|im_end|>")]
+    closers = [stage.ids(text)[0] for text in ('"', "]", "}", "<", "\n")]
     closers += [i for text, i in stage.controls.items() if text.startswith("</")]
-    return {"logit_bias": dict.fromkeys(closers, 3.5), "temperature": 3, "max_tokens": 3000, "seed": 1}
+    biases = {**dict.fromkeys(closers, 3.5), stage.controls["<|im_end|>"]: 8}
+    return {"logit_bias": biases, "temperature": 3, "max_tokens": 3000, "seed": 1}
 
 
 def validate(value, schema):
