@@ -33,6 +33,13 @@ target_include_directories(liblockstep_static INTERFACE ${CMAKE_CURRENT_SOURCE_D
 set_target_properties(liblockstep_static PROPERTIES OUTPUT_NAME lockstep LINKER_LANGUAGE C
                       ARCHIVE_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 
+# It finds its way from where it is installed, so --prefix may differ from the configured one.
+file(RELATIVE_PATH include_from_pc ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(lib/lockstep.pc.in lockstep.pc @ONLY)
+install(TARGETS liblockstep liblockstep_static COMPONENT library)
+install(FILES lockstep.h TYPE INCLUDE COMPONENT library)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/lockstep.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig COMPONENT library)
+
 add_executable(lockstep
   cli/main.c cli/facts.c cli/io.c cli/seeded_ids.c cli/session.c cli/signals.c
   cli/run.c cli/answer.c cli/chat.c cli/editor.c

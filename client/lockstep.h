@@ -87,12 +87,14 @@ lockstep_code lockstep_complete(lockstep_client *client, const lockstep_request 
 
 /* New text, often one token's and possibly empty. It ends in a NUL but may hold others. size may be NULL. */
 const char *lockstep_event_text(const lockstep_event *event, size_t *size);
+/* Likewise, new reasoning. It and tool calls stay in the text unless the request has "raw_reply": false. */
+const char *lockstep_event_reasoning(const lockstep_event *event, size_t *size);
 /* The ids generated since the choice's last event. count may be NULL. */
 const uint32_t *lockstep_event_ids(const lockstep_event *event, size_t *count);
 uint32_t lockstep_event_choice(const lockstep_event *event);
-/* NULL, but for a choice's last event: then "stop" or "length". */
+/* NULL, but for a choice's last event: then "stop", "length" or "tool_calls". */
 const char *lockstep_event_finish_reason(const lockstep_event *event);
-/* The whole chunk, with logprobs if they were asked for. The last event of a call has only "usage". */
+/* The whole chunk, with any logprobs and tool calls. The last event of a call has only "usage". */
 const char *lockstep_event_json(const lockstep_event *event);
 
 /* ---- Tokens and logits ---- */

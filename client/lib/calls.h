@@ -24,6 +24,7 @@ struct lockstep_event {
     uint32_t choice;
     const char *text;
     size_t text_size;
+    const json_t *reasoning; /* or NULL */
     const uint32_t *ids;
     size_t n_ids;
     const char *finish_reason; /* or NULL */

@@ -30,6 +30,7 @@ static bool deliver(stream *s, const char *data, const json_t *chunk, lks_error 
         .choice = (uint32_t)lks_json_count(choice, "index"),
         .text = json_is_string(text) ? json_string_value(text) : "",
         .text_size = json_string_length(text),
+        .reasoning = json_object_get(json_object_get(choice, "delta"), "reasoning_content"),
         .finish_reason = json_string_value(json_object_get(choice, "finish_reason")),
         .usage = json_is_object(usage) ? usage : NULL,
         .json = data,

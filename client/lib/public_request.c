@@ -149,6 +149,12 @@ const char *lockstep_event_text(const lockstep_event *event, size_t *size) {
     return event->text;
 }
 
+const char *lockstep_event_reasoning(const lockstep_event *event, size_t *size) {
+    if (size)
+        *size = json_string_length(event->reasoning);
+    return json_is_string(event->reasoning) ? json_string_value(event->reasoning) : "";
+}
+
 const uint32_t *lockstep_event_ids(const lockstep_event *event, size_t *count) {
     if (count)
         *count = event->n_ids;

@@ -20,19 +20,6 @@ lks_usage lks_call_usage(const lks_call *call) {
     return usage;
 }
 
-void lks_open_event(lks_call *call, const char *type) {
-    call->n_events++;
-    lks_buffer_printf(&call->out, "event: %s\ndata: {\"type\":\"%s\"", type, type);
-}
-
-void lks_close_event(lks_call *call, const char *rest) {
-    lks_buffer_printf(&call->out, "%s}\n\n", rest);
-}
-
-void lks_write_part_id(lks_buffer *out, const char *prefix, const lks_choice *choice, const lks_part *part) {
-    lks_buffer_printf(out, "\"%s%s%03zx%zx\"", prefix, choice->call->id, choice->index, part->index);
-}
-
 /* ---- Ending ---- */
 
 static void note_usage(const lks_call *call) {
@@ -250,8 +237,9 @@ static bool submit(lks_call *call) {
                                      .row = on_row,
                                      .done = on_done,
                                      .write_masks = task->form.is_constrained ? write_masks : NULL};
-        choice->follower = (lks_follower){&task->grammar, &task->model->lexicon, params.stop_tokens,
-                                          .n_end_tokens = params.n_stop_tokens};
+        choice->follower =
+            (lks_follower){&task->grammar, &task->model->lexicon, (const uint32_t *)task->stop_tokens.data,
+                           .n_end_tokens = task->stop_tokens.size / sizeof(uint32_t)};
         if (!lks_reader_init(&choice->reader, &task->form))
             return lks_no_memory(&call->problem);
         if (!lks_engine_submit(call->api->engine, &params, events, &choice->request, &call->problem.error))

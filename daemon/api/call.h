@@ -89,18 +89,6 @@ typedef struct {
 
 lks_usage lks_call_usage(const lks_call *call);
 
-/* ---- For dialects ---- */
-
-/* The last header keeps nginx from buffering the stream. */
-#define LKS_EVENT_HEADERS                                                                                    \
-    "Content-Type: text/event-stream\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
-
-/* A named event whose data is an object of that type. Its other members go between the two, and in `rest`. */
-void lks_open_event(lks_call *call, const char *type);
-void lks_close_event(lks_call *call, const char *rest);
-/* As a JSON string. */
-void lks_write_part_id(lks_buffer *out, const char *prefix, const lks_choice *choice, const lks_part *part);
-
 extern const lks_dialect lks_completions_dialect, lks_chat_dialect, lks_responses_dialect,
     lks_messages_dialect;
 extern const lks_dialect lks_count_tokens_dialect, lks_tokenize_dialect, lks_detokenize_dialect,

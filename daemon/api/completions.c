@@ -52,9 +52,7 @@ static bool read_request(lks_call *call, json_t *body, lks_problem *problem) {
         (params->logprobs && !lks_read_count(body, "logprobs", 0, LKS_TOP_LOGPROBS, &params->n_top, problem)))
         return false;
     params->prompt_rows = task->echo && params->logprobs;
-    lks_demands demands = {0};
-    if (!lks_read_format(lks_field(body, "response_format"), "response_format", &demands.schema, problem) ||
-        (demands.schema && !lks_task_constrain(task, demands, "response_format", problem)))
+    if (!lks_read_constraint(task, body, problem))
         return false;
 
     const json_t *given = lks_field(body, "prompt");

@@ -60,12 +60,4 @@ json_t *lks_unquote_arguments(json_t *arguments);
 
 lks_dialogue_reader lks_read_chat_request, lks_read_responses_request, lks_read_messages_request;
 
-/* ---- For the writers ---- */
-
-const json_t *lks_origin_of(const lks_task *task, const lks_part *call);
-/* A call's arguments as a JSON object, completed if they were cut. */
-void lks_write_whole_arguments(lks_buffer *out, const lks_part *call);
-/* The free text of a call to a custom tool, as a JSON string. */
-void lks_write_custom_input(lks_buffer *out, const lks_part *call);
-
 #endif

@@ -199,3 +199,10 @@ bool lks_read_format(const json_t *format, const char *field, const json_t **sch
         *schema = json_null();
     return *schema || lks_invalid(problem, field, "%s of the type json_schema needs a schema", field);
 }
+
+bool lks_read_constraint(lks_task *task, const json_t *object, lks_problem *problem) {
+    const char *field = "response_format";
+    lks_demands demands = {0};
+    return lks_read_format(lks_field(object, field), field, &demands.schema, problem) &&
+           (!demands.schema || lks_task_constrain(task, demands, field, problem));
+}

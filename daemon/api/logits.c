@@ -76,6 +76,8 @@ static bool read_request(lks_call *call, json_t *body, lks_problem *problem) {
     task->stream = lks_is_text(format, "f32");
     if (format && !task->stream && !lks_is_text(format, "digests"))
         return lks_invalid(problem, "format", "format must be \"digests\" or \"f32\"");
+    if (!lks_read_constraint(task, body, problem))
+        return false;
     if (n_sequences == 0)
         return lks_invalid(problem, "sequences", "sequences must be a list of at least one sequence");
     if (task->stream && n_sequences > 1)

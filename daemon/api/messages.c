@@ -1,8 +1,8 @@
 /* POST /v1/messages and POST /v1/messages/count_tokens, as Anthropic's API has them. */
 #include <string.h>
 
-#include "daemon/api/call.h"
 #include "daemon/api/dialogue.h"
+#include "daemon/api/writing.h"
 #include "daemon/text/json_write.h"
 
 /* Nothing checks it, but clients drop a thinking block that has none. */

@@ -2,7 +2,7 @@
 #ifndef LKS_DAEMON_API_OPENAI_H
 #define LKS_DAEMON_API_OPENAI_H
 
-#include "daemon/api/call.h"
+#include "daemon/api/writing.h"
 
 /* The uses of lks_choice.lists. Logprobs take the first four, in either format's way. */
 enum { LKS_LIST_LOGPROBS, LKS_LIST_TOKENS, LKS_LIST_TOP, LKS_LIST_OFFSETS, LKS_LIST_IDS };

@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <time.h>
 
-#include "daemon/api/call.h"
 #include "daemon/api/dialogue.h"
+#include "daemon/api/writing.h"
 #include "daemon/text/json_write.h"
 
 /* ---- Reading ---- */

@@ -61,6 +61,8 @@ bool lks_need_tokenizer(const lks_served_model *model, const char *field, lks_pr
 bool lks_read_generation(lks_task *task, const json_t *object, lks_problem *problem);
 /* An object whose type is text, json_object or json_schema, or NULL. *schema is borrowed, or stays NULL. */
 bool lks_read_format(const json_t *format, const char *field, const json_t **schema, lks_problem *problem);
+/* response_format, for a reply that has neither reasoning nor calls. */
+bool lks_read_constraint(lks_task *task, const json_t *object, lks_problem *problem);
 /* `name` is the API's name for the limit on generated tokens. */
 bool lks_read_max_tokens(lks_task *task, const json_t *object, const char *name, lks_problem *problem);
 /* temperature, top_k, top_p, min_p, seed, the penalties and logit_bias. */

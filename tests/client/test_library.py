@@ -19,6 +19,20 @@ def test_a_program_uses_the_library(programs, chat_model, runtime, library):
     assert list(runtime.iterdir()) == []
 
 
+@pytest.mark.slow  # which the sanitizers' run leaves out: a plain program cannot load their library
+def test_the_example_builds_against_an_installation(build_dir, chat_model, runtime, tmp_path):
+    subprocess.run(["cmake", "--install", build_dir, "--prefix", tmp_path], check=True)
+    (package,) = tmp_path.rglob("lockstep.pc")
+    flags = subprocess.check_output(["pkg-config", "--cflags", "--libs", package], text=True).split()
+    subprocess.run(["cc", HEADER.parent / "examples/ask.c", *flags, "-o", tmp_path / "ask"], check=True)
+    done = run_program(
+        tmp_path / "ask", chat_model, "Hello", env={"LD_LIBRARY_PATH": str(package.parents[1])}
+    )
+    assert re.search(
+        r"\nAfter the question's \d+ tokens, the likeliest is \d+, with a logit of \S+\n\Z", done.stdout
+    )
+
+
 @pytest.mark.parametrize(("name", "table"), [("liblockstep.so", "-D"), ("liblockstep.a", "-g")])
 def test_only_the_header_is_exported(build_dir, name, table):
     listing = subprocess.check_output(["nm", table, "--defined-only", build_dir / "lib" / name], text=True)

@@ -62,6 +62,8 @@ def assert_all_paths_were_taken(report):
         "plain code": not worker["has_plain"],
         "reload through the arena": not worker["own_memory"],
         "from the arena": not worker["own_memory"],
+        "drafts under a JSON schema": report["paths"]["drafts under a JSON schema"].get("reason")
+        == "the model has no tokenizer",
         CONTROLLER: report["paths"][CONTROLLER]["drafted"] == 0,  # It goes by timings.
     }
     assert report["exact"] and report["tokens"] == LONG

@@ -30,13 +30,14 @@ def named(paths, result):
     ("family", "draft"), [("llama", "ngram"), ("qwen3", "dflash"), ("llama", "model"), ("qwen3", "off")]
 )
 def test_every_drafter(lockstep, worker, tmp_path, family, draft):
-    spec = Spec(family, context=512)
+    spec = Spec(family, context=512, tokenizer=family == "llama")
     model = write_gguf(tmp_path / "m.gguf", spec)
     flag = write_drafter(tmp_path / "d", spec) if draft == "dflash" else model if draft == "model" else draft
     paths = check(lockstep, model, "--worker", worker, "--draft", flag, "--tokens=300", "--parallel=32")
 
     last = "the drafter on its own worker" if draft in ("dflash", "model") else "the model as its own drafter"
     drafting = SCRIPTED | {CONTEXT_END, "blocks around the edges at 256", last}
+    drafting |= {"drafts under a JSON schema"} if spec.tokenizer else set()
     if draft == "off":
         assert paths[OWN]["reason"] == "the daemon has --draft off"
     else:

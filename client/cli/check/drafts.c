@@ -127,6 +127,26 @@ static bool try_stops(const attempt *a) {
     return a->verdict->comparison.rows > 0 || lks_skip(a->verdict, "the replies repeat one token");
 }
 
+static bool try_masks(const attempt *a) {
+    static const lks_guess mixed = {WIDTH, 3, {7, 0, WIDTH}};
+    const lks_reference *like = &a->prover->replies[1];
+    if (!a->prover->session->facts.has_tokenizer)
+        return lks_skip(a->verdict, "the model has no tokenizer");
+    if (lacks_tokens(a, lks_guess_length(&mixed)))
+        return true;
+    lks_reference json = {.name = "JSON reply",
+                          .n_prompt = like->n_prompt,
+                          .n_rows = like->n_prompt + lks_guess_length(&mixed) - 1,
+                          .sampled = true,
+                          .is_json = true,
+                          .seed = like->seed};
+    bool ok = lks_reference_run(&json, a->prover->session, a->err)
+                  ? run(a, guessing(&json, mixed, 0))
+                  : a->err->code == LKS_EUNSUPPORTED && lks_skip(a->verdict, "%.200s", a->err->text);
+    lks_reference_free(&json);
+    return ok;
+}
+
 static bool try_crowd(const attempt *a) {
     lks_trial trials[LKS_CROWD];
     for (uint8_t i = 0; i < LKS_CROWD; i++)
@@ -192,6 +212,8 @@ bool lks_try_drafts(lks_prover *prover, const lks_path *path, lks_verdict *verdi
         return try_stops(&a);
     case LKS_BY_WRONG_DRAFTS:
         return run_both_replies(&a, always_wrong, WRONG_TOKENS);
+    case LKS_BY_MASKED_DRAFTS:
+        return try_masks(&a);
     case LKS_BY_DRAFTING_CROWD:
         return try_crowd(&a);
     case LKS_BY_CONTROLLER:

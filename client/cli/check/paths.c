@@ -42,6 +42,7 @@ static const lks_path staged_paths[] = {
     {"budgets of 1 to 33 tokens, with drafts", .method = LKS_BY_BUDGETS},
     {"a stop token inside a block", .method = LKS_BY_STOPS},
     {"drafts that are always wrong", .method = LKS_BY_WRONG_DRAFTS},
+    {"drafts under a JSON schema", .method = LKS_BY_MASKED_DRAFTS},
     {"32 requests with drafts at once", .requests = LKS_CROWD, .method = LKS_BY_DRAFTING_CROWD},
     {"the controller's widths", .method = LKS_BY_CONTROLLER},
     {"the daemon's drafter", .method = LKS_BY_OWN_DRAFTER},

@@ -2,6 +2,12 @@
 
 #include "client/cli/seeded_ids.h"
 
+/* Its mask changes with nearly every token. */
+#define ENDLESS_JSON                                                                                         \
+    "{\"type\": \"json_schema\", \"schema\": {\"type\": \"array\", \"minItems\": 100000, \"items\": "        \
+    "{\"type\": [\"string\", \"boolean\", \"integer\"], \"maxLength\": 20, \"minimum\": 0, \"maximum\": "    \
+    "99}}}"
+
 static uint32_t prompt_length(const lks_trial *trial) {
     if (trial->way.n_prompt)
         return trial->way.n_prompt;
@@ -81,7 +87,8 @@ static bool check_shape(const lks_trial *trial, const json_t *result, lks_error 
 static bool fetch(const lks_trial *trials, size_t count, lks_session *session, json_t **results,
                   lks_error *err) {
     json_t *body = json_pack("{sss[]}", "format", "digests", "sequences"), *reply = NULL;
-    bool ok = true;
+    bool ok = !trials->reference->is_json ||
+              lks_json_set(body, "response_format", lks_json_parse(ENDLESS_JSON), err);
     for (size_t i = 0; ok && i < count; i++)
         ok = json_array_append_new(json_object_get(body, "sequences"),
                                    lks_trial_describe(&trials[i], session->facts.vocabulary)) == 0 ||

@@ -12,6 +12,7 @@ typedef struct {
     uint32_t n_rows; /* at least n_prompt: the others come from tokens that were fed back */
     bool sampled;    /* with a seed and penalties, and not greedily */
     bool loops;      /* a bias leaves it two tokens to choose from, so it repeats itself */
+    bool is_json;    /* a schema masks its tokens; it runs alone */
     bool prefills;   /* its prompt runs in wide steps after all */
     uint64_t seed;
     json_t *ids;     /* the prompt and then every generated token: n_rows + 1 */
