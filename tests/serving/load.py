@@ -150,8 +150,8 @@ def huge_prompt(daemon: Daemon, seconds: float) -> dict[str, Any]:
     return {
         "computed": computed,
         "short_requests": len(waits),
-        "first_token_ms": first,
-        "gap_ms": gap,
+        "first_token_ms": float(first),
+        "gap_ms": float(gap),
         **latencies,
     }
 
@@ -201,6 +201,31 @@ def many_requests(daemon: Daemon, count: int) -> list[int]:
     return resident
 
 
+def constraint_cost(daemon: Daemon) -> dict[str, float]:
+    """Milliseconds a token for one stream, free and under schemas that never let it end."""
+    fields = {
+        f"field_{i}": {"type": kind, "maxLength": 40}
+        for i, kind in enumerate(["string", "integer", "boolean"] * 10)
+    }
+    items = {
+        "free": None,
+        "strings": {"type": "string"},
+        "records": {"type": "object", "properties": fields, "required": list(fields)},
+    }
+    costs = {}
+    for name, item in items.items():
+        schema = {"type": "array", "minItems": 10_000, "items": item}
+        body = {
+            **_request(0, 1000),
+            "draft_width": 0,
+            "response_format": item and {"type": "json_schema", "schema": schema},
+        }
+        started = time.monotonic()
+        count = daemon.call(CHAT, body)["usage"]["completion_tokens"]
+        costs[name] = 1000 * (time.monotonic() - started) / count
+    return costs
+
+
 @contextlib.contextmanager
 def tiny_daemon(programs: Programs, *flags: str, tokenizer: Any = None) -> Iterator[Daemon]:
     with tempfile.TemporaryDirectory() as folder:
@@ -216,6 +241,7 @@ def main() -> None:
     with tiny_daemon(programs) as daemon:
         print(f"{STREAMS} streams:", many_streams(daemon, 1000))
     with tiny_daemon(programs, tokenizer=published_tokenizer()) as daemon:
+        print("ms a token:", constraint_cost(daemon))
         print("beside 1 MB:", huge_prompt(daemon, 600))
     with tiny_daemon(programs, "--kv-size", "2M") as daemon:
         print("resident KiB:", [each >> 10 for each in many_requests(daemon, 20_000)])

@@ -90,7 +90,7 @@ def test_a_cut_call_ends_as_length_at_every_token(stages, family):
             name == full[0] and full[1].startswith(cut)
             for (name, cut), full in zip(calls, whole, strict=False)
         )
-        assert len(text) < 20, "markup came out as text"
+        assert len(text) < (1 if calls else 20), "markup came out as text"
 
 
 @EVERY

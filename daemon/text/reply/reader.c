@@ -267,7 +267,7 @@ bool lks_reader_finish(lks_reader *reader, bool is_cut) {
     if (!run(reader) || reader->reply.is_over)
         return is_sound(reader);
     bool is_after_thought = reader->state == read_thought && reader->at == reader->marked.size;
-    bool is_in_markup = reader->is_announced && reader->state != read_text;
+    bool is_in_markup = reader->state == read_text ? follows_call(reader) : reader->is_announced;
     if (reader->arguments.call && !is_cut)
         lks_arguments_close(&reader->arguments);
     else if (!reader->arguments.call && !is_after_thought && !(is_cut && is_in_markup))
