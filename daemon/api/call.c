@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#define MASK_WORK 1000000 /* a few milliseconds */
+
 static double seconds_since_start(const lks_call *call) {
     return (double)(uv_hrtime() - call->started_at) / 1e9;
 }
@@ -44,9 +46,16 @@ static void release_request(lks_choice *choice) {
 }
 
 static void destroy(lks_call *call) {
+    for (size_t i = 0; i < call->n_choices && !call->is_over; i++) {
+        release_request(&call->choices[i]);
+        if (call->choices[i].masking.data)
+            uv_cancel((uv_req_t *)&call->choices[i].masking);
+    }
+    call->is_over = true;
+    if (call->n_masking > 0)
+        return;
     for (size_t i = 0; i < call->n_choices; i++) {
         lks_choice *choice = &call->choices[i];
-        release_request(choice);
         lks_reader_free(&choice->reader);
         lks_follower_free(&choice->follower);
         lks_buffer_free(&choice->text);
@@ -148,6 +157,40 @@ static void on_gone(void *context) {
         destroy(call);
 }
 
+/* ---- Masks ---- */
+
+/* The loop spends at most about MASK_WORK on the masks of one step. */
+static size_t mask_budget(const lks_call *call) {
+    return MASK_WORK / (call->api->n_admitted + 1);
+}
+
+static void find_mask(uv_work_t *work) {
+    lks_follower_prepare(&((lks_choice *)work->data)->follower, SIZE_MAX);
+}
+
+static void after_masking(uv_work_t *work, int status) {
+    (void)status; /* only destroy cancels */
+    lks_choice *choice = work->data;
+    work->data = NULL;
+    choice->call->n_masking--;
+    if (choice->call->is_over)
+        destroy(choice->call);
+    else if (choice->request)
+        lks_request_hold(choice->request, false);
+}
+
+static void mask_off_the_loop(lks_choice *choice) {
+    lks_request_hold(choice->request, true);
+    choice->masking.data = choice;
+    choice->call->n_masking++;
+    uv_queue_work(choice->call->api->loop, &choice->masking, find_mask, after_masking);
+}
+
+static void write_masks(void *context, uint32_t *drafts, uint32_t n_drafts, uint32_t *masks) {
+    lks_choice *choice = context;
+    lks_follower_write_masks(&choice->follower, drafts, n_drafts, mask_budget(choice->call), masks);
+}
+
 /* ---- Events from the engine ---- */
 
 static void settle_text(lks_choice *choice, bool has_memory) {
@@ -193,11 +236,11 @@ static void on_row(void *context, const lks_row *row) {
         call->dialect->event(call, choice, row);
     if (choice->reader.stopped_by || choice->reader.has_surplus_call)
         release_request(choice);
+    bool needs_mask = call->task.form.is_constrained && choice->end == LKS_END_NOT_YET && !row->in_prompt &&
+                      !row->is_drafted;
+    if (needs_mask && !lks_follower_prepare(&choice->follower, mask_budget(call)))
+        mask_off_the_loop(choice);
     advance(call);
-}
-
-static void write_masks(void *context, const uint32_t *drafts, uint32_t n_drafts, uint32_t *masks) {
-    lks_follower_write_masks(&((lks_choice *)context)->follower, drafts, n_drafts, masks);
 }
 
 static void on_done(void *context, const lks_outcome *outcome) {
@@ -246,6 +289,8 @@ static bool submit(lks_call *call) {
             return false;
         call->n_running++;
         call->api->n_admitted++;
+        if (task->form.is_constrained)
+            mask_off_the_loop(choice);
     }
     return true;
 }

@@ -30,6 +30,7 @@ typedef struct {
     lks_request *request;
     lks_reader reader;
     lks_follower follower;
+    uv_work_t masking; /* while it is under way, the follower is another thread's */
     uint32_t n_generated, n_reasoning;
     uint32_t n_cached; /* of the prompt's tokens */
     lks_draft_counts drafts;
@@ -75,7 +76,8 @@ struct lks_call {
     uv_work_t work;
     lks_buffer body;
     lks_problem problem;
-    size_t n_running;
+    size_t n_running, n_masking;
+    bool is_over; /* it only waits for that masking */
     bool is_reading, was_read, is_streaming, is_paused;
 };
 

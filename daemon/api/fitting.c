@@ -148,20 +148,43 @@ static json_t *spell_out_tools(json_t *messages, const json_t *tools) {
 
 /* ---- Calls and their results ---- */
 
-/* Each call gets a message of its own, and then the next of the results. Those come in the calls' order. */
+static const char *id_of(const json_t *holder, const char *key) {
+    return lks_text_of(lks_field(holder, key));
+}
+
+/* Results are paired by id, or by their order if the ids do not tell. Moves *index to the last of them. */
+static json_t *add_pairs(json_t *fitted, const json_t *messages, size_t *index) {
+    json_t *turn = json_array_get(messages, *index), *calls = lks_field(turn, "tool_calls"),
+           *by_id = json_object();
+    size_t first = *index + 1, n_calls = json_array_size(calls), n_results = 0, n_matched = 0;
+    for (; has_role(messages, first + n_results, "tool"); n_results++)
+        json_object_set(by_id, id_of(json_array_get(messages, first + n_results), "tool_call_id"),
+                        json_array_get(messages, first + n_results));
+    for (size_t n = 0; n < n_calls; n++)
+        n_matched += json_object_get(by_id, id_of(json_array_get(calls, n), "id")) != NULL;
+    bool ids_tell = n_matched == n_results && json_object_size(by_id) == n_results;
+    for (size_t n = 0; fitted && n < n_calls; n++) {
+        json_t *call = json_array_get(calls, n);
+        json_t *result = ids_tell        ? json_object_get(by_id, id_of(call, "id"))
+                         : n < n_results ? json_array_get(messages, first + n)
+                                         : NULL;
+        fitted = appended(fitted, json_pack("{ss sO s[O]}", "role", "assistant", "content",
+                                            lks_field(turn, "content"), "tool_calls", call));
+        if (fitted && result)
+            fitted = appended(fitted, json_incref(result));
+    }
+    json_decref(by_id);
+    *index += n_results < n_calls ? n_results : n_calls;
+    return fitted;
+}
+
+/* Each call gets a message of its own, and then its result. */
 static json_t *part_calls(json_t *messages) {
     json_t *fitted = json_array();
     for (size_t i = 0; fitted && i < json_array_size(messages); i++) {
-        json_t *message = json_array_get(messages, i), *calls = lks_field(message, "tool_calls");
-        if (json_array_size(calls) == 0)
-            fitted = appended(fitted, json_incref(message));
-        for (size_t n = 0; fitted && n < json_array_size(calls); n++) {
-            fitted = appended(fitted, json_pack("{ss sO s[O]}", "role", "assistant", "content",
-                                                lks_field(message, "content"), "tool_calls",
-                                                json_array_get(calls, n)));
-            if (fitted && has_role(messages, i + 1, "tool"))
-                fitted = appended(fitted, json_incref(json_array_get(messages, ++i)));
-        }
+        json_t *message = json_array_get(messages, i);
+        bool has_several = json_array_size(lks_field(message, "tool_calls")) > 1;
+        fitted = has_several ? add_pairs(fitted, messages, &i) : appended(fitted, json_incref(message));
     }
     return fitted;
 }

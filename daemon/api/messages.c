@@ -99,8 +99,6 @@ static void send_delta(lks_call *call, const lks_part *part, const char *bytes, 
 }
 
 static void send_stop(lks_call *call, const lks_part *part) {
-    if (part->lacking) /* A block's input is an object, even if the budget has cut it. */
-        send_delta(call, part, part->lacking, strlen(part->lacking));
     if (part->kind == LKS_PART_REASONING) {
         open_block_event(call, "content_block_delta", part);
         lks_close_event(call, ",\"delta\":{\"type\":\"signature_delta\"," SIGNATURE "}");

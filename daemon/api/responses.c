@@ -82,8 +82,7 @@ static void write_item(lks_call *call, const lks_part *part, bool is_filled) {
     const lks_choice *choice = call->choices;
     lks_buffer *out = &call->out;
     bool is_last = part->index + 1 == choice->reader.reply.n_parts;
-    bool is_cut =
-        part->kind == LKS_PART_CALL ? part->lacking != NULL : is_last && choice->end == LKS_END_LENGTH;
+    bool is_cut = part->kind == LKS_PART_CALL ? !part->is_whole : is_last && choice->end == LKS_END_LENGTH;
     lks_buffer_printf(out, "{\"type\":\"%s\",\"status\":\"%s\",\"id\":", kind_of(call, part).type,
                       !is_filled ? "in_progress"
                       : is_cut   ? "incomplete"

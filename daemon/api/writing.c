@@ -20,23 +20,19 @@ const json_t *lks_origin_of(const lks_task *task, const lks_part *call) {
 }
 
 void lks_write_whole_arguments(lks_buffer *out, const lks_part *call) {
-    lks_buffer_append(out, call->text.data, call->text.size);
-    lks_buffer_puts(out, call->lacking ? call->lacking : "");
+    lks_buffer_append(out, call->text.data, call->is_whole ? call->text.size : call->sound_size);
+    lks_buffer_puts(out, call->is_whole ? "" : "}");
 }
 
 /* A model that has given the one argument another name still means it. */
 void lks_write_custom_input(lks_buffer *out, const lks_part *call) {
-    lks_buffer whole = {0};
-    lks_write_whole_arguments(&whole, call);
-    json_t *arguments = lks_parse_json(whole.data, whole.size, NULL);
+    json_t *arguments = call->is_whole ? lks_parse_json(call->text.data, call->text.size, NULL) : NULL;
     const json_t *input = json_object_size(arguments) == 1
                               ? json_object_iter_value(json_object_iter(arguments))
                               : lks_field(arguments, "input");
-    if (json_is_string(input) || json_object_size(arguments) == 0)
+    if (json_is_string(input) || (arguments && json_object_size(arguments) == 0))
         lks_write_string(out, json_string_value(input), json_string_length(input));
     else
-        lks_write_string(out, whole.data, whole.size);
-    out->failed |= whole.failed;
+        lks_write_string(out, call->text.data, call->text.size);
     json_decref(arguments);
-    lks_buffer_free(&whole);
 }

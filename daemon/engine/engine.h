@@ -195,8 +195,9 @@ typedef struct {
      * last row has position n_prompt, in_prompt set, and LKS_TOKEN_NONE. */
     uint32_t token;
     bool in_prompt;
-    bool is_stop;  /* one of stop_tokens: it counts as generated, and `done` follows */
-    float logprob; /* of token, from the raw logits; only with logprobs */
+    bool is_stop;    /* one of stop_tokens: it counts as generated, and `done` follows */
+    bool is_drafted; /* it is an accepted draft, so the same step brings another row */
+    float logprob;   /* of token, from the raw logits; only with logprobs */
     uint32_t n_top;
     const uint32_t *top_tokens; /* most likely first */
     const float *top_logprobs;
@@ -226,8 +227,9 @@ typedef struct {
     void (*row)(void *context, const lks_row *row);
     void (*done)(void *context, const lks_outcome *outcome); /* the last call; the handle dies with it */
     /* Unless NULL, it limits what is sampled. It writes a mask, with a bit for each token in whole words, for
-     * the token after the rows so far, and one for that after each draft. It may not call the engine. */
-    void (*write_masks)(void *context, const uint32_t *drafts, uint32_t n_drafts, uint32_t *masks);
+     * the token after the rows so far, and one for that after each draft. It may replace drafts, and may not
+     * call the engine. */
+    void (*write_masks)(void *context, uint32_t *drafts, uint32_t n_drafts, uint32_t *masks);
 } lks_request_events;
 
 /* Says whether submit would accept these: LKS_EINVAL, LKS_ECONTEXT, or LKS_EUNAVAILABLE before `ready` and
@@ -243,5 +245,7 @@ void lks_request_cancel(lks_request *request);
  * way still arrive, and so may `done`. Full logits among them are held back beyond some tens of MiB. */
 void lks_request_pause(lks_request *request);
 void lks_request_resume(lks_request *request);
+/* For the moment that a mask takes: the request joins no step, but keeps its place and its pages. */
+void lks_request_hold(lks_request *request, bool is_held);
 
 #endif

@@ -43,6 +43,11 @@ lks_job lks_request_make_job(lks_request *request, const lks_sched_job *planned,
     job.n_lagging = planned->n_lagging;
     job.defers_reading = planned->defers_reading;
     job.n_wanted = planned->n_wanted;
+    job.is_masked = request->events.write_masks && job.next_token == LKS_TOKEN_NONE && job.n_outputs > 0;
+    size_t mask_bytes = (request->engine->model.vocab + 31) / 32 * sizeof(uint32_t);
+    uint32_t *masks = job.is_masked ? lks_buffer_extend(&step->masks, (job.n_drafts + 1) * mask_bytes) : NULL;
+    if (masks)
+        request->events.write_masks(request->events.context, request->drafts.tokens, job.n_drafts, masks);
     lks_buffer_append(&step->tokens, job.feedback == LKS_NO_FEEDBACK ? tokens + job.position : &placeholder,
                       (job.n_rows - job.n_drafts) * sizeof *tokens);
     lks_buffer_append(&step->tokens, request->drafts.tokens, job.n_drafts * sizeof *tokens);
@@ -51,11 +56,6 @@ lks_job lks_request_make_job(lks_request *request, const lks_sched_job *planned,
         job.n_uses = LKS_N_ITEMS(request->history.uses, lks_token_use);
         lks_buffer_append(&step->uses, request->history.uses.data, request->history.uses.size);
     }
-    job.is_masked = request->events.write_masks && job.next_token == LKS_TOKEN_NONE && job.n_outputs > 0;
-    size_t mask_bytes = (request->engine->model.vocab + 31) / 32 * sizeof(uint32_t);
-    uint32_t *masks = job.is_masked ? lks_buffer_extend(&step->masks, (job.n_drafts + 1) * mask_bytes) : NULL;
-    if (masks)
-        request->events.write_masks(request->events.context, request->drafts.tokens, job.n_drafts, masks);
     return job;
 }
 
@@ -86,6 +86,7 @@ void lks_request_take_row(lks_request *request, const lks_job *job, uint32_t ind
     if (!lks_drafts_judge(request, job, index, row.token))
         return;
     row.drafts = request->drafts.counts;
+    row.is_drafted = index < job->n_drafts && request->drafts.is_block_open;
     row.position = ++request->seq->next_output;
     row.cached_tokens = request->seq->n_cached * LKS_PAGE_ROWS;
     row.in_prompt = row.position < n_prompt || request->max_tokens == 0;

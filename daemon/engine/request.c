@@ -223,3 +223,9 @@ void lks_request_pause(lks_request *request) {
 void lks_request_resume(lks_request *request) {
     set_paused(request, false);
 }
+
+void lks_request_hold(lks_request *request, bool is_held) {
+    if (request->seq)
+        request->seq->is_held = is_held;
+    lks_engine_wake(request->engine);
+}

@@ -76,7 +76,9 @@ static void share_prompt_rows(const lks_seq *const *seqs, size_t n, uint32_t bud
     size_t oldest = 0;
     while (oldest < n && rows_wanted(seqs[oldest], rows[oldest]) == 0)
         oldest++;
-    uint32_t longest_short = oldest < n && rows_left(seqs[oldest]) / LONG_STEPS > budget ? rows_left(seqs[oldest]) / SHORTER_BY : 0;
+    uint32_t longest_short = oldest < n && rows_left(seqs[oldest]) / LONG_STEPS > budget
+                                 ? rows_left(seqs[oldest]) / SHORTER_BY
+                                 : 0;
     uint32_t kept = 0; /* for the short ones that are still to come */
     for (size_t i = oldest; i < n; i++)
         if (rows_left(seqs[i]) <= longest_short)

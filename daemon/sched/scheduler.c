@@ -167,7 +167,7 @@ void lks_sched_forget(lks_sched *sched, const lks_seq *seq, bool in_arena_too) {
  * will sample. In a pipeline, the first stage would not know it. */
 uint32_t lks_rows_ready(const lks_sched *sched, const lks_seq *seq) {
     const lks_lane_state *lane = &sched->lanes[seq->lane];
-    if (seq->n_sent >= seq->stop || seq->is_unsettled)
+    if (seq->n_sent >= seq->stop || seq->is_unsettled || seq->is_held)
         return 0;
     if (seq->n_sent < seq->n_known)
         return lks_smaller(seq->n_known, seq->stop) - seq->n_sent;

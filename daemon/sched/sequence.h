@@ -37,6 +37,7 @@ typedef struct {
     /* The first row whose output is still wanted. The cache may stand in for those before. */
     uint32_t next_output;
     bool is_paused;
+    bool is_held;           /* for a moment, so it only joins no step */
     uint32_t n_drafts;      /* guesses that are ready to follow its last token. A new token ends them. */
     uint32_t n_wanted;      /* drafts that its next job should bring back from the worker */
     uint32_t draft_context; /* the positions that those may reach */

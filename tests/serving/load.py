@@ -43,7 +43,8 @@ def _poll(socket: Path, is_over: Any, results: Any) -> None:
 @contextlib.contextmanager
 def probes(daemon: Daemon) -> Iterator[dict[str, Any]]:
     """Times /health and /metrics, each on a new connection, from a process that the streams do not slow."""
-    context, latencies = multiprocessing.get_context("fork"), {}
+    context = multiprocessing.get_context("fork")
+    latencies: dict[str, Any] = {}
     is_over, results = context.Event(), context.Queue()
     process = context.Process(target=_poll, args=(daemon.socket, is_over, results))
     process.start()
@@ -138,7 +139,8 @@ def huge_prompt(daemon: Daemon, seconds: float) -> dict[str, Any]:
         "again",
     ]
     text = " ".join(rng.choice(words) for _ in range(250_000))[: 1 << 20]
-    before, waits = daemon.status()["computed_prompt_tokens"], []
+    before = daemon.status()["computed_prompt_tokens"]
+    waits: list[tuple[float, float]] = []
     with probes(daemon) as latencies, contextlib.closing(daemon.connect()) as huge:
         huge.request("POST", CHAT, json.dumps({"messages": [user(text)], "max_tokens": 1, "stream": True}))
         deadline = time.monotonic() + seconds
@@ -161,7 +163,7 @@ def _send_mixed(daemon: Daemon, serials: range) -> None:
     with contextlib.closing(daemon.connect()) as connection:
         for serial in serials:
             asked = [user(f"Request {serial}.")]
-            path, body = [
+            kinds: list[tuple[str, dict[str, Any]]] = [
                 (
                     CHAT,
                     {
@@ -175,7 +177,8 @@ def _send_mixed(daemon: Daemon, serials: range) -> None:
                 (MESSAGES, {"messages": asked, "stop_sequences": ["end"]}),
                 ("/v1/completions", {"prompt": [f"{serial}", "b"], "echo": True, "logprobs": 1}),
                 (MESSAGES, {"messages": [{"role": "nobody"}]}),
-            ][serial % 5]
+            ]
+            path, body = kinds[serial % 5]
             text = json.dumps({**body, "max_tokens": 3, "stream": serial % 2 == 0})
             connection.request("POST", path, text)
             if serial % 49 == 0:

@@ -96,7 +96,7 @@ static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *m
     if (!__real_lks_backend_get()->run(device, step, pass, model, samples, fault))
         return false;
     spans = step->n_rows > 0 ? step->spans : spans;
-    for (uint32_t s = 0, row = 0; s < step->n_spans; s++)
+    for (uint32_t s = 0, row = 0; spans && s < step->n_spans; s++)
         for (uint32_t i = 0; i < spans[s].n_rows; i++)
             *token_at(&spans[s], spans[s].position + i) = (int32_t)step->tokens[row++];
     for (uint32_t i = 0; spans && step->samplers && i < step->n_outputs; i++) {

@@ -54,7 +54,7 @@ class Stage(Daemon):
         while rest:
             sizes = [size for size in (1, 2, 3, 5) if self.tokenizer.token_to_id(rest[:size]) is not None]
             size = rng.choice(sizes) if rng else 1
-            yield self.tokenizer.token_to_id(rest[:size])
+            yield self.tokenizer.token_to_id(rest[:size]) or 0
             rest = rest[size:]
 
     def ids(self, text: str, rng: random.Random | None = None) -> list[int]:

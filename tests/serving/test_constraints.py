@@ -1,7 +1,9 @@
 """Constrained replies of models with random weights, judged by the jsonschema package."""
 
 import json
+import os
 import random
+import signal
 
 import jsonschema
 import pytest
@@ -65,6 +67,15 @@ SCHEMAS = {
     "prefix": string(pattern="^https?://", maxLength=12),
     "pattern and lengths": string(pattern="^#[a-f]+$", minLength=4, maxLength=6),
     "formats": record(**{name: string(format=name) for name in ("date", "email", "ipv4", "ipv6", "uuid")}),
+    "slug": string(pattern="^[a-z0-9]+(-[a-z0-9]+)*$", minLength=3, maxLength=64),
+    "url": string(format="uri", minLength=1, maxLength=2083),
+    "words": string(pattern="^(\\S+\\s?){3,50}$", format="prose"),
+    "never": {"anyOf": [{"not": {}}, string(format="path")]},
+    "default tags": {
+        "type": "object",
+        "discriminator": {"propertyName": "kind"},
+        "oneOf": [{"properties": {"kind": {"const": name}, "n": {"type": "integer"}}} for name in PETS],
+    },
     "recursive": {"$ref": "#/$defs/no~1de", "$defs": {"no/de": NODE}},
     "root": {
         "anyOf": [
@@ -215,11 +226,21 @@ def test_a_forced_call_is_valid(stages, family, choice):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_call_as_the_template_writes_it_passes_unchanged(stages, family):
     stage = stages(family)
-    arguments = {"path": " a<b\n", "mode": "5", "id": "007", "n": 11, "maybe": None, "either": 70, "tags": []}
+    arguments = {
+        "path": "<a> </b>\n",
+        "mode": "5",
+        "id": "007",
+        "n": 11,
+        "maybe": None,
+        "either": 70,
+        "tags": [],
+    }
     calls = [("open", arguments), ("now", {})][: 1 if family == "llama" else 2]
     stage.play(stage.calls(calls))
     found = chat(
-        stage, tools=[tool("open", **{**ARGUMENTS, "path": string()}), tool("now")], tool_choice="required"
+        stage,
+        tools=[tool("open", **{**ARGUMENTS, "path": string(minLength=1)}), tool("now")],
+        tool_choice="required",
     )[2]
     assert [(name, json.loads(text)) for name, text in found] == calls
 
@@ -251,7 +272,7 @@ def test_strict_tools_are_enforced_without_being_forced(stages):
     assert chat(stage, tools=[strict])[1] == "Any text."
     stage.play("Calling.\n" + stage.calls([("f", {"n": 4})]))
     assert chat(stage, tools=[strict], parallel_tool_calls=False)[1:3] == ("Calling.", [("f", '{"n": 3}')])
-    strict["function"]["parameters"]["not"] = {}
+    strict["function"]["parameters"]["not"] = {"const": 1}
     assert chat(stage, tools=[strict])[2] == [("f", '{"n": 4}')]
 
 
@@ -312,7 +333,7 @@ def test_speculation_and_company_change_no_constrained_token(stages, flags):
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
-        (record(a={"not": {}}), '"not"'),
+        (record(a={"not": {"const": 1}}), '"not"'),
         ({"if": {}, "then": {}}, '"if"'),
         ({"patternProperties": {}}, "patternProperties"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
@@ -323,7 +344,7 @@ def test_speculation_and_company_change_no_constrained_token(stages, flags):
         (string(pattern="(?=a)"), "lookaround"),
         (string(pattern="(a)\\1"), "back reference"),
         (string(pattern="[a"), "unfinished"),
-        (string(pattern="^(ab)+$", maxLength=9), "maxLength"),
+        (string(pattern="^(ab)+$", minLength=9), "maxLength"),
         ({"enum": ["a"], "pattern": "b"}, "pattern"),
         ({"$ref": "file:///etc/passwd"}, "$ref"),
         ({"$ref": "#/$defs/missing"}, "$ref"),
@@ -336,6 +357,13 @@ def test_speculation_and_company_change_no_constrained_token(stages, flags):
             {"allOf": [{"anyOf": [{"minimum": i}, {"minimum": -i}, {"maximum": i}]} for i in range(14)]},
             "too large",
         ),
+        (
+            {
+                "$defs": {"e": {"enum": [0] * 4096}, "h": {"allOf": [{"$ref": "#/$defs/e"}] * 120}},
+                "oneOf": [{"const": i, "$ref": "#/$defs/h"} for i in range(300)],
+            },
+            "too large",
+        ),
         (string(pattern="^((a?){300}){3000}$"), "too many ways"),
     ],
 )
@@ -344,6 +372,34 @@ def test_what_cannot_be_enforced_is_named(stages, schema, words):
     response = stage.post(CHAT, {"messages": [user("Go.")], **as_format(schema), "max_tokens": 9})
     assert response.status == 400
     assert words in response.json()["error"]["message"]
+
+
+def test_a_draft_that_leads_nowhere_fails_nothing(stages):
+    stage = stages("qwen2.5")
+    schema = {"anyOf": [{"const": "ok fine"}, string(pattern="^zz((a?){300}){3000}$")]}
+    stage.play('"ok fine"')
+    drafts = {"draft_width": 8, "draft_tokens": stage.ids('"zzaaaaaa')}
+    assert chat(stage, **as_format(schema), **drafts)[1] == '"ok fine"'
+
+
+def test_a_lost_worker_changes_no_constrained_token(stages):
+    stage = stages("qwen2.5", "--name", "killed")
+    schema = {"type": "array", "items": SCHEMAS["formats"], "minItems": 99}
+    body = {"messages": [user("Go.")], **hasty(stage), **as_format(schema), "return_token_ids": True}
+    wanted, found = stage.call(CHAT, body)["choices"][0]["token_ids"], []
+    for chunk in stage.stream(CHAT, {**body, "draft_tokens": wanted[:1000], "draft_width": 5}):
+        found += chunk["choices"][0]["token_ids"]
+        if len(found) == 10:
+            os.kill(stage.status()["workers"][0]["pid"], signal.SIGKILL)
+    assert found == wanted
+    assert stage.wait_for(lambda now: now["workers"][0]["restarts"] == 1)
+
+
+def test_json_that_only_the_daemons_parser_refuses_keeps_its_type(stages):
+    stage, calls = stages("qwen2.5"), [("f", {"a": {"\0": 1}})]
+    stage.play(stage.calls(calls))
+    ((name, arguments),) = chat(stage, tools=[tool("f", a="object")], tool_choice="required")[2]
+    assert [(name, json.loads(arguments))] == calls
 
 
 def test_a_tools_schema_matters_only_when_a_call_is_forced(stages):

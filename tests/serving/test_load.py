@@ -34,3 +34,19 @@ def test_memory_is_flat_over_20000_requests(programs):
     with load.tiny_daemon(programs, "--kv-size", "2M") as daemon:
         resident = load.many_requests(daemon, 20_000)
     assert resident[-1] - resident[4] < 600_000, resident
+
+
+@pytest.mark.parametrize("pattern", ["^.{1,2000}$", "^(\\w+\\s?){1,100}$", "^[^a]{1,2000}$"])
+def test_costly_masks_neither_stall_the_loop_nor_change_a_token(programs, pattern):
+    schema = {"type": "json_schema", "schema": {"type": "string", "pattern": pattern}}
+    body = {"prompt": "a", "max_tokens": 24, "seed": 1, "response_format": schema, "return_token_ids": True}
+    with load.tiny_daemon(programs, tokenizer=published_tokenizer()) as daemon:
+        wanted = daemon.call("/v1/completions", {**body, "draft_width": 0})["choices"][0]["token_ids"]
+        with load.probes(daemon) as latencies:
+            crowd = daemon.call(
+                "/v1/completions", {**body, "n": 32, "draft_width": 15, "draft_tokens": wanted}
+            )
+        with daemon.open("POST", "/v1/completions", {**body, "n": 32, "stream": True}) as left:
+            left.readline()
+    assert crowd["choices"][0]["token_ids"] == wanted
+    assert_probes_are_quick(latencies)

@@ -1,12 +1,14 @@
 """Reasoning and tool calls in each family's syntax. Every reply is read both streamed and whole."""
 
+import contextlib
 import json
 import random
+import re
 
 import pytest
 
 from serving.families import FAMILIES
-from serving.stage import CHAT, SPELLED, STRADDLED, chat, tool, user
+from serving.stage import CHAT, MESSAGES, SPELLED, STRADDLED, chat, tool, user
 
 TOOLS = [
     tool("run", command="string"),
@@ -21,6 +23,12 @@ EVERY = pytest.mark.parametrize("family", FAMILIES)
 
 def parsed(calls):
     return [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+def is_object(text):
+    with contextlib.suppress(json.JSONDecodeError):
+        return isinstance(json.loads(text), dict)
+    return False
 
 
 @EVERY
@@ -94,11 +102,54 @@ def test_a_cut_call_ends_as_length_at_every_token(stages, family):
 
 
 @EVERY
-def test_a_call_that_the_model_leaves_open_is_completed(stages, family):
+def test_a_call_that_the_model_leaves_open_is_completed_unless_a_value_is(stages, family):
     stage = stages(family)
     written = stage.calls([RUN])
     stage.play(written[: written.index("2>&1")])
-    assert chat(stage, tools=TOOLS)[2:] == ([("run", '{"command": "ls "}')], "tool_calls")
+    assert chat(stage, tools=TOOLS)[2] == [("run", '{"command": "ls ')]
+    stage.play(re.match(r".*2>&1(\"|\s*</\S*parameter>)", written, re.DOTALL)[0])
+    assert chat(stage, tools=TOOLS)[2:] == ([("run", '{"command": "ls 2>&1"}')], "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("family", "written", "rest"),
+    [
+        (
+            "qwen3",
+            '<tool_call>{"name": "run", "arguments": {"command": "print("a", "b")"}}</tool_call>',
+            ')"}}',
+        ),
+        (
+            "qwen3",
+            '<tool_call>{"name": "run", "arguments": [{"command": "x"}]}</tool_call>',
+            '[{"command": "x"}]',
+        ),
+        ("qwen3", '<tool_call>{"name": "run", "arguments": {command: 1}}</tool_call>', "command: 1"),
+        ("xml", FAMILIES["xml"].write_calls([("run", {"command": "a</parameter> b"})]), "b\n</parameter>"),
+    ],
+)
+def test_arguments_that_cannot_be_read_are_not_passed_off_as_whole(stages, family, written, rest):
+    stage = stages(family)
+    stage.play(written)
+    _, text, [(_, arguments)], _ = chat(stage, tools=TOOLS)
+    assert text.startswith(rest)
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(arguments)
+    tools = [{"name": "run", "input_schema": TOOLS[0]["function"]["parameters"]}]
+    body = {"messages": [user("Go.")], "tools": tools, "thinking": {"type": "adaptive"}}
+    assert stage.call(MESSAGES, body)["content"][0]["input"] == {}
+
+
+def test_llamas_results_follow_their_own_calls(stages):
+    calls = [
+        {"id": city, "function": {"name": "run", "arguments": {"command": city}}}
+        for city in ("Paris", "Oslo")
+    ]
+    results = [{"role": "tool", "tool_call_id": city, "content": city.upper()} for city in ("Oslo", "Paris")]
+    prompt = stages("llama").prompt(
+        [user("Go."), {"role": "assistant", "tool_calls": calls}, *results], tools=TOOLS
+    )
+    assert re.findall("Paris|Oslo", prompt, re.IGNORECASE) == ["Paris", "PARIS", "Oslo", "OSLO"]
 
 
 @EVERY
@@ -131,6 +182,12 @@ def test_a_second_call_ends_a_reply_that_takes_one(stages, family):
         ),
         ('{"name": "run", "arguments": {"command": null, "more": [1,}}', {"command": None, "more": "[1,}"}),
         ('{"name": "run"}', {}),
+        ('{"name": "run", "args": {"command": "x"}}}', {"command": "x"}),
+        ('{"name": "run", "command": "x", "id": 1}', {"command": "x"}),
+        (
+            '{"name": "run", "arguments": {"command": "rm /tmp/"my dir"/x"\n"n": 1}}',
+            {"command": 'rm /tmp/"my dir"/x', "n": 1},
+        ),
         ('{"name": "run", "arguments": {"command": "\udcff\udcf0\udc9f"}}', {"command": "\ufffd\ufffd"}),
     ],
     ids=ascii,
@@ -149,6 +206,7 @@ def test_sloppy_json_gives_valid_arguments(stages, written, arguments):
         ("qwen3", '<tool_call>{"arguments": {}}</tool_call>'),
         ("qwen3", f'<tool{SPELLED}_call>{{"name": "now"}}</tool_call>'),
         ("llama", '{"name": "Alice", "parameters": {}}'),
+        ("llama", '{"name": "now", "age": 3}'),
         ("llama", ' {"age": 3}\n'),
         ("llama", 'Use {"name": "now", "parameters": {}}'),
         ("deepseek", "a < b <｜DSML｜tool"),
@@ -205,7 +263,7 @@ def test_stop_strings_are_looked_for_only_in_text(stages):
 
 
 @EVERY
-def test_damaged_markup_never_gives_invalid_arguments(stages, family):
+def test_damaged_markup_gives_an_object_or_the_start_of_one(stages, family):
     stage, rng = stages(family), random.Random(family)
     for _ in range(20):
         written = "<think>a</think>b" * rng.randrange(2) + stage.calls([("set", SETTINGS), RUN])
@@ -219,7 +277,8 @@ def test_damaged_markup_never_gives_invalid_arguments(stages, family):
             stage.play(written, rng=chunking)
             found.append(chat(stage, tools=TOOLS))
         assert found[0] == found[1], written
-        assert all(isinstance(arguments, dict) for _, arguments in parsed(found[0][2])), written
+        for _, arguments in found[0][2]:
+            assert any(is_object(arguments + ending) for ending in ("", "}", '"}')), written
 
 
 @EVERY

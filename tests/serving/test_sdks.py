@@ -246,7 +246,7 @@ def test_a_reply_that_the_budget_cuts(stage, streamed):
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert (response.output[0].status, response.output[0].arguments) == ("incomplete", '{"city": "aaaaaa')
     message = message_turn(stage, streamed, n_tokens - 30, messages=[user("Go.")], tools=[ANTHROPIC_TOOL])
-    assert (message.stop_reason, message.content[0].input) == ("max_tokens", {"city": "aaaaaa"})
+    assert (message.stop_reason, message.content[0].input) == ("max_tokens", {})
 
 
 @STREAMED

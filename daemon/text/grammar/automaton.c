@@ -7,7 +7,9 @@
 #include "daemon/text/grammar/lexicon.h"
 
 #define MOST_STATES UINT16_MAX
-#define MOST_WORK 1000000 /* some tens of milliseconds on the loop */
+#define MOST_FRAMES_A_STATE 100000
+#define FRAME_WORK 8 /* in steps through known states */
+#define STATE_WORK 64
 #define TRIMMED_BYTES (2u << 20)
 #define BOTTOM 0 /* the frame below all others: to reach it completes the text */
 
@@ -16,6 +18,8 @@ typedef struct {
     lks_rule rule;
     uint32_t n_repeats, below;
     uint32_t round; /* in which it was last met */
+    /* Of a repeat that has reached its least: the fewest repeats with which it has been met, and when. */
+    uint32_t fewest, fewest_round;
 } frame;
 
 struct lks_index_cell {
@@ -52,7 +56,7 @@ static bool make_room(lks_hash_index *index) {
 }
 
 static uint32_t find_frame(lks_automaton *automaton, lks_rule rule, uint32_t n_repeats, uint32_t below) {
-    const frame wanted = {rule, n_repeats, below, 0};
+    const frame wanted = {.rule = rule, .n_repeats = n_repeats, .below = below};
     lks_hash_index *index = &automaton->frame_index;
     if (!has_memory(automaton, make_room(index)))
         return BOTTOM;
@@ -99,6 +103,7 @@ static lks_state find_state(lks_automaton *automaton, bool is_plain) {
         return LKS_DEAD_STATE;
     index->cells[at] = (struct lks_index_cell){hash, number};
     index->count++;
+    automaton->work += STATE_WORK;
     return (lks_state)number;
 }
 
@@ -116,6 +121,18 @@ static void enter(lks_automaton *automaton, lks_rule rule, uint32_t below) {
         meet(automaton, find_frame(automaton, rule, 0, below));
 }
 
+/* Past the least, fewer repeats allow all that more do. Without this, (a+){1,100} would keep every count. */
+static bool is_outdone(lks_automaton *automaton, frame top, const lks_node *node) {
+    if (node->most == LKS_UNBOUNDED || node->most <= 1 || top.n_repeats < node->least)
+        return false;
+    uint32_t number = find_frame(automaton, top.rule, node->least, top.below);
+    frame *record = &FRAMES(automaton)[number];
+    if (record->fewest_round == automaton->round && record->fewest < top.n_repeats)
+        return true;
+    record->fewest_round = automaton->round, record->fewest = top.n_repeats;
+    return false;
+}
+
 /* Returns whether the frame takes every plain token. */
 static bool unfold(lks_automaton *automaton, uint32_t number) {
     const frame top = FRAMES(automaton)[number];
@@ -127,7 +144,7 @@ static bool unfold(lks_automaton *automaton, uint32_t number) {
     } else if (node->kind == LKS_NODE_EITHER) {
         enter(automaton, node->first, top.below);
         enter(automaton, node->second, top.below);
-    } else {
+    } else if (!is_outdone(automaton, top, node)) {
         /* Without a limit, counts past the least are alike. */
         uint32_t next_count = top.n_repeats + (node->most != LKS_UNBOUNDED || top.n_repeats < node->least);
         if (top.n_repeats >= node->least)
@@ -136,6 +153,11 @@ static bool unfold(lks_automaton *automaton, uint32_t number) {
             enter(automaton, node->first, find_frame(automaton, top.rule, next_count, top.below));
     }
     return node->is_plain && node->most - top.n_repeats >= LKS_MOST_PLAIN_CHARACTERS;
+}
+
+void lks_automaton_give_up(lks_automaton *automaton) {
+    lks_error_set(&automaton->error, LKS_EUNSUPPORTED,
+                  "the schema cannot be enforced: its anyOf or pattern can be read in too many ways");
 }
 
 static void begin_round(lks_automaton *automaton) {
@@ -148,9 +170,9 @@ static lks_state end_round(lks_automaton *automaton) {
     bool is_plain = false;
     for (size_t i = 0; i < N_NUMBERS(automaton->agenda) && !automaton->error.code; i++) {
         is_plain |= unfold(automaton, NUMBERS(automaton->agenda)[i]);
-        if (++automaton->work > MOST_WORK || automaton->rows.size >= MOST_STATES * sizeof(lks_state_row))
-            lks_error_set(&automaton->error, LKS_EUNSUPPORTED,
-                          "the schema cannot be enforced: its anyOf or pattern can be read in too many ways");
+        automaton->work += FRAME_WORK;
+        if (i > MOST_FRAMES_A_STATE || automaton->rows.size >= MOST_STATES * sizeof(lks_state_row))
+            lks_automaton_give_up(automaton);
     }
     return find_state(automaton, is_plain);
 }
@@ -160,7 +182,7 @@ lks_state lks_automaton_learn(lks_automaton *automaton, lks_state from, uint8_t 
     if (automaton->error.code)
         return LKS_DEAD_STATE;
     begin_round(automaton);
-    automaton->work += row->n_ways / 16;
+    automaton->work += row->n_ways;
     for (uint32_t i = row->is_complete; i < row->n_ways; i++) {
         const frame way = FRAMES(automaton)[NUMBERS(automaton->ways)[row->first_way + i]];
         const lks_node *node = lks_node_of(automaton->grammar, way.rule);
@@ -168,7 +190,9 @@ lks_state lks_automaton_learn(lks_automaton *automaton, lks_state from, uint8_t 
             meet(automaton, way.below);
     }
     lks_state next = end_round(automaton);
-    return lks_row_of(automaton, from)->next[byte] = next;
+    if (!automaton->error.code)
+        lks_row_of(automaton, from)->next[byte] = next;
+    return next;
 }
 
 /* ---- Life ---- */

@@ -27,8 +27,8 @@ typedef struct {
     lks_hash_index frame_index, state_index;
     lks_buffer agenda, found; /* of the state that is being worked out */
     uint32_t round;
-    size_t work;     /* done since the owner last zeroed it */
-    lks_error error; /* once set, every new state is the dead one */
+    size_t work;     /* in steps through known states, since the owner last zeroed it */
+    lks_error error; /* while it is set, every new state is the dead one */
 } lks_automaton;
 
 static inline lks_state_row *lks_row_of(const lks_automaton *automaton, lks_state state) {
@@ -44,6 +44,7 @@ static inline lks_state lks_automaton_step(lks_automaton *automaton, lks_state f
     return known != LKS_UNKNOWN_STATE ? known : lks_automaton_learn(automaton, from, byte);
 }
 
+void lks_automaton_give_up(lks_automaton *automaton);
 /* If it has grown large, forgets every state but this one, which gets a new number, and returns true. */
 bool lks_automaton_trim(lks_automaton *automaton, lks_state *kept);
 void lks_automaton_free(lks_automaton *automaton);

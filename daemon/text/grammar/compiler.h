@@ -25,7 +25,6 @@ typedef struct {
     json_t *compiled; /* rules by their terms, which ends recursion */
     lks_rule blank, comma, any_string;
     unsigned depth;
-    size_t work;
     lks_error error; /* the first */
 } lks_compiler;
 

@@ -22,9 +22,15 @@ typedef struct {
     size_t n_masked;
 } lks_follower;
 
-/* Writes a mask for the next token, and one for the token after each draft. Those after a draft that is not
- * allowed mean nothing. A failure shows when the next token is taken. */
-void lks_follower_write_masks(lks_follower *follower, const uint32_t *drafts, uint32_t n_drafts,
+/* A budget counts steps through the trie, of a few nanoseconds each. A failure shows when the next token is
+ * taken. One thread at a time may use a follower. */
+
+/* Finds the next token's mask, and returns false if that takes more than the budget, which SIZE_MAX never
+ * does. */
+bool lks_follower_prepare(lks_follower *follower, size_t budget);
+/* Writes that mask, and one for the token after each draft. Those after a draft that is not allowed mean
+ * nothing. Where the budget for the drafts ends, it replaces one with a token that is not allowed. */
+void lks_follower_write_masks(lks_follower *follower, uint32_t *drafts, uint32_t n_drafts, size_t budget,
                               uint32_t *masks);
 bool lks_follower_take(lks_follower *follower, uint32_t token, lks_error *err);
 void lks_follower_free(lks_follower *follower);

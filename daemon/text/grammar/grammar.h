@@ -34,6 +34,7 @@ typedef struct {
     lks_buffer nodes;
     lks_rule root; /* LKS_NEVER until it is finished */
     bool is_full;
+    size_t work; /* that its schemas have taken to compile */
 } lks_grammar;
 
 static inline lks_node *lks_node_of(const lks_grammar *grammar, lks_rule rule) {

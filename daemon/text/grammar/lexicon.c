@@ -31,7 +31,9 @@ static bool is_plain(entry token) {
     size_t count = 0;
     for (size_t at = 0, length = 0; at < token.size; at += length, count++)
         if (lks_utf8_next(token.bytes + at, token.size - at, &length) != LKS_UTF8_VALID ||
-            (unsigned char)token.bytes[at] < ' ' || token.bytes[at] == '"' || token.bytes[at] == '\\')
+            (unsigned char)token.bytes[at] < ' ' || token.bytes[at] == '"' || token.bytes[at] == '\\' ||
+            (length == 3 && memcmp(token.bytes + at, "\xE2\x80", 2) == 0 &&
+             (token.bytes[at + 2] & 0xFE) == 0xA8))
             return false;
     return count <= LKS_MOST_PLAIN_CHARACTERS;
 }

@@ -1,8 +1,8 @@
 /* daemon/text/grammar/lexicon.h: a model's tokens as tries of their bytes, for a follower to walk. Once it is
  * finished it never changes.
  *
- * Most tokens are plain: a few whole characters, none of which JSON escapes. Where a grammar takes any such
- * text, a follower copies their mask and walks only the others. */
+ * Most tokens are plain: a few whole characters, none of which JSON escapes or is U+2028 or U+2029. Where a
+ * grammar takes any such text, a follower copies their mask and walks only the others. */
 #ifndef LKS_DAEMON_TEXT_GRAMMAR_LEXICON_H
 #define LKS_DAEMON_TEXT_GRAMMAR_LEXICON_H
 

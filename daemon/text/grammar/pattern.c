@@ -14,6 +14,7 @@
 typedef struct {
     lks_rule rule;
     double least, most; /* characters */
+    bool is_plain;      /* it is one character, and may be any that a plain token has */
 } piece;
 
 typedef struct {
@@ -24,6 +25,8 @@ typedef struct {
     /* Limits on the length are met through the last repeat of a single character, on later readings. */
     unsigned n_stretchy, to_fit;
     double lacking, spare;
+    double cap; /* If that is not enough, no repeat runs more than this far past its least. */
+    bool is_in_negated_class;
 } parser;
 
 typedef struct {
@@ -69,15 +72,22 @@ static void add_ranges(parser *p, character_set *set, const range *ranges, size_
 
 static bool add_named_set(parser *p, character_set *set, char letter) {
     static const range digits[] = {{'0', '9'}}, word[] = {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
-    static const range spaces[] = {{'\t', '\r'},     {' ', ' '},       {0xA0, 0xA0},     {0x1680, 0x1680},
-                                   {0x2000, 0x200A}, {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F},
-                                   {0x3000, 0x3000}, {0xFEFF, 0xFEFF}};
+    /* Validators disagree on a few spaces. Those are never written, as spaces or as anything else. */
+#define WIDE_SPACES                                                                                          \
+    {0xA0, 0xA0}, {0x1680, 0x1680}, {0x2000, 0x200A}, {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F},  \
+    {                                                                                                        \
+        0x3000, 0x3000                                                                                       \
+    }
+    static const range spaces[] = {{'\t', '\r'}, {' ', ' '}, WIDE_SPACES};
+    static const range disputed[] = {{'\t', '\r'}, {0x1C, ' '}, {0x85, 0x85}, WIDE_SPACES, {0xFEFF, 0xFEFF}};
     if (letter == 'd' || letter == 'D')
         add_ranges(p, set, digits, LKS_COUNT(digits), letter == 'D');
     else if (letter == 'w' || letter == 'W')
         add_ranges(p, set, word, LKS_COUNT(word), letter == 'W');
-    else if (letter == 's' || letter == 'S')
+    else if ((letter == 's' || letter == 'S') && (letter == 'S') == p->is_in_negated_class)
         add_ranges(p, set, spaces, LKS_COUNT(spaces), letter == 'S');
+    else if (letter == 's' || letter == 'S')
+        add_ranges(p, set, disputed, LKS_COUNT(disputed), letter == 'S');
     else
         return false;
     return true;
@@ -123,7 +133,7 @@ static int by_start(const void *a, const void *b) {
 }
 
 static void take_class(parser *p, character_set *set) {
-    bool is_negated = skip(p, "^");
+    bool is_negated = p->is_in_negated_class = skip(p, "^");
     character_set listed = {.count = 0};
     while (!p->flaw && !skip(p, "]")) {
         uint32_t least = take_character(p, &listed), most = least;
@@ -134,8 +144,20 @@ static void take_class(parser *p, character_set *set) {
         else if (least != NOT_ONE)
             add_range(p, &listed, (range){least, most});
     }
+    p->is_in_negated_class = false;
     qsort(listed.ranges, listed.count, sizeof(range), by_start);
     add_ranges(p, set, listed.ranges, listed.count, is_negated);
+}
+
+/* Plain tokens have no control character, and none that Unicode calls a line end (lexicon.h). */
+static bool takes_plain_tokens(const character_set *set) {
+    uint32_t next = ' ';
+    for (size_t i = 0; i < set->count; i++) {
+        next += next == '"' || next == '\\' ? 1 : next == 0x2028 ? 2 : 0;
+        if (set->ranges[i].least <= next)
+            next = MAX(next, set->ranges[i].most + 1);
+    }
+    return next > LKS_LAST_CHARACTER;
 }
 
 static piece take_one_character(parser *p) {
@@ -154,7 +176,7 @@ static piece take_one_character(parser *p) {
     for (size_t i = 0; i < set.count; i++)
         rule = lks_either(p->grammar, rule,
                           lks_characters(p->grammar, set.ranges[i].least, set.ranges[i].most, p->spelling));
-    return (piece){rule, 1, 1};
+    return (piece){rule, 1, 1, p->spelling != LKS_SPELL_NO_TAGS && takes_plain_tokens(&set)};
 }
 
 /* ---- Structure ---- */
@@ -185,9 +207,11 @@ static piece repeated(parser *p, piece body, double least, double most) {
         most = fmin(most, least + p->spare);
         least += p->lacking;
     }
-    lks_rule rule =
-        least > most ? LKS_NEVER : lks_repeat(p->grammar, body.rule, as_count(least), as_count(most));
-    return (piece){rule, body.least * least, most > 0 && body.most > 0 ? body.most * most : 0};
+    most = fmin(most, least + p->cap);
+    lks_rule rule = least > most ? LKS_NEVER
+                                 : (body.is_plain ? lks_repeat_plain : lks_repeat)(
+                                       p->grammar, body.rule, as_count(least), as_count(most));
+    return (piece){rule, body.least * least, most > 0 && body.most > 0 ? body.most * most : 0, false};
 }
 
 static double take_count(parser *p) {
@@ -218,11 +242,11 @@ static piece take_repeats(parser *p, piece body) {
 
 static piece joined(parser *p, piece first, piece second) {
     return (piece){lks_both(p->grammar, first.rule, second.rule), first.least + second.least,
-                   first.most + second.most};
+                   first.most + second.most, false};
 }
 
 static piece take_sequence(parser *p) {
-    piece sequence = {LKS_EMPTY, 0, 0};
+    piece sequence = {LKS_EMPTY, 0, 0, false};
     bool is_outermost = p->depth == 0;
     if (is_outermost)
         skip(p, "^");
@@ -237,7 +261,8 @@ static piece take_sequence(parser *p) {
     }
     if (!is_outermost)
         return sequence;
-    piece anything = {lks_characters(p->grammar, 0, LKS_LAST_CHARACTER, p->spelling), 1, 1};
+    piece anything = {lks_characters(p->grammar, 0, LKS_LAST_CHARACTER, p->spelling), 1, 1,
+                      p->spelling != LKS_SPELL_NO_TAGS};
     return joined(p, sequence, repeated(p, anything, 0, INFINITY));
 }
 
@@ -246,24 +271,44 @@ static piece take_alternatives(parser *p) {
     while (skip(p, "|")) {
         piece next = take_sequence(p);
         all = (piece){lks_either(p->grammar, all.rule, next.rule), fmin(all.least, next.least),
-                      fmax(all.most, next.most)};
+                      fmax(all.most, next.most), false};
     }
     return all;
 }
 
+/* Only to learn the lengths: a full grammar takes no rule. */
+static piece measure(parser p) {
+    p.grammar = &(lks_grammar){.is_full = true, .nodes.failed = true};
+    return take_alternatives(&p);
+}
+
+static void fit_lengths(parser *p, double least, double most) {
+    parser first = *p;
+    first.grammar = &(lks_grammar){.is_full = true, .nodes.failed = true};
+    const piece given = take_alternatives(&first);
+    if (given.least >= least && given.most <= most)
+        return;
+    p->to_fit = first.n_stretchy;
+    double rest = measure(*p).most;
+    p->lacking = fmax(least - given.least, 0);
+    p->spare = rest + p->lacking > most || most == INFINITY ? INFINITY : most - rest;
+    if (p->spare < INFINITY || most == INFINITY)
+        return;
+    uint64_t fits = 0;
+    for (uint64_t bit = 1u << 31; bit > 0; bit >>= 1) {
+        p->cap = (double)(fits | bit);
+        fits |= p->cap <= most && measure(*p).most <= most ? bit : 0;
+    }
+    p->cap = (double)fits;
+}
+
 lks_rule lks_regex_rule(lks_grammar *grammar, lks_regex pattern, const char **flaw) {
     const double most = pattern.most == LKS_UNBOUNDED ? INFINITY : (double)pattern.most;
-    parser p = {.grammar = grammar, .spelling = pattern.spelling, .at = pattern.text};
+    parser p = {.grammar = grammar, .spelling = pattern.spelling, .at = pattern.text, .cap = INFINITY};
+    fit_lengths(&p, pattern.least, most);
     piece whole = take_alternatives(&p);
     if (*p.at)
         refuse(&p, "a group that is not opened");
-    if (!p.flaw && (whole.least < pattern.least || whole.most > most)) {
-        parser again = {grammar, pattern.spelling, pattern.text, .to_fit = p.n_stretchy};
-        p = again;
-        again.spare = most == INFINITY ? most : most - take_alternatives(&p).most;
-        again.lacking = fmax(pattern.least - whole.least, 0);
-        whole = take_alternatives(&again);
-    }
     if (whole.least < pattern.least || whole.most > most)
         refuse(&p, "these limits of minLength and maxLength");
     *flaw = p.flaw;
@@ -292,6 +337,12 @@ const char *lks_format_pattern(const char *format) {
         {"ipv4", OCTET "(\\." OCTET "){3}$"},
         {"ipv6", "[0-9a-f]{1,4}(:[0-9a-f]{1,4}){7}$"},
         {"uri", "[a-z]{2,10}://" HOST "(:[1-9]\\d{0,3})?(/" URI_TEXT ")?(#" URI_TEXT ")?$"},
+        {"uuid4", "[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"},
+        {"binary", ""},
+        {"password", ""},
+        {"path", ""},
+        {"file-path", ""},
+        {"directory-path", ""},
         {"uuid", "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"},
     };
     for (size_t i = 0; i < LKS_COUNT(patterns); i++)

@@ -53,20 +53,31 @@ static lks_spelling spelling_of(const lks_compiler *compiler, lks_value_form for
     return strchr(compiler->parameters->ending, '\xFF') ? LKS_SPELL_BARE : LKS_SPELL_NO_TAGS;
 }
 
-/* The one pattern that the terms have, or NULL. */
+/* The one pattern that the terms have, or NULL. Beside a pattern, a format only describes it. */
 static const char *find_pattern(lks_compiler *compiler, const lks_terms *terms) {
-    const char *found = NULL;
-    for (size_t i = 0; i < 2 * terms->count; i++) {
-        const json_t *given = lks_field(terms->schemas[i / 2], i % 2 ? "format" : "pattern");
-        const char *pattern = i % 2 ? lks_format_pattern(lks_text_of(given)) : json_string_value(given);
+    const bool is_format = !lks_find_keyword(terms, "pattern");
+    const char *keyword = is_format ? "format" : "pattern", *found = NULL;
+    for (size_t i = 0; i < terms->count; i++) {
+        const json_t *given = lks_field(terms->schemas[i], keyword);
+        const char *pattern = is_format ? lks_format_pattern(lks_text_of(given)) : json_string_value(given);
         if (given && (!pattern || strlen(lks_text_of(given)) != json_string_length(given)))
-            (void)lks_cannot_enforce(compiler, "%s \"%.60s\"", i % 2 ? "format" : "pattern",
-                                     lks_text_of(given));
+            (void)lks_cannot_enforce(compiler, "%s \"%.60s\"", keyword, lks_text_of(given));
         else if (pattern && found && strcmp(pattern, found) != 0)
-            (void)lks_cannot_enforce(compiler, "%s", "use of more than one pattern or format for a string");
-        found = pattern ? pattern : found;
+            (void)lks_cannot_enforce(compiler, "use of more than one %s for a string", keyword);
+        found = pattern && pattern[0] ? pattern : found;
     }
     return found;
+}
+
+/* The first characters may hold a '<', but not so that it could start a closing tag. */
+static lks_rule text_of_at_least(lks_compiler *compiler, uint32_t least) {
+    lks_grammar *grammar = compiler->grammar;
+    lks_rule not_slash = lks_either(grammar, lks_characters(grammar, 0, '/' - 1, LKS_SPELL_NO_TAGS),
+                                    lks_characters(grammar, '/' + 1, LKS_LAST_CHARACTER, LKS_SPELL_NO_TAGS));
+    lks_rule some = lks_either(grammar, lks_any_text(grammar, 1, 1, LKS_SPELL_NO_TAGS),
+                               lks_both(grammar, lks_word(grammar, "<"), not_slash));
+    return lks_both(grammar, lks_repeat(grammar, some, least, least),
+                    lks_text_without(grammar, compiler->parameters->ending));
 }
 
 static lks_rule compile_contents(lks_compiler *compiler, const lks_terms *terms, lks_value_form form) {
@@ -74,13 +85,15 @@ static lks_rule compile_contents(lks_compiler *compiler, const lks_terms *terms,
                          lks_least_count(terms, "minLength"), lks_most_count(terms, "maxLength")};
     if (pattern.text) {
         const char *flaw = NULL;
-        if (!lks_spend(compiler, strlen(pattern.text)))
+        if (!lks_spend(compiler, 40 * strlen(pattern.text)))
             return LKS_NEVER;
         lks_rule rule = lks_regex_rule(compiler->grammar, pattern, &flaw);
         return flaw ? lks_cannot_enforce(compiler, "pattern or format \"%.100s\", with %s,", pattern.text,
                                          flaw)
                     : rule;
     }
+    if (pattern.spelling == LKS_SPELL_NO_TAGS && pattern.least > 0 && pattern.most == LKS_UNBOUNDED)
+        return text_of_at_least(compiler, pattern.least);
     if (pattern.least > 0 || pattern.most != LKS_UNBOUNDED)
         return lks_any_text(compiler->grammar, pattern.least, pattern.most, pattern.spelling);
     if (form == LKS_AS_TEXT)

@@ -5,12 +5,28 @@
 
 #define MOST_DEPTH 128
 
-static bool branches_exclude(lks_compiler *compiler, const json_t *branches) {
-    for (size_t a = 0; a < json_array_size(branches); a++)
-        for (size_t b = 0; b < a; b++)
-            if (!lks_spend(compiler, 20) || !lks_schemas_exclude(compiler->root, json_array_get(branches, a),
-                                                                 json_array_get(branches, b)))
+/* OpenAPI's discriminator, which Pydantic writes, names the property that tells the branches apart. It is
+ * made a required one. */
+static bool settle_one_of(lks_compiler *compiler, lks_terms *terms, const json_t *schema, unsigned types) {
+    const json_t *branches = lks_field(schema, "oneOf");
+    json_t *tag = lks_field(lks_field(schema, "discriminator"), "propertyName");
+    for (size_t a = 0; a < json_array_size(branches); a++) {
+        for (size_t b = 0; b < a; b++) {
+            lks_choice_context context = {compiler->root, types, json_string_value(tag), 4};
+            bool excludes =
+                lks_schemas_exclude(&context, json_array_get(branches, a), json_array_get(branches, b));
+            if (!lks_spend(compiler, context.work / 4) || !excludes)
                 return false;
+        }
+    }
+    if (branches && json_is_string(tag)) {
+        char key[32]; /* The same term each time, or recursion would not end. */
+        snprintf(key, sizeof key, "tag %p", (const void *)schema);
+        if (!json_object_get(compiler->compiled, key) &&
+            json_object_set_new(compiler->compiled, key, json_pack("{s[O]}", "required", tag)) != 0)
+            return lks_give_up(compiler, LKS_ENOMEM, "out of memory for the schema");
+        lks_add_term(compiler, terms, json_object_get(compiler->compiled, key));
+    }
     return true;
 }
 
@@ -51,7 +67,8 @@ static lks_rule compile_anew(lks_compiler *compiler, lks_terms terms, unsigned t
         is_listed |= lks_field(terms.schemas[i], "enum") || json_object_get(terms.schemas[i], "const");
         while (types != 0 && terms.n_decided[i] < LKS_COUNT(choices)) {
             const json_t *branches = lks_field(terms.schemas[i], choices[terms.n_decided[i]++]);
-            if (terms.n_decided[i] == LKS_COUNT(choices) && !branches_exclude(compiler, branches))
+            if (terms.n_decided[i] == LKS_COUNT(choices) &&
+                !settle_one_of(compiler, &terms, terms.schemas[i], types))
                 return lks_cannot_enforce(compiler, "%s", "oneOf, whose branches may overlap (use anyOf),");
             if (branches)
                 return compile_branches(compiler, &terms, branches, types, form);

@@ -52,8 +52,8 @@ static const struct {
 };
 
 bool lks_spend(lks_compiler *compiler, size_t work) {
-    compiler->work += work;
-    if (compiler->work > MOST_WORK || compiler->grammar->is_full)
+    compiler->grammar->work += work;
+    if (compiler->grammar->work > MOST_WORK || compiler->grammar->is_full)
         (void)lks_give_up(compiler, LKS_EUNSUPPORTED, "the schema is too large to enforce");
     return compiler->error.code == LKS_OK;
 }
@@ -75,6 +75,9 @@ static void check_keywords(lks_compiler *compiler, const json_t *schema) {
 }
 
 void lks_add_term(lks_compiler *compiler, lks_terms *terms, const json_t *schema) {
+    const json_t *negated = lks_field(schema, "not"); /* Zod writes "never" so. */
+    if (json_is_true(negated) || (json_is_object(negated) && json_object_size(negated) == 0))
+        schema = json_false();
     terms->is_impossible |= json_is_false(schema);
     for (size_t i = 0; i < terms->count; i++)
         schema = terms->schemas[i] == schema ? NULL : schema;

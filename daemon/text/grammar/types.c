@@ -6,6 +6,8 @@
 #include <string.h>
 
 #define MOST_VISITS 256
+#define VALUES_A_VISIT 16
+#define MOST_COMPARISONS 1000000
 #define MOST_HOPS 8
 
 unsigned lks_type_of(const json_t *value) {
@@ -71,8 +73,10 @@ static unsigned find_types(const json_t *root, const json_t *schema, unsigned *v
 
 static unsigned types_of_any(const json_t *root, const json_t *list, bool has_values, unsigned *visits) {
     unsigned types = 0;
-    if (json_array_size(list) == 0 || json_array_size(list) > (has_values ? 16 : 1) * (size_t)MOST_VISITS)
+    size_t cost = json_array_size(list) / (has_values ? VALUES_A_VISIT : 1);
+    if (json_array_size(list) == 0 || *visits + cost > MOST_VISITS)
         return LKS_ANY_JSON;
+    *visits += has_values ? (unsigned)cost : 0;
     for (size_t i = 0; i < json_array_size(list); i++)
         types |= has_values ? lks_type_of(json_array_get(list, i))
                             : find_types(root, json_array_get(list, i), visits);
@@ -80,7 +84,7 @@ static unsigned types_of_any(const json_t *root, const json_t *list, bool has_va
 }
 
 static unsigned find_types(const json_t *root, const json_t *schema, unsigned *visits) {
-    if (!json_is_object(schema) || ++*visits > MOST_VISITS)
+    if (!schema || ++*visits > MOST_VISITS || !json_is_object(schema))
         return LKS_ANY_JSON;
     const json_t *constant = json_object_get(schema, "const"), *all = lks_field(schema, "allOf");
     unsigned named = lks_named_types(lks_field(schema, "type")), types = named ? named : LKS_ANY_JSON;
@@ -126,39 +130,50 @@ bool lks_list_holds(const json_t *list, const json_t *value) {
     return false;
 }
 
-static bool rules_out(const json_t *root, const json_t *schema, const json_t *value) {
-    const json_t *constant = keyword_of(root, schema, "const"), *listed = keyword_of(root, schema, "enum");
-    if (lks_type_of(value) &
-        (LKS_JSON_ARRAY | LKS_JSON_OBJECT)) /* numbers within them may be spelled apart */
+/* Numbers within arrays and objects may be spelled apart, so those are never ruled out. */
+static bool rules_out(lks_choice_context *context, const json_t *schema, const json_t *value) {
+    const json_t *constant = keyword_of(context->root, schema, "const"),
+                 *listed = keyword_of(context->root, schema, "enum");
+    context->work += 10 + json_array_size(listed);
+    if (lks_type_of(value) & (LKS_JSON_ARRAY | LKS_JSON_OBJECT) || context->work > MOST_COMPARISONS)
         return false;
     return (constant && !lks_values_equal(constant, value)) ||
-           (json_array_size(listed) > 0 && json_array_size(listed) <= MOST_VISITS &&
-            !lks_list_holds(listed, value));
+           (json_is_array(listed) && !lks_list_holds(listed, value));
 }
 
-static bool values_exclude(const json_t *root, const json_t *a, const json_t *b) {
-    const json_t *constant = keyword_of(root, a, "const"), *listed = keyword_of(root, a, "enum");
-    bool excludes = json_array_size(listed) > 0 && json_array_size(listed) <= MOST_VISITS;
+static bool values_exclude(lks_choice_context *context, const json_t *a, const json_t *b) {
+    const json_t *constant = keyword_of(context->root, a, "const"),
+                 *listed = keyword_of(context->root, a, "enum");
+    bool excludes = json_array_size(listed) > 0;
     for (size_t i = 0; excludes && i < json_array_size(listed); i++)
-        excludes = rules_out(root, b, json_array_get(listed, i));
-    return excludes || (constant && rules_out(root, b, constant));
+        excludes = rules_out(context, b, json_array_get(listed, i));
+    return excludes || (constant && rules_out(context, b, constant));
 }
 
-/* A property that `a` requires is one that `b` forbids, or gives other values. */
-static bool objects_exclude(const json_t *root, const json_t *a, const json_t *b) {
-    const json_t *required = keyword_of(root, a, "required"), *holder = holder_of(root, b, "properties");
-    for (size_t i = 0; i < json_array_size(required) && i < MOST_VISITS; i++) {
-        const char *name = lks_text_of(json_array_get(required, i));
-        const json_t *other = json_object_get(lks_field(holder, "properties"), name);
-        if (other ? values_exclude(root, json_object_get(keyword_of(root, a, "properties"), name), other)
-                  : json_is_false(lks_field(holder, "additionalProperties")))
+/* `b` forbids the property, or gives it other values than `a`. */
+static bool property_excludes(lks_choice_context *context, const json_t *a, const json_t *b,
+                              const char *name) {
+    const json_t *holder = holder_of(context->root, b, "properties"),
+                 *other = json_object_get(lks_field(holder, "properties"), name);
+    context->work += 10;
+    return other ? values_exclude(context, json_object_get(keyword_of(context->root, a, "properties"), name),
+                                  other)
+                 : json_is_false(lks_field(holder, "additionalProperties"));
+}
+
+static bool objects_exclude(lks_choice_context *context, const json_t *a, const json_t *b) {
+    const json_t *required = keyword_of(context->root, a, "required");
+    for (size_t i = 0; i < json_array_size(required) && context->work <= MOST_COMPARISONS; i++)
+        if (property_excludes(context, a, b, lks_text_of(json_array_get(required, i))))
             return true;
-    }
-    return false;
+    return context->tag && property_excludes(context, a, b, context->tag);
 }
 
-bool lks_schemas_exclude(const json_t *root, const json_t *a, const json_t *b) {
-    unsigned shared = lks_possible_types(root, a) & lks_possible_types(root, b);
-    return shared == 0 || values_exclude(root, a, b) ||
-           (shared == LKS_JSON_OBJECT && (objects_exclude(root, a, b) || objects_exclude(root, b, a)));
+bool lks_schemas_exclude(lks_choice_context *context, const json_t *a, const json_t *b) {
+    unsigned visits[2] = {0};
+    unsigned shared =
+        context->types & find_types(context->root, a, &visits[0]) & find_types(context->root, b, &visits[1]);
+    context->work += (size_t)VALUES_A_VISIT * (visits[0] + visits[1]);
+    return shared == 0 || values_exclude(context, a, b) ||
+           (shared == LKS_JSON_OBJECT && (objects_exclude(context, a, b) || objects_exclude(context, b, a)));
 }

@@ -29,7 +29,16 @@ const json_t *lks_follow_reference(const json_t *root, const char *reference);
 /* As JSON Schema compares them: 1 equals 1.0. */
 bool lks_values_equal(const json_t *a, const json_t *b);
 bool lks_list_holds(const json_t *list, const json_t *value);
-/* True only if no value can meet both schemas. */
-bool lks_schemas_exclude(const json_t *root, const json_t *a, const json_t *b);
+
+/* What is known of a value that is to meet one of two schemas. */
+typedef struct {
+    const json_t *root;
+    unsigned types;
+    const char *tag; /* a property that it has, or NULL */
+    size_t work;     /* grows by about the count of comparisons */
+} lks_choice_context;
+
+/* True only if it cannot meet both. */
+bool lks_schemas_exclude(lks_choice_context *context, const json_t *a, const json_t *b);
 
 #endif

@@ -13,7 +13,7 @@ void lks_arguments_open(lks_arguments *arguments, lks_part *call, const json_t *
     arguments->call = call;
     arguments->schema = schema;
     lks_buffer_puts(&call->text, "{");
-    call->lacking = "}";
+    call->sound_size = 1;
 }
 
 /* With the spacing of the templates' tojson. */
@@ -39,7 +39,6 @@ void lks_arguments_begin_value(lks_arguments *arguments, const char *name, size_
         return;
     write_name(arguments);
     lks_buffer_puts(&arguments->call->text, "\"");
-    arguments->call->lacking = "\"}";
 }
 
 void lks_arguments_add(lks_arguments *arguments, const char *bytes, size_t size) {
@@ -68,11 +67,13 @@ static void write_held_value(const lks_arguments *arguments, lks_buffer *out) {
         size--;
     while (size > 0 && isspace((unsigned char)text[0]))
         text++, size--;
-    for (size_t i = 0; i < LKS_COUNT(constants); i++)
+    const bool is_text = arguments->claim == LKS_SAID_NOTHING ? lks_is_written_as_text(arguments->types)
+                                                              : arguments->claim == LKS_SAID_STRING;
+    for (size_t i = 0; i < LKS_COUNT(constants) && !(is_text && arguments->types & LKS_JSON_STRING); i++)
         if (size == strlen(constants[i][0]) && memcmp(text, constants[i][0], size) == 0)
             text = constants[i][1];
     json_t *value = size > 0 && isascii(text[0]) ? lks_parse_json(text, size, NULL) : NULL;
-    if (value && is_taken_as_json(arguments, lks_type_of(value)))
+    if (value ? is_taken_as_json(arguments, lks_type_of(value)) : arguments->is_constrained && !is_text)
         lks_buffer_append(out, text, size);
     else
         lks_write_string(out, arguments->value.data, arguments->value.size);
@@ -88,15 +89,21 @@ void lks_arguments_end_value(lks_arguments *arguments) {
         write_held_value(arguments, &call->text);
     }
     call->text.failed |= arguments->name.failed || arguments->value.failed;
-    call->lacking = "}";
+    call->sound_size = call->text.size;
     arguments->is_in_value = arguments->is_streaming = false;
 }
 
 void lks_arguments_close(lks_arguments *arguments) {
     lks_arguments_end_value(arguments);
     lks_buffer_puts(&arguments->call->text, "}");
-    arguments->call->lacking = NULL;
+    arguments->call->is_whole = true;
     arguments->call = NULL;
+}
+
+void lks_arguments_abandon(lks_arguments *arguments) {
+    arguments->call->sound_size = 1;
+    arguments->call = NULL;
+    arguments->is_in_value = arguments->is_streaming = false;
 }
 
 void lks_arguments_free(lks_arguments *arguments) {

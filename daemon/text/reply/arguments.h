@@ -16,6 +16,7 @@ typedef struct {
     lks_buffer name, value;
     unsigned types;
     lks_value_claim claim;
+    bool is_constrained; /* so JSON is valid even if jansson refuses it, as it does a NUL in a key */
     bool is_in_value, is_streaming;
 } lks_arguments;
 
@@ -27,6 +28,8 @@ void lks_arguments_begin_value(lks_arguments *arguments, const char *name, size_
 void lks_arguments_add(lks_arguments *arguments, const char *bytes, size_t size);
 void lks_arguments_end_value(lks_arguments *arguments);
 void lks_arguments_close(lks_arguments *arguments);
+/* Leaves the object open, so that no client runs a call whose values may be wrong. */
+void lks_arguments_abandon(lks_arguments *arguments);
 void lks_arguments_free(lks_arguments *arguments);
 
 /* Whether a value of these types is bare text where the model cannot say what it is. */

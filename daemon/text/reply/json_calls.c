@@ -1,5 +1,5 @@
 /* Calls whose arguments are a JSON object. The same states read the object around them, which has the name.
- * They forgive what models get wrong: commas, bare line ends and unknown escapes in strings, an early end. */
+ * They forgive what models get wrong: commas, braces, and quotes, line ends and escapes within strings. */
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,6 +7,7 @@
 
 #include "daemon/text/reply/states.h"
 
+#define MOST_LOOKAHEAD 64
 #define ESCAPE_BYTES 6 /* \uXXXX */
 
 static lks_reader_state read_member;
@@ -92,6 +93,22 @@ static bool take_escape(lks_reader *reader) {
     return true;
 }
 
+/* 1 if the quote at `at` ends its string, 0 if the model forgot to escape it, or LKS_UNDECIDED. */
+static int ends_string(lks_reader *reader) {
+    const size_t quote = reader->at++;
+    const char *after = reader->marked.data + reader->at;
+    size_t n_blanks = 0;
+    while (n_blanks < MOST_LOOKAHEAD && after[n_blanks] && strchr(LKS_BLANKS, after[n_blanks]))
+        n_blanks++;
+    reader->at += n_blanks;
+    const char *next_key = memchr(after, '\n', n_blanks) ? "\"" : "";
+    int found = lks_marker_here(reader, LKS_MARKERS(",", "}", next_key, reader->form->syntax->calls_end));
+    reader->at = quote;
+    if (found == LKS_UNDECIDED && !reader->is_last)
+        return found;
+    return found != LKS_NO_MARKER || n_blanks == MOST_LOOKAHEAD;
+}
+
 static bool read_string(lks_reader *reader) {
     size_t start = reader->at;
     int found = lks_seek_marker(reader, LKS_MARKERS("\"", "\\"));
@@ -99,7 +116,14 @@ static bool read_string(lks_reader *reader) {
     lks_arguments_add(&reader->arguments, text->data, text->size);
     if (found != 0)
         return found == 1 && take_escape(reader);
+    int ends = ends_string(reader);
+    if (ends == LKS_UNDECIDED || (reader->is_cut && reader->at + 1 == reader->marked.size))
+        return false;
     reader->at++;
+    if (!ends) {
+        lks_arguments_add(&reader->arguments, "\"", 1);
+        return true;
+    }
     lks_arguments_end_value(&reader->arguments);
     return lks_go_to(reader, read_member);
 }
@@ -122,11 +146,11 @@ static bool key_is(const lks_reader *reader, const char *key) {
 }
 
 static bool key_is_arguments(const lks_reader *reader) {
-    return key_is(reader, "arguments") || key_is(reader, "parameters");
+    return key_is(reader, "arguments") || key_is(reader, "parameters") || key_is(reader, "args");
 }
 
 /* Some models write the object as a string, as OpenAI's API does. */
-static void take_quoted_arguments(lks_reader *reader, const json_t *quoted) {
+static bool take_quoted_arguments(lks_reader *reader, const json_t *quoted) {
     json_t *object = lks_parse_json(lks_text_of(quoted), json_string_length(quoted), NULL);
     for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at)) {
         const char *name = json_object_iter_key(at);
@@ -137,45 +161,58 @@ static void take_quoted_arguments(lks_reader *reader, const json_t *quoted) {
         reader->key.failed |= !value;
         free(value);
     }
+    bool is_sound = json_is_object(object) || json_is_null(quoted) || lks_is_text(quoted, "");
     json_decref(object);
+    return is_sound;
 }
 
 static bool after_arguments(lks_reader *reader) {
     reader->is_in_arguments = false;
-    if (reader->after_name > reader->at)
-        reader->at = reader->after_name;
+    if (reader->resume_at > reader->at)
+        reader->at = reader->resume_at;
     return reader->has_envelope ? lks_go_to(reader, read_member) : lks_leave_call(reader);
 }
 
 static bool read_value(lks_reader *reader);
 
-/* Goes back to arguments that came before the name. */
-static bool take_name(lks_reader *reader, const json_t *name) {
-    if (!lks_open_call(reader, lks_text_of(name), json_string_length(name)))
-        return lks_leave_call(reader);
-    if (!reader->early_arguments)
-        return lks_go_to(reader, read_member);
-    reader->after_name = reader->at;
-    reader->at = reader->early_arguments;
+/* Goes back for the name, and then for the arguments if they have begun. */
+static bool open_named_call(lks_reader *reader) {
+    reader->resume_at = reader->at;
+    reader->scan = (lks_json_scan){.start = reader->at = reader->name_at};
+    lks_scan_json(reader);
+    json_t *name = parse_scanned(reader);
+    bool is_open = lks_open_call(reader, lks_text_of(name), json_string_length(name));
+    json_decref(name);
+    reader->at = is_open && reader->arguments_at ? reader->arguments_at : reader->resume_at;
+    if (!is_open || !reader->arguments_at)
+        return is_open ? lks_go_to(reader, read_member) : lks_leave_call(reader);
     lks_buffer_truncate(&reader->key, 0);
     lks_buffer_puts(&reader->key, "arguments");
     return lks_go_to(reader, read_value);
 }
 
+/* Without a marker, it takes arguments as well as a name to make a call. */
 static bool read_envelope_value(lks_reader *reader) {
     if (!lks_scan_json(reader))
         return false;
-    const bool is_open = reader->arguments.call != NULL;
-    if (is_open ? !key_is_arguments(reader) : !key_is(reader, "name")) {
-        reader->early_arguments = key_is_arguments(reader) ? reader->scan.start : reader->early_arguments;
-        return lks_go_to(reader, read_member);
+    if (!reader->arguments.call && key_is(reader, "name")) {
+        reader->name_at = reader->scan.start;
+        return reader->is_announced || reader->arguments_at ? open_named_call(reader)
+                                                            : lks_go_to(reader, read_member);
     }
+    if (!reader->arguments.call || !key_is_arguments(reader))
+        return lks_go_to(reader, read_member);
     json_t *value = parse_scanned(reader);
-    if (is_open)
-        take_quoted_arguments(reader, value);
-    bool goes_on = is_open ? after_arguments(reader) : take_name(reader, value);
+    bool is_sound = take_quoted_arguments(reader, value);
     json_decref(value);
-    return goes_on;
+    reader->at = is_sound ? reader->at : reader->scan.start;
+    return is_sound ? after_arguments(reader) : lks_break_off_call(reader);
+}
+
+/* Some models put the arguments beside the name. */
+static bool is_stray_argument(const lks_reader *reader) {
+    return reader->arguments.call && !key_is_arguments(reader) && !key_is(reader, "id") &&
+           !key_is(reader, "type") && !key_is(reader, "name");
 }
 
 /* ---- Members of either ---- */
@@ -183,7 +220,12 @@ static bool read_envelope_value(lks_reader *reader) {
 static bool read_value(lks_reader *reader) {
     if (!lks_skip_bytes(reader, LKS_BLANKS))
         return false;
-    if (reader->is_in_arguments) {
+    if (!reader->arguments.call && key_is_arguments(reader)) {
+        reader->arguments_at = reader->at;
+        if (reader->name_at)
+            return open_named_call(reader);
+    }
+    if (reader->is_in_arguments || is_stray_argument(reader)) {
         bool is_string = here(reader) == '"';
         lks_arguments_begin_value(&reader->arguments, reader->key.data, reader->key.size,
                                   is_string ? LKS_SAID_STRING : LKS_SAID_JSON);
@@ -199,7 +241,7 @@ static bool read_colon(lks_reader *reader) {
     if (!lks_skip_bytes(reader, LKS_BLANKS))
         return false;
     if (here(reader) != ':')
-        return lks_leave_call(reader);
+        return reader->is_in_arguments ? lks_break_off_call(reader) : lks_leave_call(reader);
     reader->at++;
     return lks_go_to(reader, read_value);
 }
@@ -223,7 +265,7 @@ static bool read_member(lks_reader *reader) {
     if (here(reader) == '"')
         return start_scan(reader, read_key);
     if (here(reader) != '}')
-        return lks_leave_call(reader);
+        return reader->is_in_arguments ? lks_break_off_call(reader) : lks_leave_call(reader);
     reader->at++;
     return reader->is_in_arguments ? after_arguments(reader) : lks_leave_call(reader);
 }
@@ -231,7 +273,7 @@ static bool read_member(lks_reader *reader) {
 static bool enter_object(lks_reader *reader, bool is_envelope) {
     reader->at++;
     reader->has_envelope = is_envelope, reader->is_in_arguments = !is_envelope;
-    reader->early_arguments = reader->after_name = 0;
+    reader->name_at = reader->arguments_at = reader->resume_at = 0;
     return lks_go_to(reader, read_member);
 }
 

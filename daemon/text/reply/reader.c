@@ -96,6 +96,16 @@ bool lks_leave_call(lks_reader *reader) {
     return lks_go_to(reader, read_between_calls);
 }
 
+bool lks_break_off_call(lks_reader *reader) {
+    const lks_syntax *syntax = reader->form->syntax;
+    int found = lks_marker_here(reader, LKS_MARKERS(syntax->calls_end, syntax->calls, syntax->function));
+    if (found != LKS_NO_MARKER)
+        return found >= 0 && lks_leave_call(reader);
+    lks_arguments_abandon(&reader->arguments);
+    drop(reader, "");
+    return lks_go_to(reader, read_text);
+}
+
 /* ---- Text and calls ---- */
 
 static bool follows_call(const lks_reader *reader) {
@@ -119,9 +129,13 @@ static bool read_between_calls(lks_reader *reader) {
     const lks_syntax *syntax = reader->form->syntax;
     const bool is_mistral = syntax->arguments[0] != '\0', has_no_end = !syntax->calls_end[0];
     const bool is_after_call = follows_call(reader) && reader->from == reader->at;
-    lks_skip_bytes(reader, is_mistral ? LKS_BLANKS ",]" : has_no_end ? LKS_BLANKS ",;" : LKS_BLANKS);
-    if (is_after_call)
+    lks_skip_bytes(reader, LKS_BLANKS);
+    if (is_after_call) {
+        lks_skip_bytes(reader, is_mistral   ? LKS_BLANKS ",]}"
+                               : has_no_end ? LKS_BLANKS ",;}"
+                                            : LKS_BLANKS "}");
         drop(reader, "");
+    }
     const char *const *markers =
         LKS_MARKERS("{", syntax->function, syntax->calls_end, syntax->calls, is_mistral ? "[" : "");
     int found = lks_marker_here(reader, markers);
@@ -219,6 +233,7 @@ bool lks_reader_init(lks_reader *reader, const lks_reply_form *form) {
                            .state = may_think ? read_start : read_answer,
                            .prose = may_think && form->thought == LKS_THOUGHT_BEGUN ? LKS_PART_REASONING
                                                                                     : LKS_PART_TEXT};
+    reader->arguments.is_constrained = form->is_constrained;
     return lks_output_init(&reader->output, &form->stops);
 }
 
@@ -267,8 +282,10 @@ bool lks_reader_finish(lks_reader *reader, bool is_cut) {
     if (!run(reader) || reader->reply.is_over)
         return is_sound(reader);
     bool is_after_thought = reader->state == read_thought && reader->at == reader->marked.size;
-    bool is_in_markup = reader->state == read_text ? follows_call(reader) : reader->is_announced;
-    if (reader->arguments.call && !is_cut)
+    bool is_in_markup = follows_call(reader) || (reader->state != read_text && reader->is_announced);
+    if (reader->arguments.call && !is_cut && reader->arguments.is_in_value)
+        lks_arguments_abandon(&reader->arguments);
+    else if (reader->arguments.call && !is_cut)
         lks_arguments_close(&reader->arguments);
     else if (!reader->arguments.call && !is_after_thought && !(is_cut && is_in_markup))
         give_out(reader, reader->marked.size);

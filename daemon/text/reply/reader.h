@@ -52,7 +52,8 @@ struct lks_reader {
     lks_arguments arguments;
     bool is_announced; /* a marker has said that calls follow */
     bool is_in_arguments, has_envelope;
-    size_t early_arguments, after_name; /* of an object that has them in that order */
+    size_t name_at, arguments_at; /* of the object around them, while the call is not yet open */
+    size_t resume_at;
     lks_buffer key;
     lks_json_scan scan;
 };

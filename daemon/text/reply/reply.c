@@ -36,8 +36,7 @@ bool lks_reply_next(lks_reply *reply, lks_reply_event *event) {
         reply->told_bytes = part->text.size;
         return true;
     }
-    bool is_whole_call = part->kind == LKS_PART_CALL && !part->lacking;
-    if (!reply->is_over && !is_whole_call && reply->n_told + 1 == reply->n_parts)
+    if (!reply->is_over && !part->is_whole && reply->n_told + 1 == reply->n_parts)
         return false;
     event->change = LKS_PART_CLOSES;
     reply->n_told++, reply->told_bytes = 0, reply->is_opening_told = false;

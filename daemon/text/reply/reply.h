@@ -12,7 +12,8 @@ typedef struct {
     size_t index, call_index; /* among all parts, and among the calls */
     lks_buffer name;          /* of a call's tool */
     lks_buffer text;          /* a call's is its arguments: at all times the start of a JSON object */
-    const char *lacking;      /* what would complete those arguments; NULL once they are complete */
+    bool is_whole;            /* a call that was cut, or that cannot be read, never becomes so */
+    size_t sound_size; /* until then, the bytes of the arguments that are sure, which a brace would close */
 } lks_part;
 
 /* Starts zeroed. */

@@ -29,6 +29,8 @@ const lks_buffer *lks_shown(lks_reader *reader, size_t start, size_t end);
 bool lks_open_call(lks_reader *reader, const char *name, size_t size);
 /* Closes the call if one is open. Otherwise, what looked like one becomes text. */
 bool lks_leave_call(lks_reader *reader);
+/* For what cannot be read within the arguments, unless it is the end of the calls. The rest becomes text. */
+bool lks_break_off_call(lks_reader *reader);
 
 /* json_calls.c: moves `at` past the value of reader->scan, and returns false while that is unfinished. The
  * end of the calls ends it too. */

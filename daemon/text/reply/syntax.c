@@ -100,7 +100,7 @@ bool lks_fill_lexicon(lks_lexicon *lexicon, const lks_tokenizer *tokenizer, uint
 
 static bool ends_with(const lks_buffer *text, const char *ending) {
     size_t size = strlen(ending);
-    return text->size >= size && memcmp(text->data + text->size - size, ending, size) == 0;
+    return text->data && text->size >= size && memcmp(text->data + text->size - size, ending, size) == 0;
 }
 
 lks_thought lks_thought_after(const lks_syntax *syntax, const uint32_t *prompt, size_t n_prompt) {

@@ -91,7 +91,7 @@ static bool read_between_parameters(lks_reader *reader) {
     if (found == 0)
         return start_tag(reader, syntax->parameter, read_parameter_tag);
     reader->at += found == 1 ? strlen(syntax->function_end) : 0;
-    return found != LKS_UNDECIDED && !(found == LKS_NO_MARKER && reader->is_cut) && lks_leave_call(reader);
+    return found != LKS_UNDECIDED && (found == 1 ? lks_leave_call : lks_break_off_call)(reader);
 }
 
 static bool read_function_tag(lks_reader *reader) {
