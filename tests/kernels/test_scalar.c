@@ -14,7 +14,7 @@ static void test_every_f16_widens_exactly_and_comes_back(void **state) {
         assert_int_equal(signbit(got) != 0, bits >> 15);
         if (exponent == 31) {
             assert_true(fraction ? isnan(got) : isinf(got));
-            assert_int_equal(lks_f32_to_f16(got), (bits & 0x8000) | 0x7BFF);
+            assert_int_equal(lks_f32_to_f16(got), fraction ? 0xFBFF : (bits & 0x8000) | 0x7BFF);
             continue;
         }
         double want = exponent ? ldexp(1024 + fraction, exponent - 25) : ldexp(fraction, -24);

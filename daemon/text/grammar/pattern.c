@@ -9,6 +9,7 @@
 
 #define MOST_RANGES 256
 #define MOST_DEPTH 32
+#define MOST_TRIED_REPEATS 16
 #define NOT_ONE UINT32_MAX /* in place of a character, for an escape that stands for many */
 
 typedef struct {
@@ -22,7 +23,7 @@ typedef struct {
     lks_spelling spelling;
     const char *at, *flaw;
     unsigned depth;
-    /* Limits on the length are met through the last repeat of a single character, on later readings. */
+    /* Limits on the length are met through one repeat of a single character, on later readings. */
     unsigned n_stretchy, to_fit;
     double lacking, spare;
     double cap; /* If that is not enough, no repeat runs more than this far past its least. */
@@ -282,15 +283,25 @@ static piece measure(parser p) {
     return take_alternatives(&p);
 }
 
+/* A repeat in a group that may be left out does not lengthen the shortest text. */
+static unsigned repeat_to_lengthen(parser p, unsigned last, double lacking, double least) {
+    p.lacking = lacking, p.spare = INFINITY;
+    for (p.to_fit = last; p.to_fit > 0 && last - p.to_fit < MOST_TRIED_REPEATS; p.to_fit--)
+        if (measure(p).least >= least)
+            return p.to_fit;
+    return last;
+}
+
 static void fit_lengths(parser *p, double least, double most) {
     parser first = *p;
     first.grammar = &(lks_grammar){.is_full = true, .nodes.failed = true};
     const piece given = take_alternatives(&first);
     if (given.least >= least && given.most <= most)
         return;
-    p->to_fit = first.n_stretchy;
+    const double lacking = fmax(least - given.least, 0);
+    p->to_fit = repeat_to_lengthen(*p, first.n_stretchy, lacking, least);
     double rest = measure(*p).most;
-    p->lacking = fmax(least - given.least, 0);
+    p->lacking = lacking;
     p->spare = rest + p->lacking > most || most == INFINITY ? INFINITY : most - rest;
     if (p->spare < INFINITY || most == INFINITY)
         return;

@@ -191,14 +191,22 @@ static bool open_named_call(lks_reader *reader) {
     return lks_go_to(reader, read_value);
 }
 
+static bool scanned_a_tool(lks_reader *reader) {
+    json_t *name = parse_scanned(reader);
+    bool is_tool = json_object_get(reader->form->tools, lks_text_of(name)) != NULL;
+    json_decref(name);
+    return is_tool;
+}
+
 /* Without a marker, it takes arguments as well as a name to make a call. */
 static bool read_envelope_value(lks_reader *reader) {
     if (!lks_scan_json(reader))
         return false;
     if (!reader->arguments.call && key_is(reader, "name")) {
         reader->name_at = reader->scan.start;
-        return reader->is_announced || reader->arguments_at ? open_named_call(reader)
-                                                            : lks_go_to(reader, read_member);
+        if (reader->is_announced || reader->arguments_at)
+            return open_named_call(reader);
+        return scanned_a_tool(reader) ? lks_go_to(reader, read_member) : lks_leave_call(reader);
     }
     if (!reader->arguments.call || !key_is_arguments(reader))
         return lks_go_to(reader, read_member);

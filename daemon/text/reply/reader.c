@@ -72,8 +72,10 @@ static void drop(lks_reader *reader, const char *marker) {
 }
 
 bool lks_open_call(lks_reader *reader, const char *name, size_t size) {
+    if (!name || size == 0 || size > LKS_MOST_NAME_BYTES || strlen(name) != size)
+        return false;
     const json_t *schema = json_object_get(reader->form->tools, name);
-    if (size == 0 || size > LKS_MOST_NAME_BYTES || strlen(name) != size || (!schema && !reader->is_announced))
+    if (!schema && !reader->is_announced)
         return false;
     add_text(reader, "", 0, true);
     reader->has_surplus_call = reader->form->takes_one_call && reader->reply.n_calls > 0;
@@ -282,7 +284,8 @@ bool lks_reader_finish(lks_reader *reader, bool is_cut) {
     if (!run(reader) || reader->reply.is_over)
         return is_sound(reader);
     bool is_after_thought = reader->state == read_thought && reader->at == reader->marked.size;
-    bool is_in_markup = follows_call(reader) || (reader->state != read_text && reader->is_announced);
+    bool is_in_markup =
+        follows_call(reader) || (reader->state != read_text && (reader->is_announced || reader->name_at));
     if (reader->arguments.call && !is_cut && reader->arguments.is_in_value)
         lks_arguments_abandon(&reader->arguments);
     else if (reader->arguments.call && !is_cut)
