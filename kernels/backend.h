@@ -7,6 +7,7 @@
 #include "kernels/experts.h"
 #include "kernels/latent.h"
 #include "kernels/quant/types.h"
+#include "kernels/recurrence.h"
 #include "kernels/sampling.h"
 #include "kernels/streams.h"
 
@@ -79,7 +80,7 @@ LKS_SHARED lks_shape lks_shape_of(const lks_limits *limits, bool is_draft) {
 }
 
 /* A KV page is f16 [layer][K, V][kv head][LKS_KV_PAGE_ROWS][lks_kv_row_width], with zeros past head_dim.
- * K is stored after RoPE, which pairs element i with i + head_dim / 2. */
+ * K is stored after RoPE, which pairs element i with i + half of those that it turns. */
 LKS_SHARED uint32_t lks_kv_row_width(uint32_t head_dim) {
     return (head_dim + 7) / 8 * 8;
 }
@@ -154,6 +155,8 @@ typedef struct {
     float score_scale;
     uint32_t window;     /* a row sees itself and the window - 1 keys before it; 0 is no limit */
     size_t layer_offset; /* in bytes, within a page */
+    uint32_t n_unturned; /* the last elements of a head, which RoPE leaves alone; even */
+    bool is_gated;       /* in qkv a head of gates follows each query; their sigmoids multiply its result */
 } lks_attention;
 
 /* Issues a step's operations. For equal (n_rows, n_outputs, is_draft, is_block) it must issue the same ones
@@ -225,6 +228,8 @@ typedef struct lks_backend {
     /* As rms_norm of all rows, and as swiglu with lks_clamped_swiglu, from within wider rows. */
     void (*rms_norm_columns)(lks_device *device, lks_columns x, const float *weight, uint32_t dim, float eps);
     void (*swiglu_columns)(lks_device *device, lks_columns gate_up, uint32_t dim, float limit);
+    /* operand = silu(gate) * up * sigmoid(logit), from columns that are [2][dim] and then one logit. */
+    void (*weighted_swiglu)(lks_device *device, lks_columns gate_up, uint32_t dim);
     /* Stores the rows' K and V in their pages; operand = causal attention, [n_heads][head_dim]. */
     void (*attention)(lks_device *device, const lks_attention *attention);
     /* Only stores K and V, as `attention` would. qkv has no queries: rows of [2 * n_kv_heads][head_dim]. */
@@ -268,6 +273,8 @@ typedef struct lks_backend {
     /* operand = attention, [n_heads][dim]. */
     void (*attend_latent)(lks_device *device, const lks_latent_form *form,
                           const lks_latent_attention *attention);
+    /* operand = Gated DeltaNet, [n_heads][value_dim]. It keeps its own part of seats and checkpoints. */
+    void (*recur)(lks_device *device, const lks_recurrence *recurrence);
     /* y = the ring's row at each row's position - 1, or zeros at position 0. Its rows are f32. */
     void (*previous_rows)(lks_device *device, float *y, const lks_ring *ring);
     /* After all that reads these rings, up to LKS_MAX_RINGS: writes the checkpoints that spans save, and

@@ -84,10 +84,8 @@ LKS_SHARED float lks_clamped_swiglu(float gate, float up, float limit) {
     return lks_swiglu(lks_clamp_gate(gate, limit), lks_clamp_up(up, limit));
 }
 
-/* Below -5, 1 + e^x would lose the digits of e^x, and three terms of the series have them all. */
 LKS_SHARED float lks_sqrt_softplus(float x) {
-    float e = lks_exp2(x * LKS_LOG2E);
-    return sqrtf(x > 20.0f ? x : x > -5.0f ? lks_ln(1.0f + e) : e * fmaf(e, fmaf(e, 1.0f / 3, -0.5f), 1.0f));
+    return sqrtf(lks_softplus(x));
 }
 
 #endif

@@ -28,8 +28,13 @@ typedef struct {
     bool restores; /* the rows before the span are in checkpoint `from`, and the seat holds anything */
     uint32_t from;
     uint32_t save_at,
-        to; /* unless 0: a position in (the span's first, its end], to save in checkpoint `to` */
+        to;             /* unless 0: a position in (the span's first, its end], to save in checkpoint `to` */
+    uint32_t n_guessed; /* of its last rows: a recurrence can take back only these */
 } lks_span_state;
+
+LKS_SHARED bool lks_guesses_fit(uint32_t n_rows, lks_span_state state) {
+    return state.n_guessed == 0 || (state.n_guessed < n_rows && state.n_guessed <= LKS_MAX_TAKEN_BACK);
+}
 
 /* Rows of which a seat keeps the latest. Position p is at index p % lks_ring_rows there, so taking rows back
  * moves nothing. A checkpoint at B holds positions [B - n_saved, B), in order. An operation that reads a ring

@@ -96,6 +96,16 @@ LKS_SHARED float lks_swiglu(float gate, float up) {
     return gate / (1.0f + lks_exp2(-gate * LKS_LOG2E)) * up;
 }
 
+LKS_SHARED float lks_sigmoid(float x) {
+    return 1.0f / (1.0f + lks_exp2(-x * LKS_LOG2E));
+}
+
+/* Below -5, 1 + e^x would lose the digits of e^x, and three terms of the series have them all. */
+LKS_SHARED float lks_softplus(float x) {
+    float e = lks_exp2(x * LKS_LOG2E);
+    return x > 20.0f ? x : x > -5.0f ? lks_ln(1.0f + e) : e * fmaf(e, fmaf(e, 1.0f / 3, -0.5f), 1.0f);
+}
+
 /* RoPE's cosine and sine, times `gain`. The angle is rounded to f32, as it is in training. */
 LKS_SHARED void lks_rope_angle(uint32_t position, float frequency, float gain, float *cosine, float *sine) {
     double angle = (double)((float)position * frequency), quarter = rint(angle * 0.6366197723675814);

@@ -19,8 +19,4 @@ typedef struct {
     bool is_head; /* it has only the LKS_STREAMS pre gates, and takes the step's output rows */
 } lks_mixer;
 
-LKS_SHARED float lks_sigmoid(float x) {
-    return 1.0f / (1.0f + lks_exp2(-x * LKS_LOG2E));
-}
-
 #endif

@@ -143,7 +143,7 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
                          .position = job->position,
                          .pages = LKS_ITEMS(step->slots, uint32_t) + at.slot,
                          .state = {job->state.seat, job->state.restores, job->state.from, job->state.save_at,
-                                   job->state.to}};
+                                   job->state.to, job->n_drafts}};
         lks_buffer_append(&batch->spans, &span, sizeof span);
         lks_draft_job draft_job = {
             .asked = job,

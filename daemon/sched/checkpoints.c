@@ -5,6 +5,8 @@
 #include "daemon/sched/internal.h"
 
 #define STRIDE LKS_CHECKPOINT_ROWS
+/* A prompt's last tokens open the reply, and a template may write them otherwise in the next turn. */
+#define OPENING_ROWS 6
 
 static uint32_t last_page(uint32_t position) {
     return position / LKS_PAGE_ROWS - 1;
@@ -118,7 +120,8 @@ static void release_source(lks_sched *sched, lks_seq *seq) {
 /* A later prompt may resume here. One at the prompt's very end would cost its last job a second step. */
 static bool is_lasting(const lks_sched *sched, const lks_seq *seq, uint32_t position) {
     uint32_t n_prompt = seq->settings.n_prompt;
-    return position == lks_resume_point(sched, n_prompt - 1) || seq->checkpoints.is_fork[position / STRIDE] ||
+    bool is_near_end = position >= lks_resume_point(sched, n_prompt - lks_smaller(n_prompt, OPENING_ROWS));
+    return (is_near_end && position < n_prompt) || seq->checkpoints.is_fork[position / STRIDE] ||
            (position % sched->layout->checkpoint_interval == 0 && position != n_prompt);
 }
 

@@ -1,6 +1,6 @@
 add_library(lks_backend_cpu STATIC
   attention.c backend.c bank.c choose.c experts.c host.c indexer.c latent.c matmul.c matrix.c memory.c pool.c
-  rings.c rows.c scratch.c streams.c)
+  recurrence.c rings.c rows.c scratch.c streams.c)
 target_link_libraries(lks_backend_cpu PUBLIC lks_kernels Threads::Threads)
 
 # These let loops be vectorised and change no result.
@@ -21,7 +21,7 @@ target_compile_options(lks_backend_cpu PRIVATE ${vector_options})
 function(lks_add_cpu_isa name block_sources)
   add_library(lks_cpu_${name} OBJECT
     isa/attend.c isa/attend_latent.c isa/chains.c isa/experts.c isa/floats.c isa/index.c isa/latent_tiles.c
-    isa/rows.c isa/sample.c isa/streams.c isa/table.c isa/vectors.c ${block_sources})
+    isa/recurrence.c isa/rows.c isa/sample.c isa/streams.c isa/table.c isa/vectors.c ${block_sources})
   target_compile_definitions(lks_cpu_${name} PUBLIC LKS_ISA_NAME=${name})
   target_compile_options(lks_cpu_${name} PUBLIC ${vector_options} ${ARGN})
   target_sources(lks_backend_cpu PRIVATE $<TARGET_OBJECTS:lks_cpu_${name}>)

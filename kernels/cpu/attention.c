@@ -14,8 +14,9 @@ typedef struct {
 
 static const float *input_head(const attending *job, size_t row, size_t head) {
     const lks_shape *shape = &job->device->shape;
-    return job->attention->qkv +
-           (row * (job->query_heads + (size_t)2 * shape->n_kv_heads) + head) * shape->head_dim;
+    const size_t n_gates = job->attention->is_gated ? job->query_heads : 0;
+    const size_t row_heads = job->query_heads + n_gates + (size_t)2 * shape->n_kv_heads;
+    return job->attention->qkv + (row * row_heads + head + lks_min_size(head, n_gates)) * shape->head_dim;
 }
 
 /* Heads of V are numbered after those of K. */
@@ -26,7 +27,8 @@ static uint8_t *stored_head(const attending *job, size_t slot, size_t head) {
 
 static lks_rotation row_rotation(const attending *job, size_t row, const float *norm) {
     size_t head_dim = job->device->shape.head_dim;
-    return (lks_rotation){norm, job->device->angles + row * head_dim, job->attention->norm_eps, head_dim};
+    return (lks_rotation){norm, job->device->angles + row * head_dim, job->attention->norm_eps, head_dim,
+                          job->attention->n_unturned};
 }
 
 static void store_rows(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
@@ -99,6 +101,9 @@ static void finish_query(const attending *job, query_place place, const lks_part
     float *out = lks_operand_row(job->device, place.row) + place.head * head_dim;
     for (size_t i = 0; i < head_dim; i++)
         out[i] = total->out[i] / total->mass + 0.0f;
+    const float *gates = input_head(job, place.row, place.head) + head_dim;
+    for (size_t i = 0; job->attention->is_gated && i < head_dim; i++)
+        out[i] *= lks_sigmoid(gates[i]);
 }
 
 static void attend_items(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {

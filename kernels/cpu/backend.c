@@ -229,6 +229,7 @@ const lks_backend *lks_backend_get(void) {
         .swiglu = lks_cpu_swiglu,
         .rms_norm_columns = lks_cpu_rms_norm_columns,
         .swiglu_columns = lks_cpu_swiglu_columns,
+        .weighted_swiglu = lks_cpu_weighted_swiglu,
         .attention = lks_cpu_attention,
         .store_kv = lks_cpu_store_kv,
         .take_rows = lks_cpu_take_rows,
@@ -245,6 +246,7 @@ const lks_backend *lks_backend_get(void) {
         .compress = lks_cpu_compress,
         .choose_rows = lks_cpu_choose_rows,
         .attend_latent = lks_cpu_attend_latent,
+        .recur = lks_cpu_recur,
         .previous_rows = lks_cpu_previous_rows,
         .keep_rows = lks_cpu_keep_rows,
     };

@@ -133,6 +133,7 @@ void lks_cpu_sample(lks_device *device, const float *logits);
 void lks_cpu_rms_norm_columns(lks_device *device, lks_columns x, const float *weight, uint32_t dim,
                               float eps);
 void lks_cpu_swiglu_columns(lks_device *device, lks_columns gate_up, uint32_t dim, float limit);
+void lks_cpu_weighted_swiglu(lks_device *device, lks_columns gate_up, uint32_t dim);
 void lks_cpu_experts(lks_device *device, float *y, const lks_router *router, const lks_experts *experts);
 const uint32_t *lks_cpu_route(lks_device *device, const lks_router *router, const lks_loose_experts *experts);
 lks_ticket lks_cpu_run_wave(lks_device *device, const lks_router *router, const lks_loose_experts *experts,
@@ -148,6 +149,7 @@ void lks_cpu_compress(lks_device *device, const lks_latent_form *form, const lks
 void lks_cpu_choose_rows(lks_device *device, const lks_latent_form *form, const lks_indexer *indexer);
 void lks_cpu_attend_latent(lks_device *device, const lks_latent_form *form,
                            const lks_latent_attention *attention);
+void lks_cpu_recur(lks_device *device, const lks_recurrence *recurrence);
 void lks_cpu_previous_rows(lks_device *device, float *y, const lks_ring *ring);
 void lks_cpu_keep_rows(lks_device *device, const lks_ring *rings, uint32_t count);
 

@@ -16,6 +16,7 @@
 #define LKS_BLOCK_QUERIES 48
 #define LKS_BLOCK_HEADS 16 /* of latent attention, that meet a tile at once */
 #define LKS_MOST_POOLED 128
+#define LKS_RECURRENT_VALUES 32 /* of a head, whose part of its matrix stays in the nearest cache */
 
 static inline size_t lks_min_size(size_t a, size_t b) {
     return a < b ? a : b;
@@ -122,8 +123,16 @@ typedef struct {
     const float *norm;   /* or NULL */
     const float *angles; /* [cosines, sines][head_dim / 2] */
     float norm_eps;
-    size_t head_dim;
+    size_t head_dim, n_unturned;
 } lks_rotation;
+
+/* What one row brings to some values of a recurrent head. */
+typedef struct {
+    const float *key, *values;
+    float decay, strength;
+    const float *query; /* NULL in a row that runs again, which has no outputs */
+    float *outputs;
+} lks_delta_row;
 
 typedef struct {
     const float *logits;
@@ -182,6 +191,10 @@ typedef struct {
                                uint32_t part);
     void (*fold_latent_parts)(float *y, const float *partials, size_t head_stride,
                               const lks_latent_heads *heads);
+
+    /* y = silu of the weighted sum of the rows, where NULL is a position before the first. */
+    void (*convolve)(float *y, const float *const *rows, const float *weights, size_t n_taps, size_t count);
+    void (*advance_matrix)(float *matrix, size_t n_values, size_t key_dim, const lks_delta_row *row);
 } lks_cpu_kernels;
 
 static inline void lks_partial_clear(lks_partial *partial, size_t head_dim) {

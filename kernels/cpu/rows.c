@@ -126,6 +126,20 @@ void lks_cpu_swiglu(lks_device *device, const float *gate_up, uint32_t dim) {
     lks_cpu_swiglu_columns(device, (lks_columns){gate_up, 2 * dim}, dim, 0.0f);
 }
 
+static void weighted_swiglu_row(const row_job *job, size_t row) {
+    const size_t dim = job->device->operand_cols;
+    float *y = lks_operand_row(job->device, row), weight = lks_sigmoid(job->x[row * job->x_stride + 2 * dim]);
+    swiglu_row(job, row);
+    for (size_t i = 0; i < dim; i++)
+        y[i] *= weight;
+}
+
+void lks_cpu_weighted_swiglu(lks_device *device, lks_columns gate_up, uint32_t dim) {
+    row_job job = {weighted_swiglu_row, device, gate_up.first, .x_stride = gate_up.stride};
+    if (lks_cpu_begin_operand(device, device->step->n_rows, dim))
+        for_each_row(&job, device->operand_rows, (size_t)2 * dim);
+}
+
 static void copy_row(const row_job *job, size_t row) {
     memcpy(job->y + row * job->y_stride, job->x + row * job->x_stride, job->dim * sizeof(float));
 }

@@ -88,6 +88,13 @@ template <class Out> struct attention_job {
     partial_states partials;        /* [slot][head], padded likewise */
     uint32_t n_heads, n_kv_heads, head_dim;
 
+    /* head counts through the queries, the K heads and the V heads. */
+    __device__ const float *input_head(uint32_t row, uint32_t head) const {
+        uint32_t n_gates = op.is_gated ? n_heads : 0;
+        return op.qkv +
+               ((size_t)row * (n_heads + n_gates + 2 * n_kv_heads) + head + min(head, n_gates)) * head_dim;
+    }
+
     /* kv_head counts through the K heads, then the V heads. */
     __device__ uint16_t *cached_rows(uint8_t *page, uint32_t kv_head) const {
         return reinterpret_cast<uint16_t *>(page + op.layer_offset) +
@@ -110,8 +117,14 @@ template <class Out> struct attention_job {
 
     __device__ __forceinline__ void store(uint32_t row, uint32_t head, uint32_t dim, float2 sums,
                                           float mass) const {
-        if (dim < head_dim)
-            out.store_bounded(row, head * head_dim + dim, Out::average(sums, mass));
+        if (dim >= head_dim)
+            return;
+        float2 result = Out::average(sums, mass);
+        if (op.is_gated) {
+            const float *gates = input_head(row, head) + head_dim + dim;
+            result = {result.x * lks_sigmoid(gates[0]), result.y * lks_sigmoid(gates[1])};
+        }
+        out.store_bounded(row, head * head_dim + dim, result);
     }
 };
 

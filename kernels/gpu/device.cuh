@@ -38,6 +38,7 @@ struct span_plan {
     uint32_t first_row, n_rows, position;
     uint32_t pages; /* index of its page table */
     uint32_t save_at;
+    uint32_t certain_end;             /* where its guesses begin */
     uint8_t *seat, *restored, *saved; /* the checkpoints are NULL where it has none */
 };
 

@@ -95,7 +95,8 @@ bool state_fits(const lks_device *device, const lks_span &span) {
     bool restores = is_reached(state.from) && span.position % LKS_KV_CHECKPOINT_ROWS == 0;
     bool saves = is_reached(state.to) && state.save_at % LKS_KV_CHECKPOINT_ROWS == 0 &&
                  state.save_at > span.position && state.save_at <= keys_of(span);
-    return state.seat < device->seats.count && (!state.restores || restores) && (!state.save_at || saves);
+    return state.seat < device->seats.count && (!state.restores || restores) && (!state.save_at || saves) &&
+           lks_guesses_fit(span.n_rows, state);
 }
 
 bool check_states(const lks_device *device, const lks_step *step, lks_fault *fault) {
@@ -113,6 +114,7 @@ span_plan plan_span(const lks_device *device, const lks_span &span, const item_w
             span.position,
             before.n_pages,
             state.save_at,
+            keys_of(span) - state.n_guessed,
             slot_address(device, device->seats, state.seat),
             state.restores ? slot_address(device, device->checkpoints, state.from) : nullptr,
             state.save_at ? slot_address(device, device->checkpoints, state.to) : nullptr};

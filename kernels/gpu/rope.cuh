@@ -7,7 +7,7 @@ namespace lks {
 
 constexpr uint32_t rotated_heads = 8; /* in a block */
 
-/* A warp takes one head of one row; lane l takes the pairs (i, i + head_dim / 2) for i = l, l + 32, ...
+/* A warp takes one head of one row; lane l takes pairs l, l + 32, ..., of which the first n_turned turn.
  * Saturating keeps the cache finite, so a masked key's zero weight always gives zero. */
 template <uint32_t Pairs, class Out>
 __global__ void __launch_bounds__(32 * rotated_heads)
@@ -18,8 +18,11 @@ __global__ void __launch_bounds__(32 * rotated_heads)
     bool is_query = head < job.n_heads, is_value = head >= job.n_heads + job.n_kv_heads;
     const float *norm = is_query ? job.op.q_norm : is_value ? nullptr : job.op.k_norm;
     row_plan place = job.plan.rows[row];
+    uint32_t n_turned = half - job.op.n_unturned / 2;
+    auto first_of = [&](uint32_t i) { return i < n_turned ? i : n_turned + i; };
+    auto second_of = [&](uint32_t i) { return i + (i < n_turned ? n_turned : half); };
     auto load = [&](const float *from, uint32_t i) {
-        return i < half ? float2{from[i], from[half + i]} : float2{0.0f, 0.0f};
+        return i < half ? float2{from[first_of(i)], from[second_of(i)]} : float2{0.0f, 0.0f};
     };
     float2 weights[Pairs], pairs[Pairs], turns[Pairs];
 #pragma unroll
@@ -29,7 +32,7 @@ __global__ void __launch_bounds__(32 * rotated_heads)
     if (head >= all_heads)
         return;
 
-    const float *x = job.op.qkv + ((size_t)row * all_heads + head) * job.head_dim;
+    const float *x = job.input_head(row, head);
     float links[2 * Pairs], squares = 0.0f;
 #pragma unroll
     for (uint32_t p = 0; p < Pairs; p++) {
@@ -60,8 +63,9 @@ __global__ void __launch_bounds__(32 * rotated_heads)
         uint32_t i = lane + 32 * p;
         float a = pairs[p].x * gain * weights[p].x, b = pairs[p].y * gain * weights[p].y;
         if (i < half) {
-            store(i, is_value ? a : fmaf(a, turns[p].x, -(b * turns[p].y)));
-            store(half + i, is_value ? b : fmaf(b, turns[p].x, a * turns[p].y));
+            bool stays = is_value || i >= n_turned;
+            store(first_of(i), stays ? a : fmaf(a, turns[p].x, -(b * turns[p].y)));
+            store(second_of(i), stays ? b : fmaf(b, turns[p].x, a * turns[p].y));
         }
     }
     if (job.head_dim + lane < width)

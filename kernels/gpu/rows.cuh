@@ -126,6 +126,19 @@ __global__ void __launch_bounds__(row_threads)
     });
 }
 
+template <class Out>
+__global__ void __launch_bounds__(row_threads)
+    weighted_swiglu_rows(Out out, lks_columns gate_up, uint32_t dim) {
+    start_next_kernel();
+    await_earlier_kernels();
+    const float *gates = row_of(gate_up, blockIdx.x);
+    float weight = lks_sigmoid(gates[2 * dim]);
+    out.template write_row<1>(dim, [&](uint32_t col) {
+        float2 gate = load_pair(gates, col, dim), up = load_pair(gates + dim, col, dim);
+        return float2{Out::swiglu(gate.x, up.x) * weight, Out::swiglu(gate.y, up.y) * weight};
+    });
+}
+
 /* Row i comes from row rows[i], or from row i without them. */
 template <class Out>
 void launch_swiglu(lks_device *device, Out out, uint32_t n_rows, lks_columns gate_up, uint32_t dim,
@@ -156,6 +169,12 @@ template <class Out> void swiglu_columns(lks_device *device, lks_columns gate_up
 
 template <class Out> void swiglu(lks_device *device, const float *gate_up, uint32_t dim) {
     swiglu_columns<Out>(device, {gate_up, 2 * dim}, dim, 0.0f);
+}
+
+template <class Out> void weighted_swiglu(lks_device *device, lks_columns gate_up, uint32_t dim) {
+    Out out = begin_operand<Out>(device, device->plan.n_rows);
+    launch(device, weighted_swiglu_rows<Out>, dim3(out.rows, Out::blocks_per_row(dim)), row_threads, 0, out,
+           gate_up, dim);
 }
 
 template <class Out> void take_rows(lks_device *device, const float *x, uint32_t dim) {

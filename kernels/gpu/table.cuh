@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gpu/ops.cuh"
+#include "kernels/gpu/recurrence.cuh"
 #include "kernels/gpu/rope.cuh"
 #include "kernels/gpu/streams.cuh"
 
@@ -34,6 +35,7 @@ template <arithmetic (&Math)(), class Out> lks_backend shared_table() {
     table.swiglu = swiglu<Out>;
     table.rms_norm_columns = rms_norm_columns<Out>;
     table.swiglu_columns = swiglu_columns<Out>;
+    table.weighted_swiglu = weighted_swiglu<Out>;
     table.store_kv = store_kv<Out>;
     table.take_rows = take_rows<Out>;
     table.copy_rows = copy_rows;
@@ -49,6 +51,7 @@ template <arithmetic (&Math)(), class Out> lks_backend shared_table() {
     table.average_streams = average_streams;
     table.compress = compress;
     table.choose_rows = choose_rows;
+    table.recur = recur<Out>;
     table.previous_rows = previous_rows;
     table.keep_rows = keep_rows;
     return table;

@@ -9,6 +9,7 @@ import pytest
 
 from devices.device_rig import SAMPLED, Gpu, ask, install, named, pair_paths
 from support import tiny_models, tiny_v4
+from support.tiny_hybrid import Hybrid
 
 CTX = "--ctx=192"
 DENSE = tiny_models.Spec(
@@ -18,7 +19,11 @@ MIXTURE = replace(DENSE, family="qwen3_moe", layers=1, ffn=32, experts=6, chosen
 V4 = tiny_v4.Spec(
     ratios=(4, 128), hash_layers=1, hidden=32, vocab=80, heads=2, index_heads=4, index_chosen=4, ffn=32
 )
+HYBRID = replace(
+    MIXTURE, family="qwen3_5_moe", layers=2, hybrid=Hybrid(key_heads=1, heads=2, key_dim=16, shared_ffn=32)
+)
 WRITERS = {
+    "qwen3_5_moe": lambda folder: tiny_models.write_gguf(folder / "m.gguf", HYBRID),
     "llama": lambda folder: tiny_models.write_folder(folder, replace(DENSE, family="llama", types=("BF16",))),
     "qwen3": lambda folder: tiny_models.write_gguf(folder / "m.gguf", DENSE),
     "qwen3_moe": lambda folder: tiny_models.write_gguf(folder / "m.gguf", MIXTURE),
@@ -49,7 +54,11 @@ def test_every_family(gpu, tmp_path, family):
 
 @pytest.mark.parametrize(
     ("gpu", "family", "layout"),
-    [("hip:0", "qwen3", "{},layers=0 cpu,layers=1"), ("hip:1", "v4", "cpu,layers=0 {},layers=1")],
+    [
+        ("hip:0", "qwen3", "{},layers=0 cpu,layers=1"),
+        ("hip:1", "v4", "cpu,layers=0 {},layers=1"),
+        ("hip:1", "qwen3_5_moe", "{},layers=0 cpu,layers=1"),
+    ],
     indirect=["gpu"],
 )
 def test_a_split_with_a_cpu_worker(gpu, tmp_path, family, layout):
@@ -61,6 +70,13 @@ def test_a_split_with_a_cpu_worker(gpu, tmp_path, family, layout):
 def test_prefill_on_one_and_decoding_on_the_other(gpu, tmp_path, layout):
     status = gpu.compare(WRITERS["qwen3"](tmp_path), [ask(66, 4, prompt_rows=False)], CTX, layout=layout)
     assert [worker["rows"] for worker in status["workers"]] == [64, 2 + 3]
+
+
+@pytest.mark.parametrize("gpu", ["hip:1"], indirect=True)
+def test_a_recurrence_goes_on_from_the_cpus_checkpoint(gpu, tmp_path):
+    model, layout = WRITERS["qwen3_5_moe"](tmp_path), "cpu,roles=prefill {},roles=verify"
+    status = gpu.compare(model, [ask(140, 4, prompt_rows=False)], CTX, layout=layout)
+    assert [worker["rows"] for worker in status["workers"]] == [128, 12 + 3]
 
 
 @pytest.mark.parametrize(("gpu", "family"), [("hip:0", "qwen3_moe"), ("hip:1", "v4")], indirect=["gpu"])

@@ -25,6 +25,7 @@ CROWD = [
 REPLIES = [ask(250, 24, 1, prompt_rows=False), ask(140, 8, 2, **SAMPLED, prompt_rows=False)]
 DEEP = Spec("qwen3", layers=4, types=("Q8_0", "F16", "Q4_0", "BF16", "Q5_1"))
 MIXTURE = Spec("qwen3_moe", **{**WIDE, "ffn": 256}, layers=1, experts=6, chosen=2)
+HYBRID = Spec("qwen3_5", layers=3, types=DEEP.types)
 V4 = tiny_v4.Spec(ratios=(0, 4, 128), hash_layers=1, context=512)
 V4_WIDE = replace(V4, **tiny_v4.WIDE, dense_type="Q8_0")
 
@@ -52,6 +53,10 @@ MODELS = {
     "qwen3_moe safetensors": folder_of(Spec("qwen3_moe", ffn=64, normalizes_routing=False), types=("BF16",)),
     # Each has its type in the embedding, the dense matrices, the head and all three of an expert's.
     **{f"qwen3_moe {kind}": gguf_of(replace(MIXTURE, types=(kind,))) for kind in FLOAT_TYPES + QUANT_TYPES},
+    **{
+        name: gguf_of(replace(CASES[name].spec, context=512))
+        for name in ("qwen3.5-real-heads", "qwen3.5-odd-sizes", "qwen3.5-mixed-types", "qwen3.5-moe")
+    },
     "v4 F16": v4_gguf_of(tiny_v4.Spec()),
     "v4 IQ2_XXS Q2_K": v4_gguf_of(V4_WIDE, "ds4", expert_types=("IQ2_XXS", "Q2_K")),
     "v4 Q4_K IQ2_XXS": v4_gguf_of(V4_WIDE, expert_types=("Q4_K", "IQ2_XXS")),
@@ -61,7 +66,11 @@ MODELS = {
     "v4 pro official FP8": lambda folder: tiny_v4.write_official(folder, replace(V4, **tiny_v4.PRO), "FP8"),
     "v4 saved BF16": lambda folder: tiny_v4.write_saved(folder, V4, "BF16"),
 }
-FAMILIES = {"qwen3": (gguf_of(DEEP), DEEP.layers), "v4": (v4_gguf_of(V4), V4.layers)}
+FAMILIES = {
+    "qwen3": (gguf_of(DEEP), DEEP.layers),
+    "qwen3.5": (gguf_of(HYBRID), HYBRID.layers),
+    "v4": (v4_gguf_of(V4), V4.layers),
+}
 SPLITS = [(family, cut) for family, (_, layers) in FAMILIES.items() for cut in range(1, layers)]
 ORDERS = pytest.mark.parametrize("order", [("{}", "cpu"), ("cpu", "{}")], ids=["gpu first", "cpu first"])
 
@@ -122,7 +131,11 @@ def test_flags_that_change_the_bits(gpu, tmp_path, name, flag):
 
 @pytest.mark.parametrize(
     "write",
-    [gguf_of(replace(DEEP, layers=2, context=4096)), v4_gguf_of(V4, context=4096, index_chosen=512)],
+    [
+        gguf_of(replace(DEEP, layers=2, context=4096)),
+        gguf_of(replace(HYBRID, context=4096)),
+        v4_gguf_of(V4, context=4096, index_chosen=512),
+    ],
     ids=FAMILIES,
 )
 def test_a_long_sequence(gpu, tmp_path, write):
@@ -142,7 +155,7 @@ def test_every_split(gpu, tmp_path, family, cut, order):
 def test_prefill_on_one_and_decoding_on_the_other(gpu, tmp_path, family, order):
     layout = f"{order[0]},roles=prefill {order[1]},roles=verify"
     status = gpu.compare(FAMILIES[family][0](tmp_path), REPLIES, CTX, layout=layout)
-    assert status["workers"][0]["rows"] == (128 if family == "v4" else 192) + 128
+    assert status["workers"][0]["rows"] == (192 if family == "qwen3" else 128) + 128
 
 
 def test_portable_is_the_default_beside_the_cpu(gpu, tmp_path):

@@ -33,7 +33,8 @@ target_link_libraries(emulated_worker PRIVATE lks_worker lks_backend_emulated)
 add_executable(test_ops_emulated)
 target_link_libraries(test_ops_emulated PRIVATE lks_op_tests lks_backend_emulated)
 # These reach every kernel and weight type. All the tests would take some minutes.
-foreach(pattern "*_type*" "*sweep*reference" "*sweep_of_attention" "*sweep_of_few_rows" "*sweep_of_samplers")
+foreach(pattern "*_type*" "*sweep*reference" "*sweep_of_attention" "*sweep_of_few_rows" "*sweep_of_samplers"
+    "*recurrence*reference")
   string(REGEX MATCH "[a-z].*[a-z]" name ${pattern})
   string(REPLACE "*" "_" name ${name})
   add_test(NAME waves_of_32_${name} COMMAND test_ops_emulated --device 0 ${pattern} small)

@@ -2,8 +2,8 @@
 add_library(lks_op_tests OBJECT
   batches.c courses.c latent_formulas.c latent_layer.c latent_reference.c ops_main.c rig.c small_floats.c weights.c
   test_attention.c test_columns.c test_copies.c test_draft_attention.c test_draft_rows.c test_experts.c
-  test_latent.c test_matmul.c test_rings.c test_rounding.c test_routing.c test_rows.c test_sample.c
-  test_streams.c)
+  test_latent.c test_matmul.c test_recurrence.c test_rings.c test_rounding.c test_routing.c test_rows.c
+  test_sample.c test_streams.c)
 target_link_libraries(lks_op_tests PUBLIC lks_kernels PkgConfig::CMOCKA Threads::Threads)
 foreach(backend cpu cuda hip)
   if(TARGET lks_backend_${backend})

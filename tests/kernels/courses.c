@@ -118,6 +118,7 @@ static void add_span(progress *run, uint32_t sequence) {
     lks_span *span = &run->spans[run->n_spans++];
     *span =
         (lks_span){n_rows, own->position, way->pages[sequence] ? way->pages[sequence] : no_pages, own->state};
+    span->state.n_guessed = n_rows - n_kept;
     if (own->state.restores || own->position == 0)
         poison_seat(way, own->state.seat);
     for (uint32_t i = 0; i < n_rows; i++)

@@ -45,5 +45,6 @@ int main(int argc, char **argv) {
     failures += run_rounding_tests();
     failures += run_ring_tests();
     failures += run_latent_tests();
+    failures += run_recurrence_tests();
     return failures ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -124,6 +124,7 @@ int run_draft_row_tests(void);
 int run_expert_tests(void);
 int run_latent_tests(void);
 int run_matmul_tests(void);
+int run_recurrence_tests(void);
 int run_ring_tests(void);
 int run_rounding_tests(void);
 int run_routing_tests(void);

@@ -55,7 +55,8 @@ static void open_bench(bench *b, setting s) {
     size_t input_floats = RIG_MAX_ROWS * (b->q_cols + b->kv_cols + 1024);
     b->input = rig_upload(rig, rig_randoms(rig, input_floats, 0, 1), input_floats);
     const float *norm = rig_upload(rig, b->norm, LKS_MAX_HEAD_DIM);
-    b->attention = (lks_attention){b->input, norm, norm, EPS, 1 / sqrtf((float)dim), s.window, target_bytes};
+    b->attention = (lks_attention){
+        b->input, norm, norm, EPS, 1 / sqrtf((float)dim), s.window, .layer_offset = target_bytes};
     b->identity = rig_identity(rig, (uint32_t)b->q_cols);
     b->y = rig_upload(rig, NULL, RIG_MAX_ROWS * b->q_cols);
 }

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from support import tiny_models
+from support.tiny_hybrid import Hybrid
 from support.tiny_models import FLOAT_TYPES, QUANT_TYPES, WIDE, Spec
 
 TINY_REFERENCES = Path(__file__).with_name("tiny_logits.npz")
@@ -66,6 +67,14 @@ _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings":
 _UNSCALED = {"rope_scaling": None}
 _OLD_ROPE_KEYS = {"rope_theta": DROP, "rope_scaling": DROP}
 _QWEN3 = Spec("qwen3", head_dim=40, rope_theta=1e6, norm_eps=1e-6)
+_QWEN35 = Spec("qwen3_5", layers=4, head_dim=32, norm_eps=1e-6)
+_QWEN35_MOE = replace(
+    _QWEN35, family="qwen3_5_moe", layers=2, ffn=32, chosen=8
+)  # No near tie can flip a choice.
+_REAL_HEADS = Hybrid(key_heads=1, heads=3, key_dim=128, value_dim=128, interval=4, turned_share=0.25)
+_ODD_HYBRID = Hybrid(
+    key_heads=3, heads=3, key_dim=24, value_dim=19, conv_taps=2, interval=3, turned_share=0.75
+)
 _WINDOWED_QWEN2 = Spec("qwen2", layers=3, window=24, first_window_layer=1)
 
 
@@ -131,6 +140,30 @@ CASES = {
         config={**_OLD_ROPE_KEYS, "rope_parameters": {"rope_type": "yarn", "factor": 3.0, "rope_theta": 5e4}},
         fault={"rope_parameters": {"rope_type": "default", "rope_theta": 5e4}},
     ),
+    "qwen3.5": Case(_QWEN35, fault={"partial_rotary_factor": 0.25}, tokens=300),
+    "qwen3.5-real-heads": Case(
+        replace(_QWEN35, heads=3, kv_heads=1, head_dim=256, tied=True, hybrid=_REAL_HEADS)
+    ),
+    "qwen3.5-defaults": Case(
+        replace(_QWEN35, heads=2, kv_heads=1, head_dim=256, hybrid=_REAL_HEADS),
+        config=dict.fromkeys(
+            [
+                "layer_types",
+                "head_dim",
+                "partial_rotary_factor",
+                "linear_conv_kernel_dim",
+                "linear_key_head_dim",
+            ],
+            DROP,
+        ),
+    ),
+    "qwen3.5-odd-sizes": Case(replace(_QWEN35, hidden=70, ffn=101, head_dim=24, hybrid=_ODD_HYBRID)),
+    "qwen3.5-biases": Case(
+        replace(_QWEN35, attention_bias=True), fault={"attention_bias": False}, gguf=False
+    ),
+    "qwen3.5-yarn": Case(replace(_QWEN35, context=100, rope_scaling=_YARN), fault=_UNSCALED),
+    "qwen3.5-mixed-types": Case(replace(_QWEN35, types=("Q8_0", "BF16", "Q4_0", "F16", "Q5_1")), tokens=70),
+    "qwen3.5-moe": Case(_QWEN35_MOE, fault={"num_experts_per_tok": 2}),
     **{kind: Case(Spec(types=(kind,), attention_bias=True)) for kind in ("F16", "BF16")},
     "mixed-floats": Case(Spec("qwen2", types=FLOAT_TYPES)),
     **{kind: Case(Spec(**WIDE, layers=1, types=(kind,)), tokens=70) for kind in QUANT_TYPES},

@@ -43,6 +43,8 @@ class Drafter:
         files = sorted(folder.glob("*.safetensors"))
         self.weights = {name: w.float() for file in files for name, w in load_file(file).items()}
         self.target, self.fault = target, fault
+        kinds = self.config.get("layer_types") or []
+        self.sliding_layers = [i for i, kind in enumerate(kinds) if kind == "sliding_attention"]
 
     def taps(self) -> list[int]:
         n, m = self.config["num_target_layers"], self.config["num_hidden_layers"]
@@ -65,9 +67,9 @@ class Drafter:
         return torch.cat([turned.real, turned.imag], -1).float()
 
     def attention(
-        self, name: str, context: torch.Tensor, block: torch.Tensor, anchor_at: int
+        self, layer: int, context: torch.Tensor, block: torch.Tensor, anchor_at: int
     ) -> torch.Tensor:
-        width = self.config["head_dim"]
+        name, width = f"layers.{layer}.self_attn", self.config["head_dim"]
         rows = torch.cat([context, block])
         query_at = anchor_at + self.fault.block_shift + torch.arange(len(block))
         key_at = torch.cat([torch.arange(len(context)), query_at])
@@ -81,6 +83,10 @@ class Drafter:
         scores = torch.einsum("qhw,khw->hqk", q, k[:, kv_head]) / width**0.5
         if self.fault.is_causal:
             scores = scores.masked_fill(key_at > query_at[:, None], -torch.inf)
+        if layer in self.sliding_layers:
+            scores = scores.masked_fill(
+                key_at <= query_at[:, None] - self.config["sliding_window"], -torch.inf
+            )
         mixed = torch.einsum("hqk,khw->qhw", scores.softmax(-1), v[:, kv_head])
         return self.linear(f"{name}.o_proj", mixed.flatten(1))
 
@@ -91,9 +97,10 @@ class Drafter:
         context = self.norm("hidden_norm", self.linear("fc", torch.cat([outputs[i] for i in self.taps()], 1)))
         masks = [self.own_config["mask_token_id"]] * n_masks
         x = self.target.get_input_embeddings()(torch.tensor([anchor, *masks]))
-        for layer in (f"layers.{i}" for i in range(self.config["num_hidden_layers"])):
+        for index in range(self.config["num_hidden_layers"]):
+            layer = f"layers.{index}"
             block = self.norm(f"{layer}.input_layernorm", x)
-            x = x + self.attention(f"{layer}.self_attn", context, block, len(read))
+            x = x + self.attention(index, context, block, len(read))
             block = self.norm(f"{layer}.post_attention_layernorm", x)
             gate, up = (self.linear(f"{layer}.mlp.{which}_proj", block) for which in ("gate", "up"))
             x = x + self.linear(f"{layer}.mlp.down_proj", gate * gate.sigmoid() * up)

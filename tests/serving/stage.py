@@ -32,10 +32,13 @@ class Stage(Daemon):
         *flags: Argument,
         tokenizer: Any = None,
         context: int = 8192,
+        architecture: str = "llama",
     ) -> None:
         self.family, self.scripts = FAMILIES[family], folder / "scripts"
         self.is_bytewise = tokenizer is None
-        model = write_model(folder / "model", self.family, tokenizer or byte_tokenizer(PIECES), context)
+        model = write_model(
+            folder / "model", self.family, tokenizer or byte_tokenizer(PIECES), context, architecture
+        )
         self.tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
         self.controls = {token.content: i for i, token in self.tokenizer.get_added_tokens_decoder().items()}
         programs = install(built, folder, "cpu", "scripted_worker")

@@ -21,8 +21,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from support import gguf_writer
+from support import gguf_writer, tiny_hybrid
 from support.gguf_writer import TYPES, Tensor, Typed
+from support.tiny_hybrid import Hybrid, Module
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -76,12 +77,21 @@ class Spec:
     rope_scaling: Mapping[str, Any] = field(default_factory=dict)  # as in config.json, with "rope_type"
     window: int = 0
     first_window_layer: int = 0  # Qwen only
-    experts: int = 8  # These three are for the family "qwen3_moe", whose experts are `ffn` wide.
+    experts: int = 8  # These three are for the families that end in "_moe", whose experts are `ffn` wide.
     chosen: int = 3
     normalizes_routing: bool = True
     types: tuple[str, ...] = ("F32",)  # dealt to the matrices in turn
     tokenizer: bool = False  # byte-level BPE with a ChatML template; without it the model takes ids
     seed: int = 0
+    hybrid: Hybrid = field(default_factory=Hybrid)  # for "qwen3_5" and "qwen3_5_moe"
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.family.startswith("qwen3_5")
+
+    @property
+    def is_mixture(self) -> bool:
+        return self.family.endswith("_moe")
 
 
 def _random_bytes(seed: int, name: str, count: int) -> NDArray[np.uint8]:
@@ -123,6 +133,8 @@ def matrix(seed: int, name: str, kind: str, shape: tuple[int, ...], std: float) 
 
 def vector(spec: Spec, name: str, size: int) -> Tensor:
     """It takes the matrices' type if that is one float type, else F32."""
+    if spec.is_hybrid:
+        return tiny_hybrid.vector(name, bell(spec.seed, name, size))
     kind = spec.types[0] if len(spec.types) == 1 and spec.types[0] in FLOAT_TYPES else "F32"
     values = bell(spec.seed, name, size) / 5 + name.endswith(".weight")
     return Tensor(kind, (size,), float_bytes(kind, values))
@@ -137,20 +149,24 @@ def scaled(tensor: Tensor, factor: float) -> Tensor:
     return Tensor(tensor.type, tensor.shape, float_bytes(tensor.type, values.astype(np.float64) * factor))
 
 
-def _layout(spec: Spec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-    """Each tensor's Hugging Face name, GGUF name and shape. A bank's name has {} for the expert's number."""
+def _layer(spec: Spec, index: int) -> Iterator[Module]:
     hidden, q, kv = spec.hidden, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     qkv_bias = spec.attention_bias or spec.family == "qwen2"
     modules: list[tuple[str, str, tuple[int, ...], bool]] = [
         ("input_layernorm", "attn_norm", (hidden,), False),
-        ("self_attn.q_proj", "attn_q", (q, hidden), qkv_bias),
+        ("self_attn.q_proj", "attn_q", (q * (2 if spec.is_hybrid else 1), hidden), qkv_bias),
         ("self_attn.k_proj", "attn_k", (kv, hidden), qkv_bias),
         ("self_attn.v_proj", "attn_v", (kv, hidden), qkv_bias),
         ("self_attn.o_proj", "attn_output", (hidden, q), spec.attention_bias),
-        ("post_attention_layernorm", "ffn_norm", (hidden,), False),
+        (
+            "post_attention_layernorm",
+            "post_attention_norm" if spec.is_hybrid else "ffn_norm",
+            (hidden,),
+            False,
+        ),
     ]
     mlp = {"gate": (spec.ffn, hidden), "up": (spec.ffn, hidden), "down": (hidden, spec.ffn)}
-    if spec.family == "qwen3_moe":
+    if spec.is_mixture:
         modules.append(("mlp.gate", "ffn_gate_inp", (spec.experts, hidden), False))
         for x, size in mlp.items():
             modules.append((f"mlp.experts.{{}}.{x}_proj", f"ffn_{x}_exps", (spec.experts, *size), False))
@@ -158,11 +174,25 @@ def _layout(spec: Spec) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         modules += [(f"mlp.{x}_proj", f"ffn_{x}", size, spec.mlp_bias) for x, size in mlp.items()]
     if spec.family.startswith("qwen3"):
         modules += [(f"self_attn.{x}_norm", f"attn_{x}_norm", (spec.head_dim,), False) for x in "qk"]
-    yield "model.embed_tokens.weight", "token_embd.weight", (spec.vocab, hidden)
-    for i, (ours, theirs, shape, has_bias) in itertools.product(range(spec.layers), modules):
-        yield f"model.layers.{i}.{ours}.weight", f"blk.{i}.{theirs}.weight", shape
+    if spec.is_hybrid and spec.hybrid.is_recurrent(index):
+        modules = [module for module in modules if not module[0].startswith("self_attn")]
+        yield from spec.hybrid.modules(hidden)
+    if spec.is_hybrid and spec.is_mixture:
+        yield from spec.hybrid.shared_expert(hidden)
+    for ours, theirs, shape, has_bias in modules:
+        yield f"{ours}.weight", f"{theirs}.weight", shape
         if has_bias:
-            yield f"model.layers.{i}.{ours}.bias", f"blk.{i}.{theirs}.bias", shape[:1]
+            yield f"{ours}.bias", f"{theirs}.bias", shape[:1]
+
+
+def _layout(spec: Spec) -> Iterator[Module]:
+    """A bank's name has {} for the expert's number."""
+    hidden = spec.hidden
+    yield "model.embed_tokens.weight", "token_embd.weight", (spec.vocab, hidden)
+    for i in range(spec.layers):
+        yield from (
+            (f"model.layers.{i}.{ours}", f"blk.{i}.{theirs}", n) for ours, theirs, n in _layer(spec, i)
+        )
     yield "model.norm.weight", "output_norm.weight", (hidden,)
     if not spec.tied:
         yield "lm_head.weight", "output.weight", (spec.vocab, hidden)
@@ -175,7 +205,11 @@ def _stacked_weights(spec: Spec) -> dict[str, Tensor]:
         if len(shape) == 1:
             tensors[name] = vector(spec, name, shape[0])
             continue
-        kind = "F32" if name.endswith("mlp.gate.weight") else next(kinds)
+        kind = (
+            "F32"
+            if name.endswith(("mlp.gate.weight", "expert_gate.weight", "conv1d.weight"))
+            else next(kinds)
+        )
         if name.endswith("{}.up_proj.weight"):  # A layer's gate and up banks have one type.
             kind = tensors[name.replace("up_proj", "gate_proj")].type
         gain = 1 if ".layers." in name else 2
@@ -188,7 +222,10 @@ def weights(spec: Spec) -> dict[str, Tensor]:
     tensors = {}
     for name, tensor in _stacked_weights(spec).items():
         if len(tensor.shape) < 3:
-            tensors[name] = tensor
+            is_conv = "conv1d" in name
+            tensors[name] = (
+                tensor._replace(shape=(tensor.shape[0], 1, tensor.shape[1])) if is_conv else tensor
+            )
             continue
         for i, expert in enumerate(np.frombuffer(tensor.data, np.uint8).reshape(spec.experts, -1)):
             tensors[name.format(i)] = Tensor(tensor.type, tensor.shape[1:], expert.tobytes())
@@ -248,7 +285,7 @@ def config(spec: Spec) -> dict[str, Any]:
         "bos_token_id": None,
         "eos_token_id": 2 if spec.tokenizer else None,
     }
-    if spec.family in ("llama", "qwen3"):
+    if spec.family in ("llama", "qwen3") or spec.is_hybrid:
         keys["attention_bias"] = spec.attention_bias
     if spec.family == "llama":
         keys["mlp_bias"] = spec.mlp_bias
@@ -256,7 +293,7 @@ def config(spec: Spec) -> dict[str, Any]:
         keys["sliding_window"] = spec.window or None
     if spec.family.startswith("qwen"):
         keys |= {"use_sliding_window": spec.window > 0, "max_window_layers": spec.first_window_layer}
-    if spec.family == "qwen3_moe":
+    if spec.is_mixture:
         keys |= {
             "intermediate_size": 4 * spec.ffn,  # No layer has it.
             "moe_intermediate_size": spec.ffn,
@@ -266,6 +303,12 @@ def config(spec: Spec) -> dict[str, Any]:
             "decoder_sparse_step": 1,
             "mlp_only_layers": [],
         }
+    if spec.is_hybrid:
+        keys |= spec.hybrid.config(spec.layers) | {"model_type": f"{spec.family}_text"}
+        keys["architectures"] = [f"Qwen3_5{'Moe' * spec.is_mixture}ForCausalLM"]
+    if spec.is_hybrid and spec.is_mixture:
+        del keys["intermediate_size"], keys["norm_topk_prob"]
+        keys["shared_expert_intermediate_size"] = spec.hybrid.shared_ffn
     return keys
 
 
@@ -316,10 +359,15 @@ def gguf_metadata(spec: Spec) -> dict[str, Any]:
         "attention.layer_norm_rms_epsilon": spec.norm_eps,
         "rope.freq_base": spec.rope_theta,
     }
-    if spec.family == "qwen3_moe":
+    if spec.is_mixture:
         keys["feed_forward_length"] = 4 * spec.ffn
         keys["expert_feed_forward_length"] = spec.ffn
         keys |= {"expert_count": spec.experts, "expert_used_count": spec.chosen}
+    if spec.is_hybrid:
+        keys |= spec.hybrid.gguf_keys(spec.head_dim)
+    if spec.is_hybrid and spec.is_mixture:
+        del keys["feed_forward_length"]
+        keys["expert_shared_feed_forward_length"] = spec.hybrid.shared_ffn
     if spec.window:
         keys["attention.sliding_window"] = spec.window
     if spec.first_window_layer:
@@ -377,6 +425,8 @@ def gguf_tensors(spec: Spec) -> dict[str, Tensor]:
     for name, gguf_name, _ in _layout(spec):
         interleaved = _architecture(spec) == "llama" and (".q_proj." in name or ".k_proj." in name)
         tensors[gguf_name] = _interleave_heads(source[name], spec.head_dim) if interleaved else source[name]
+        if spec.is_hybrid:
+            tensors[gguf_name] = spec.hybrid.for_gguf(name, source[name])
     return tensors
 
 

@@ -9,7 +9,7 @@ from tokenizer.tool import Tool
 
 CASES = [
     f"{name}-{form}"
-    for name in ("smollm", "llama2", "llama3", "mistral", "tekken", "qwen", "gpt2")
+    for name in ("smollm", "llama2", "llama3", "mistral", "tekken", "qwen", "qwen35", "gpt2")
     for form in ("json", "gguf")
 ]
 

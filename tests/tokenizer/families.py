@@ -23,6 +23,10 @@ LLAMA3_SPLIT = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN_SPLIT = LLAMA3_SPLIT.replace("{1,3}", "")
+QWEN35_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 TEKKEN_SPLIT = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
@@ -118,7 +122,7 @@ def _byte_level_family(pre: str, regex: str | None, special: list[str], tags: li
     steps = sequence("pre_tokenizer", split(regex), byte_level()) if regex else byte_level(use_regex=True)
     tokenizer = oracle_of(
         {
-            "normalizer": {"type": "NFC"} if pre == "qwen2" else None,
+            "normalizer": {"type": "NFC"} if pre.startswith("qwen") else None,
             "pre_tokenizer": steps,
             "decoder": byte_level(),
             "model": {"type": "BPE", "ignore_merges": like_llama, "vocab": {}, "merges": []},
@@ -205,6 +209,7 @@ def trained(name: str) -> Family:
         "llama3": ("llama-bpe", LLAMA3_SPLIT, llama3_tags, []),
         "tekken": ("tekken", TEKKEN_SPLIT, ["<s>", "</s>", *mistral_tags], []),
         "qwen": ("qwen2", QWEN_SPLIT, ["<|im_start|>", "<|endoftext|>", "<|im_end|>"], qwen_tags),
+        "qwen35": ("qwen35", QWEN35_SPLIT, ["<|im_start|>", "<|endoftext|>", "<|im_end|>"], qwen_tags),
         "gpt2": ("gpt-2", None, ["<s>", "<|endoftext|>"], []),
     }
     return _byte_level_family(*recipes[name])

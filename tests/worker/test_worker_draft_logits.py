@@ -10,7 +10,7 @@ from oracle.draft_cases import CASES, CYCLES
 from support.tiny_drafters import FORMS, write_drafter
 from support.tiny_models import write_folder, write_gguf
 from worker.draft_cycles import cycle_jobs, draft_logits
-from worker.worker_rig import Job, Rig, page_bytes
+from worker.worker_rig import Job, Rig
 
 
 @pytest.fixture
@@ -39,11 +39,11 @@ def start(rig, tmp_path, worker, name):
         is_folder = form == "folder"
         target = (write_folder if is_folder else write_gguf)(tmp_path / f"{form}-target", case.target)
         drafter = write_drafter(tmp_path / f"{form}-drafter", case.target, case.draft, form)
-        arena = rig.arena(8, page_bytes(case.target, case.draft), 1 << 18)
+        arena = rig.arena_for(target, 8, handoff_bytes=1 << 18, draft=drafter)
         return [
             rig.start(worker, arena)
             .open(target, draft=drafter)
-            .load(layers, has_drafter=index == len(ranges) - 1)
+            .load(layers, n_seats=8, has_drafter=index == len(ranges) - 1)
             for index, layers in enumerate(ranges)
         ]
 
@@ -65,9 +65,9 @@ def test_neighbours_and_replays_change_no_bit(start, reference):
     ids, _ = reference
     stages = start()
     alone = draft_logits(stages, cycle_jobs(ids, CYCLES, [3, 1])).tobytes()
-    reading = Job(0, [5, 6, 7], [4], drafter_reads=True)
-    unread = Job(0, [8, 9], [5])
-    drafting = [Job(0, [slot], [slot], drafter_reads=True, n_wanted=15) for slot in range(4, 8)]
+    reading = Job(0, [5, 6, 7], [4], drafter_reads=True, seat=1)
+    unread = Job(0, [8, 9], [5], seat=2)
+    drafting = [Job(0, [slot], [slot], drafter_reads=True, n_wanted=15, seat=slot) for slot in range(4, 8)]
     # With four that draft, the drafts outnumber the outputs of one run.
     for neighbours in ([], [], [reading], [unread], [reading, unread], drafting):
         for slots in ([0, 2], [1, 3]):

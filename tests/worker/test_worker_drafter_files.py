@@ -147,15 +147,13 @@ def test_quant_applies_to_the_drafter(start, tmp_path, kind, quant):
         (TARGET, DraftSpec(target_layer_ids=(-1, 2)), ["output of layer -1"]),
         (TARGET, DraftSpec(mask_token=331), ["mask_token_id is 331", "0 to 330"]),
         (TARGET, DraftSpec(block_size=1), ["block_size is 1", "from 2"]),
-        (TARGET, DraftSpec(window=32, sliding_layers=(1,)), ["layer 1 has a sliding window of 32"]),
-        (TARGET, DraftSpec(window=2048, sliding_layers=(0,)), ["layer 0 has a sliding window of 2048"]),
         (
             replace(TARGET, vocab=400, tokenizer=False),
             DRAFT,
             ["vocabulary of 400 tokens, but target has 331"],
         ),
     ],
-    ids=["width", "late-tap", "early-tap", "mask", "block", "window", "wide-window", "vocabulary"],
+    ids=["width", "late-tap", "early-tap", "mask", "block", "vocabulary"],
 )
 def test_a_drafter_that_does_not_suit(refused, path, form, made_for, spec, causes):
     write_drafter(path, made_for, spec, form)

@@ -86,15 +86,6 @@ static void read_variant(const lks_source *source, const lks_settings *settings,
                             "a drafter with a causal mask in its block (%s) is not supported", causal);
 }
 
-/* The files do not say which rows of a block such a layer sees, and implementations differ. */
-static void refuse_windows(const lks_settings *settings, const lks_llama_config *layers) {
-    for (uint32_t i = 0; i < layers->n_layers; i++)
-        if (layers->windows[i] > 0)
-            lks_settings_refuse(settings, LKS_EUNSUPPORTED,
-                                "layer %u has a sliding window of %u, but a drafter needs full attention", i,
-                                layers->windows[i]);
-}
-
 /* lucebox's n_target_layers counts the taps, so only a folder states the target's depth. */
 static void check_target(const lks_settings *settings, const lks_llama_config *layers,
                          const lks_model_info *target) {
@@ -124,7 +115,6 @@ bool lks_dflash_read_config(const lks_source *source, const lks_model *target, l
     if (!lks_settings_check(&settings, err) ||
         !lks_llama_read_headless_config(source, keys->architecture, layers, err))
         return false;
-    refuse_windows(&settings, layers);
     check_target(&settings, layers, info);
     if (!lks_settings_check(&settings, err) || !lks_check_same_vocabulary(target, source, layers->vocab, err))
         return false;

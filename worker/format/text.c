@@ -180,7 +180,9 @@ static bool read_folder(const lks_source *source, uint32_t vocab, lks_vocabulary
     const char *folder = source->path.text;
     lks_error problem;
     lks_settings config = lks_source_settings(source, &problem);
+    lks_settings text_config = lks_setting_group(&config, "text_config");
     take_stop_ids(&config, vocab, &out->stop_ids);
+    take_stop_ids(&text_config, vocab, &out->stop_ids);
     return lks_settings_check(&config, err) && read_tokenizer_files(folder, out, err) &&
            visit_if_present(folder, "generation_config.json", take_generation_config, vocab, out, err) &&
            read_if_present(folder, "chat_template.jinja", &out->chat_template, err) &&

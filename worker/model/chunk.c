@@ -46,6 +46,12 @@ static void widen_vector(const lks_weight_part *part, const char *stored, float 
                                                   : (float)((const int64_t *)(const void *)stored)[i];
 }
 
+static float changed(float value, lks_vector_change change) {
+    return change == LKS_PLUS_ONE      ? value + 1.0f
+           : change == LKS_NEGATED_EXP ? -lks_exp2(value * LKS_LOG2E)
+                                       : value;
+}
+
 /* Kernels use them as indices. */
 static bool check_choices(const lks_source *source, const lks_weight *weight, const float *values,
                           lks_error *err) {
@@ -76,7 +82,7 @@ bool lks_read_vector(lks_weights *weights, const lks_weight *weight, float *out,
             ok = check_choices(source, weight, widened, err);
         }
         for (uint32_t i = 0; ok && i < part->rows; i++)
-            *out++ = widened[stored_row(i, part->paired_head_dim)];
+            *out++ = changed(widened[stored_row(i, part->paired_head_dim)], part->change);
         free(stored);
         free(widened);
     }

@@ -123,6 +123,8 @@ bool lks_claim_vector(lks_weights *weights, const lks_weight_name *name, uint32_
         .type = tensor->type ? tensor->type->type : LKS_TYPE_F32,
         .rows = name->rows * MAX(cols, 1),
         .paired_head_dim = name->paired_head_dim,
+        .change = name->change,
     };
-    return take(weights, tensor, &(shape){cols ? 2 : 1, {name->rows, cols}}, false);
+    shape flat = {cols ? 2 : 1, {name->rows, cols}}, depthwise = {3, {name->rows, 1, cols}};
+    return take(weights, tensor, has_shape(tensor, &depthwise) ? &depthwise : &flat, false);
 }

@@ -44,7 +44,7 @@ typedef struct {
 /* The whole model. What it points to lives as long as the model. */
 typedef struct {
     const char *name;        /* one line of valid UTF-8 */
-    const char *family;      /* "llama", "mistral", "qwen2", "qwen3", "qwen3moe" or "deepseek4" */
+    const char *family;      /* "mistral", or the architecture as a GGUF names it */
     const char *weight_type; /* the type that holds the most bytes once loaded, such as "Q4_K" */
     uint32_t n_layers, hidden, vocab;
     uint32_t residual_width; /* the floats that carry a row from one layer to the next */

@@ -52,14 +52,23 @@ static void read_yarn(const lks_settings *group, uint32_t context, lks_rope *rop
     rope->gain = lks_setting_positive(group, "attention_factor", gain);
 }
 
-/* Someone who adds rope_scaling to a config with rope_parameters does not mean to lose the base. */
-static double read_theta(const lks_settings *config, const lks_settings *group) {
-    lks_settings parameters = lks_setting_group(config, "rope_parameters");
-    const lks_settings *places[] = {group, config, &parameters};
+static lks_settings scaling_group(const lks_settings *config) {
+    lks_settings group = lks_setting_group(config, "rope_scaling");
+    return json_object_size(group.object) > 0 ? group : lks_setting_group(config, "rope_parameters");
+}
+
+/* Someone who adds rope_scaling to a config with rope_parameters does not mean to lose its other keys. */
+static double read_anywhere(const lks_settings *config, const char *key, double fallback) {
+    lks_settings group = scaling_group(config), parameters = lks_setting_group(config, "rope_parameters");
+    const lks_settings *places[] = {&group, config, &parameters};
     for (size_t i = 0; i < LKS_COUNT(places); i++)
-        if (lks_setting(places[i], "rope_theta"))
-            return lks_setting_positive(places[i], "rope_theta", LKS_REQUIRED);
-    return DEFAULT_THETA;
+        if (lks_setting(places[i], key))
+            return lks_setting_positive(places[i], key, LKS_REQUIRED);
+    return fallback;
+}
+
+double lks_rope_turned_share(const lks_settings *config, double fallback) {
+    return read_anywhere(config, "partial_rotary_factor", fallback);
 }
 
 lks_rope lks_rope_from_group(const lks_settings *config, const lks_settings *group, double theta,
@@ -87,19 +96,13 @@ lks_rope lks_rope_from_group(const lks_settings *config, const lks_settings *gro
 }
 
 lks_rope lks_rope_from_config(const lks_settings *config, uint32_t context) {
-    static const char partial[] = "partial_rotary_factor";
-    lks_settings group = lks_setting_group(config, "rope_scaling");
-    if (json_object_size(group.object) == 0)
-        group = lks_setting_group(config, "rope_parameters");
+    lks_settings group = scaling_group(config);
     if (lks_setting(&group, "full_attention") || lks_setting(&group, "sliding_attention"))
         lks_settings_refuse(config, LKS_EUNSUPPORTED,
                             "RoPE parameters for each layer type are not supported");
-    double rotated = lks_setting_real(lks_setting(&group, partial) ? &group : config, partial, 1);
-    if (rotated != 1)
-        lks_settings_refuse(config, LKS_EUNSUPPORTED, "a %s of %g is not supported", partial, rotated);
     if (lks_setting_flag(config, "rope_interleaved", false))
         lks_settings_refuse(config, LKS_EUNSUPPORTED, "rope_interleaved is not supported");
-    return lks_rope_from_group(config, &group, read_theta(config, &group), context);
+    return lks_rope_from_group(config, &group, read_anywhere(config, "rope_theta", DEFAULT_THETA), context);
 }
 
 lks_rope lks_rope_from_gguf(const lks_settings *keys, const char *usual_scaling, uint32_t context) {

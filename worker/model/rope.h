@@ -19,6 +19,8 @@ typedef struct {
 
 /* context is the one that the settings state. Problems are recorded in the settings. */
 lks_rope lks_rope_from_config(const lks_settings *config, uint32_t context);
+/* The share of each head that is turned. */
+double lks_rope_turned_share(const lks_settings *config, double fallback);
 /* The scaling that one group of config's keys describes. */
 lks_rope lks_rope_from_group(const lks_settings *config, const lks_settings *group, double theta,
                              uint32_t context);

@@ -11,6 +11,9 @@ typedef struct {
     uint32_t index, count;
 } lks_share;
 
+/* What loading does to each element of a vector. */
+typedef enum { LKS_AS_STORED, LKS_PLUS_ONE, LKS_NEGATED_EXP } lks_vector_change;
+
 typedef struct {
     char name[96];
     uint32_t rows;
@@ -19,6 +22,7 @@ typedef struct {
     /* Not 0: heads of this many rows are stored with RoPE's pairs side by side. Loading puts the first of
      * every pair in the head's first half, which is the one form that the kernels know. */
     uint32_t paired_head_dim;
+    lks_vector_change change;
 } lks_weight_name;
 
 /* A weight's owner is the number of its layer, or one of these. */
@@ -32,6 +36,7 @@ typedef struct {
     lks_type type;                     /* once read: the tensor's, or what it becomes with its scales */
     uint64_t first_row;
     uint32_t rows, paired_head_dim;
+    lks_vector_change change;
 } lks_weight_part;
 
 /* A layer's routed experts: in their banks, or else in a store. */

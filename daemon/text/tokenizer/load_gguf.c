@@ -4,7 +4,8 @@
 
 #include "daemon/text/tokenizer/parts.h"
 
-#define WORDS "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+"
+#define BEFORE_LETTERS "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?"
+#define WORDS BEFORE_LETTERS "\\p{L}+"
 #define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
 #define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
 #define CASED_WORDS "[^\\r\\n\\p{L}\\p{N}]?" UPPER "*" LOWER "+|[^\\r\\n\\p{L}\\p{N}]?" UPPER "+" LOWER "*"
@@ -28,6 +29,9 @@ static const pipeline pipelines[] = {
      .add_bos = true},
     {.names = {"qwen2", "deepseek-r1-qwen"},
      .splits = {WORDS "|\\p{N}|" SIGNS "[\\r\\n]*|" SPACES},
+     .nfc = true},
+    {.names = {"qwen35"},
+     .splits = {BEFORE_LETTERS "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" SPACES},
      .nfc = true},
     {.names = {"tekken"},
      .splits = {CASED_WORDS "|\\p{N}|" SIGNS "[\\r\\n/]*|" SPACES},

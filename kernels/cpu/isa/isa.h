@@ -58,5 +58,7 @@ void LKS_ISA(attend_latent_part)(float *partials, size_t head_stride, const lks_
                                  uint32_t part);
 void LKS_ISA(fold_latent_parts)(float *y, const float *partials, size_t head_stride,
                                 const lks_latent_heads *heads);
+void LKS_ISA(convolve)(float *y, const float *const *rows, const float *weights, size_t n_taps, size_t count);
+void LKS_ISA(advance_matrix)(float *matrix, size_t n_values, size_t key_dim, const lks_delta_row *row);
 
 #endif

@@ -31,17 +31,19 @@ void LKS_ISA(rope_angles)(float *angles, uint32_t position, const float *frequen
 }
 
 void LKS_ISA(rotate)(float *restrict y, const float *x, const lks_rotation *rotation, float scale) {
-    const size_t half = rotation->head_dim / 2;
+    const size_t dim = rotation->head_dim, half = (dim - rotation->n_unturned) / 2;
     if (rotation->norm)
-        LKS_ISA(rms_norm)(y, x, rotation->norm, 2 * half, rotation->norm_eps);
+        LKS_ISA(rms_norm)(y, x, rotation->norm, dim, rotation->norm_eps);
     else
-        memcpy(y, x, 2 * half * sizeof *y);
-    const float *cosines = rotation->angles, *sines = cosines + half;
+        memcpy(y, x, dim * sizeof *y);
+    const float *cosines = rotation->angles, *sines = cosines + dim / 2;
     for (size_t i = 0; i < half; i++) {
         float a = y[i], b = y[half + i];
         y[i] = fmaf(a, cosines[i], -(b * sines[i])) * scale;
         y[half + i] = fmaf(b, cosines[i], a * sines[i]) * scale;
     }
+    for (size_t i = 2 * half; i < dim; i++)
+        y[i] *= scale;
 }
 
 void LKS_ISA(store_f16)(uint16_t *restrict row, const float *restrict x, size_t head_dim) {

@@ -30,4 +30,6 @@ const lks_cpu_kernels LKS_ISA(kernels) = {
     .attend_latent = LKS_ISA(attend_latent),
     .attend_latent_part = LKS_ISA(attend_latent_part),
     .fold_latent_parts = LKS_ISA(fold_latent_parts),
+    .convolve = LKS_ISA(convolve),
+    .advance_matrix = LKS_ISA(advance_matrix),
 };

@@ -10,19 +10,21 @@
 #define MAX_WIDTH (1u << 20)
 #define MAX_HEADS 1024
 
-typedef enum { LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_MOE, N_VARIANTS } variant;
+typedef enum { LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE, N_VARIANTS } variant;
 
 /* With the values that transformers gives to keys that config.json leaves out. */
 static const struct {
     const char *name;
     uint32_t context, head_dim;
-    const char *model_type; /* if config.json has another name for it */
+    const char *model_types[2]; /* if config.json has other names for it */
 } variants[N_VARIANTS] = {
-    [LLAMA] = {"llama", 2048, 0, NULL},
-    [MISTRAL] = {"mistral", 131072, 0, NULL},
-    [QWEN2] = {"qwen2", 32768, 0, NULL},
-    [QWEN3] = {"qwen3", 32768, 128, NULL},
-    [QWEN3_MOE] = {"qwen3moe", 32768, 0, "qwen3_moe"},
+    [LLAMA] = {"llama", 2048, 0, {NULL}},
+    [MISTRAL] = {"mistral", 131072, 0, {NULL}},
+    [QWEN2] = {"qwen2", 32768, 0, {NULL}},
+    [QWEN3] = {"qwen3", 32768, 128, {NULL}},
+    [QWEN3_MOE] = {"qwen3moe", 32768, 0, {"qwen3_moe"}},
+    [QWEN35] = {"qwen35", 32768, 256, {"qwen3_5", "qwen3_5_text"}},
+    [QWEN35_MOE] = {"qwen35moe", 32768, 256, {"qwen3_5_moe", "qwen3_5_moe_text"}},
 };
 #define DEFAULT_WINDOW 4096
 #define DEFAULT_FIRST_WINDOW_LAYER 28
@@ -31,10 +33,16 @@ typedef struct {
     const char *layers, *hidden, *ffn, *heads, *kv_heads, *head_dim;
 } dimension_keys;
 
+static bool is_named(variant kind, const char *architecture) {
+    for (size_t i = 0; i < LKS_COUNT(variants[kind].model_types) && variants[kind].model_types[i]; i++)
+        if (strcmp(architecture, variants[kind].model_types[i]) == 0)
+            return true;
+    return strcmp(architecture, variants[kind].name) == 0;
+}
+
 static variant find_variant(const char *architecture) {
     variant kind = LLAMA;
-    while (kind < N_VARIANTS && strcmp(architecture, variants[kind].name) != 0 &&
-           !(variants[kind].model_type && strcmp(architecture, variants[kind].model_type) == 0))
+    while (kind < N_VARIANTS && !is_named(kind, architecture))
         kind++;
     return kind;
 }
@@ -76,13 +84,16 @@ static void refuse_experts(const lks_settings *settings) {
     }
 }
 
-static void check_plain_decoder(const lks_settings *settings, const lks_llama_config *config) {
+/* `whole` has the keys of a multimodal model around its text model's. */
+static void check_plain_decoder(const lks_settings *whole, const lks_settings *settings,
+                                const lks_llama_config *config) {
     const char *activation = lks_setting_text(settings, "hidden_act", "silu");
-    const char *head = json_string_value(json_array_get(lks_setting(settings, "architectures"), 0));
+    const char *head = json_string_value(json_array_get(lks_setting(whole, "architectures"), 0));
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         lks_settings_refuse(settings, LKS_EUNSUPPORTED, "activation \"%.40s\" is not supported (silu is)",
                             activation);
-    if (!config->is_headless && head && !lks_ends_with(head, "ForCausalLM"))
+    if (!config->is_headless && head && !lks_ends_with(head, "ForCausalLM") &&
+        !(config->is_hybrid && lks_ends_with(head, "ForConditionalGeneration")))
         lks_settings_refuse(settings, LKS_EUNSUPPORTED, "architecture \"%.60s\" does not generate text",
                             head);
     if (!config->is_headless && !lks_setting_flag(settings, "is_causal", true))
@@ -114,23 +125,29 @@ static void read_config_windows(const lks_settings *settings, variant kind, lks_
     }
 }
 
-static void read_config_json(const lks_settings *settings, variant kind, lks_llama_config *config) {
-    static const dimension_keys keys = {"num_hidden_layers",   "hidden_size",         "intermediate_size",
-                                        "num_attention_heads", "num_key_value_heads", "head_dim"};
-    check_plain_decoder(settings, config);
+static void read_config_json(const lks_settings *whole, const lks_settings *settings, variant kind,
+                             lks_llama_config *config) {
+    const char *ffn = kind == QWEN35_MOE ? "shared_expert_intermediate_size" : "intermediate_size";
+    const dimension_keys keys = {"num_hidden_layers",   "hidden_size",         ffn,
+                                 "num_attention_heads", "num_key_value_heads", "head_dim"};
+    check_plain_decoder(whole, settings, config);
     read_dimensions(settings, &keys, variants[kind].head_dim, config);
     config->vocab =
         lks_setting_count(settings, "vocab_size", config->is_headless ? 0 : LKS_REQUIRED, 1, LKS_MAX_VOCAB);
     config->context =
         lks_setting_count(settings, "max_position_embeddings", variants[kind].context, 1, UINT32_MAX);
     config->norm_eps = (float)lks_setting_positive(settings, "rms_norm_eps", 1e-6);
-    config->tied = lks_setting_flag(settings, "tie_word_embeddings", false);
+    config->tied = lks_setting_flag(whole, "tie_word_embeddings", false) ||
+                   lks_setting_flag(settings, "tie_word_embeddings", false);
     config->output_bias =
         (kind == LLAMA || config->qk_norm) && lks_setting_flag(settings, "attention_bias", false);
     config->qkv_bias = config->output_bias || kind == QWEN2;
     config->mlp_bias = kind == LLAMA && lks_setting_flag(settings, "mlp_bias", false);
     config->rope = lks_rope_from_config(settings, config->context);
-    if (kind != LLAMA)
+    if (!config->is_hybrid && lks_rope_turned_share(settings, 1) != 1)
+        lks_settings_refuse(settings, LKS_EUNSUPPORTED, "a partial_rotary_factor of %g is not supported",
+                            lks_rope_turned_share(settings, 1));
+    if (kind != LLAMA && !config->is_hybrid)
         read_config_windows(settings, kind, config);
 }
 
@@ -178,9 +195,9 @@ static void infer_from_tensors(const lks_source *source, const lks_settings *set
 
 static void read_gguf(const lks_source *source, const lks_settings *settings, variant kind,
                       lks_llama_config *config) {
-    static const dimension_keys keys = {
-        "block_count",          "embedding_length",        "feed_forward_length",
-        "attention.head_count", "attention.head_count_kv", "attention.key_length"};
+    const char *ffn = kind == QWEN35_MOE ? "expert_shared_feed_forward_length" : "feed_forward_length";
+    const dimension_keys keys = {"block_count",          "embedding_length",        ffn,
+                                 "attention.head_count", "attention.head_count_kv", "attention.key_length"};
     if (kind == MISTRAL) /* No convention says how such a file would order its rows. */
         lks_settings_refuse(settings, LKS_EUNSUPPORTED,
                             "unknown architecture \"mistral\": in a GGUF, a Mistral model is \"llama\"");
@@ -189,7 +206,8 @@ static void read_gguf(const lks_source *source, const lks_settings *settings, va
                             "attention.causal is false: this model does not generate text");
     read_dimensions(settings, &keys, 0, config);
     require_head_dim(settings, "attention.value_length", config->head_dim);
-    require_head_dim(settings, "rope.dimension_count", config->head_dim);
+    if (!config->is_hybrid)
+        require_head_dim(settings, "rope.dimension_count", config->head_dim);
     config->context = lks_setting_count(settings, "context_length", LKS_REQUIRED, 1, UINT32_MAX);
     config->norm_eps =
         (float)lks_setting_positive(settings, "attention.layer_norm_rms_epsilon", LKS_REQUIRED);
@@ -201,17 +219,24 @@ static void read_gguf(const lks_source *source, const lks_settings *settings, va
 
 static bool read_config(const lks_source *source, variant kind, lks_llama_config *config, lks_error *err) {
     lks_error problem;
-    lks_settings settings = lks_source_settings(source, &problem);
-    bool is_gguf = source->format == LKS_FORMAT_GGUF;
-    settings.prefix = is_gguf ? config->architecture : NULL;
-    config->qk_norm = kind == QWEN3 || kind == QWEN3_MOE;
-    if (kind != QWEN3_MOE)
+    const lks_settings whole = lks_source_settings(source, &problem);
+    bool is_gguf = source->format == LKS_FORMAT_GGUF, is_mixture = kind == QWEN3_MOE || kind == QWEN35_MOE;
+    config->is_hybrid = kind == QWEN35 || kind == QWEN35_MOE;
+    lks_settings settings = config->is_hybrid && lks_setting(&whole, "text_config")
+                                ? lks_setting_group(&whole, "text_config")
+                                : whole;
+    if (is_gguf)
+        settings.prefix = config->architecture;
+    config->qk_norm = kind == QWEN3 || kind == QWEN3_MOE || config->is_hybrid;
+    if (!is_mixture)
         refuse_experts(&settings);
     if (is_gguf)
         read_gguf(source, &settings, kind, config);
     else
-        read_config_json(&settings, kind, config);
-    if (kind == QWEN3_MOE)
+        read_config_json(&whole, &settings, kind, config);
+    if (config->is_hybrid)
+        lks_llama_read_hybrid(source, &settings, config);
+    if (is_mixture)
         lks_llama_read_mixture(source, &settings, config);
     config->context = lks_rope_context(&config->rope, config->context);
     return lks_settings_check(&settings, err);

@@ -1,9 +1,9 @@
-/* worker/model/llama/config.h: the settings of Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE, from either
- * format. */
+/* worker/model/llama/config.h: the settings of Llama, Mistral, and Qwen from 2 to 3.6, from either format. */
 #ifndef LKS_WORKER_MODEL_LLAMA_CONFIG_H
 #define LKS_WORKER_MODEL_LLAMA_CONFIG_H
 
 #include "kernels/experts.h"
+#include "kernels/recurrence.h"
 #include "worker/format/source.h"
 #include "worker/model/rope.h"
 
@@ -22,7 +22,14 @@ typedef struct {
     lks_expert_limits experts;              /* zero unless some layer has them */
     float expert_scale;
     bool normalizes_experts;
-    bool has_experts[LKS_LLAMA_MAX_LAYERS]; /* in place of its MLP */
+    bool has_experts[LKS_LLAMA_MAX_LAYERS]; /* in place of its MLP, which in a hybrid stays as a shared expert
+                                             */
+
+    bool is_hybrid; /* Qwen3.5 or 3.6. Without it, the rest is zero. */
+    lks_recurrent_shape recurrence;
+    uint32_t n_unturned;                     /* as in lks_attention */
+    uint32_t n_mtp_layers;                   /* that a GGUF has after the others */
+    bool is_recurrent[LKS_LLAMA_MAX_LAYERS]; /* in place of its attention */
 } lks_llama_config;
 
 bool lks_llama_knows(const char *architecture);
@@ -34,7 +41,9 @@ bool lks_llama_read_config(const lks_source *source, const char *architecture, l
 bool lks_llama_read_headless_config(const lks_source *source, const char *architecture,
                                     lks_llama_config *config, lks_error *err);
 
-/* Reads the settings of Qwen3-MoE's experts, after the other dimensions. Problems are recorded in them. */
+/* These read the settings of a hybrid and of experts, after the other dimensions, and record problems in
+ * them. */
+void lks_llama_read_hybrid(const lks_source *source, const lks_settings *settings, lks_llama_config *config);
 void lks_llama_read_mixture(const lks_source *source, const lks_settings *settings, lks_llama_config *config);
 
 #endif

@@ -1,4 +1,4 @@
-/* The forward pass of Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE, for every back end. */
+/* The forward pass of Llama, Mistral, and Qwen from 2 to 3.6, for every back end. */
 #include "worker/model/llama/llama.h"
 
 #include <stdlib.h>
@@ -6,13 +6,24 @@
 
 #include "worker/model/experts.h"
 
+/* Where a layer keeps its state. */
+typedef struct {
+    size_t page_offset, seat_offset, checkpoint_offset;
+} layer_place;
+
 static size_t layer_page_bytes(const lks_llama *model) {
     return lks_kv_layer_bytes(model->config.n_kv_heads, model->config.head_dim);
 }
 
 static void llama_measure_state(const void *state, uint32_t layer, lks_layer_info *info) {
-    (void)layer;
-    info->page_bytes = layer_page_bytes(state);
+    const lks_llama_config *config = &((const lks_llama *)state)->config;
+    if (!config->is_recurrent[layer]) {
+        info->page_bytes = layer_page_bytes(state);
+        return;
+    }
+    lks_recurrent_sizes sizes = lks_size_recurrence(config->recurrence);
+    info->seat_bytes = sizes.seat_bytes;
+    info->checkpoint_bytes = sizes.checkpoint_bytes;
 }
 
 static bool llama_open(void **state, const char *architecture, const lks_model_options *options,
@@ -37,16 +48,27 @@ static bool llama_open(void **state, const char *architecture, const lks_model_o
     return true;
 }
 
+static uint32_t mlp_cols(const lks_llama_config *config, uint32_t layer) {
+    if (!config->has_experts[layer])
+        return 2 * config->ffn;
+    return config->experts.n_experts + (config->is_hybrid ? 2 * config->ffn + 1 : 0);
+}
+
+static size_t work_cols(const lks_llama_config *config) {
+    return config->is_hybrid ? lks_size_recurrence(config->recurrence).row_cols : 0;
+}
+
 static size_t wide_cols(const lks_llama_config *config) {
-    uint32_t most = (config->n_heads + 2 * config->n_kv_heads) * config->head_dim;
+    size_t heads = config->n_heads * (config->is_hybrid ? 2 : 1) + 2 * config->n_kv_heads;
+    size_t most = MAX(heads * config->head_dim, work_cols(config));
     for (uint32_t i = 0; i < config->n_layers; i++)
-        most = MAX(most, config->has_experts[i] ? config->experts.n_experts : 2 * config->ffn);
+        most = MAX(most, mlp_cols(config, i));
     return most;
 }
 
 static uint64_t llama_activation_bytes(const void *state, uint32_t max_rows) {
     const lks_llama_config *config = &((const lks_llama *)state)->config;
-    return (max_rows * wide_cols(config) + config->head_dim / 2) * sizeof(float);
+    return (max_rows * (wide_cols(config) + work_cols(config)) + config->head_dim / 2) * sizeof(float);
 }
 
 static bool llama_prepare(void *state, const lks_backend *backend, lks_device *device, uint32_t max_rows,
@@ -58,7 +80,9 @@ static bool llama_prepare(void *state, const lks_backend *backend, lks_device *d
     model->residual = residual;
     return (model->frequencies =
                 backend->floats(device, config->head_dim / 2, model->tensors.frequencies, fault)) &&
-           (model->wide = backend->floats(device, max_rows * wide_cols(config), NULL, fault));
+           (model->wide = backend->floats(device, max_rows * wide_cols(config), NULL, fault)) &&
+           (!config->is_hybrid ||
+            (model->work = backend->floats(device, max_rows * work_cols(config), NULL, fault)));
 }
 
 static void normalize(const lks_llama *model, const float *weight, lks_row_set rows) {
@@ -77,41 +101,59 @@ static lks_attention attention_of(const lks_llama *model, uint32_t index, size_t
         .score_scale = config->score_scale,
         .window = config->windows[index],
         .layer_offset = page_offset,
+        .n_unturned = config->n_unturned,
+        .is_gated = config->is_hybrid,
     };
 }
 
-static void run_experts(const lks_llama *model, const lks_llama_layer *layer) {
+static void run_recurrence(const lks_llama *model, const lks_llama_layer *layer, const layer_place *place) {
+    lks_recurrence recurrence = layer->recurrence;
+    recurrence.shape = model->config.recurrence;
+    recurrence.projected = model->wide;
+    recurrence.work = model->work;
+    recurrence.norm_eps = model->config.norm_eps;
+    recurrence.seat_offset = place->seat_offset;
+    recurrence.checkpoint_offset = place->checkpoint_offset;
+    model->backend->recur(model->device, &recurrence);
+}
+
+static void run_experts(const lks_llama *model, const lks_llama_layer *layer, uint32_t stride) {
     const lks_llama_config *config = &model->config;
     lks_router router = {
-        .logits = {model->wide, config->experts.n_experts},
+        .logits = {model->wide, stride},
         .n_experts = config->experts.n_experts,
         .n_chosen = config->experts.n_chosen,
         .score = LKS_SCORE_SOFTMAX,
         .normalizes = config->normalizes_experts,
         .scale = config->expert_scale,
     };
-    model->backend->matmul(model->device, model->wide, &layer->router);
     lks_run_mixture(model->backend, model->device, model->residual, &router, &layer->mixture);
+    if (config->is_hybrid)
+        model->backend->weighted_swiglu(model->device, (lks_columns){model->wide + router.n_experts, stride},
+                                        config->ffn);
 }
 
-static void run_layer(const lks_llama *model, uint32_t index, size_t page_offset) {
+static void run_layer(const lks_llama *model, uint32_t index, const layer_place *place) {
     const lks_llama_config *config = &model->config;
     const lks_llama_layer *layer = &model->tensors.layers[index];
     const lks_backend *backend = model->backend;
-    lks_attention attention = attention_of(model, index, page_offset);
+    lks_attention attention = attention_of(model, index, place->page_offset);
     normalize(model, layer->attention_norm, LKS_ALL_ROWS);
     backend->matmul(model->device, model->wide, &layer->qkv);
-    backend->attention(model->device, &attention);
+    if (config->is_recurrent[index])
+        run_recurrence(model, layer, place);
+    else
+        backend->attention(model->device, &attention);
     backend->matmul(model->device, model->residual, &layer->output);
 
     normalize(model, layer->mlp_norm, LKS_ALL_ROWS);
-    if (config->has_experts[index]) {
-        run_experts(model, layer);
-        return;
-    }
-    backend->matmul(model->device, model->wide, &layer->gate_up);
-    backend->swiglu(model->device, model->wide, config->ffn);
-    backend->matmul(model->device, model->residual, &layer->down);
+    backend->matmul(model->device, model->wide, &layer->mlp);
+    if (config->has_experts[index])
+        run_experts(model, layer, mlp_cols(config, index));
+    else
+        backend->swiglu(model->device, model->wide, config->ffn);
+    if (layer->down.n_parts > 0)
+        backend->matmul(model->device, model->residual, &layer->down);
 }
 
 static void llama_embed(const void *state) {
@@ -130,10 +172,14 @@ static void capture(const lks_llama *model, const lks_layer_run *run, uint32_t i
 static void llama_advance(const void *state, const lks_layer_run *run) {
     const lks_llama *model = state;
     model->backend->rope(model->device, model->frequencies, (float)model->config.rope.gain);
-    for (uint32_t i = 0; i < run->layers.count; i++) {
-        uint32_t index = run->layers.first + i;
-        run_layer(model, index, run->page_offset + i * layer_page_bytes(model));
+    layer_place place = {.page_offset = run->page_offset};
+    for (uint32_t index = run->layers.first; index < run->layers.first + run->layers.count; index++) {
+        lks_layer_info taken = {0};
+        run_layer(model, index, &place);
         capture(model, run, index);
+        llama_measure_state(model, index, &taken);
+        place = (layer_place){place.page_offset + taken.page_bytes, place.seat_offset + taken.seat_bytes,
+                              place.checkpoint_offset + taken.checkpoint_bytes};
     }
 }
 
@@ -165,7 +211,8 @@ static void llama_project(const void *state, float *logits) {
 }
 
 const lks_family lks_llama_family = {
-    .architectures = "llama, mistral, qwen2, qwen3, qwen3moe, qwen3_moe",
+    .architectures =
+        "llama, mistral, qwen2, qwen3, qwen3moe, qwen3_moe, qwen35, qwen3_5, qwen35moe, qwen3_5_moe",
     .knows = lks_llama_knows,
     .open = llama_open,
     .measure_state = llama_measure_state,

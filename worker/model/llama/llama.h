@@ -12,7 +12,8 @@ typedef struct {
     lks_device *device;
     const float *frequencies;
     float *residual; /* [rows][hidden] */
-    float *wide;     /* a layer's Q, K and V, and then its gate and up or its router's logits */
+    float *wide;     /* a layer's Q, K and V, and then what its `mlp` gives */
+    float *work;     /* a recurrence's */
 } lks_llama;
 
 /* Stores every layer's K and V of the residual under this one norm, and computes nothing else. */

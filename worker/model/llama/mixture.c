@@ -1,4 +1,4 @@
-/* The settings of Qwen3-MoE's experts. Missing keys have the values of transformers, or of llama.cpp. */
+/* The settings of Qwen's experts. Missing keys have the values of transformers, or of llama.cpp. */
 #include <stdio.h>
 
 #include "worker/model/experts.h"
@@ -23,10 +23,12 @@ static void read_config_json(const lks_settings *settings, lks_llama_config *con
     lks_expert_limits *shape = &config->experts;
     const char *count = lks_setting(settings, "num_local_experts") ? "num_local_experts" : "num_experts";
     uint32_t step = lks_setting_count(settings, "decoder_sparse_step", 1, 1, UINT32_MAX);
-    shape->n_experts = lks_setting_count(settings, count, 128, 0, MAX_COUNT);
+    shape->n_experts =
+        lks_setting_count(settings, count, config->is_hybrid ? 256 : 128, config->is_hybrid, MAX_COUNT);
     shape->n_chosen = lks_setting_count(settings, "num_experts_per_tok", 8, 1, MAX_COUNT);
-    shape->ffn = lks_setting_count(settings, "moe_intermediate_size", 768, 1, MAX_COUNT);
-    config->normalizes_experts = lks_setting_flag(settings, "norm_topk_prob", false);
+    shape->ffn =
+        lks_setting_count(settings, "moe_intermediate_size", config->is_hybrid ? 512 : 768, 1, MAX_COUNT);
+    config->normalizes_experts = config->is_hybrid || lks_setting_flag(settings, "norm_topk_prob", false);
     config->expert_scale = 1;
     for (uint32_t i = 0; i < config->n_layers; i++)
         config->has_experts[i] = shape->n_experts > 0 && (i + 1) % step == 0;

@@ -7,9 +7,11 @@
 
 typedef struct {
     const float *attention_norm, *q_norm, *k_norm, *mlp_norm;
-    lks_matmul qkv, output, gate_up, down;
-    lks_matmul router; /* with `mixture`, in place of the last two */
+    lks_matmul qkv, output, down;
+    lks_matmul mlp; /* the router's logits if it has experts, then the gate and up if it has `down`, then with
+                       both their weight */
     lks_mixture mixture;
+    lks_recurrence recurrence; /* only its weights */
 } lks_llama_layer;
 
 typedef struct {

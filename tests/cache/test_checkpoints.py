@@ -1,4 +1,4 @@
-"""V4's seats and checkpoints through the daemon. Every reply must be that of a cold token-by-token run."""
+"""Seats and checkpoints through the daemon. Every reply must be that of a cold token-by-token run."""
 
 import contextlib
 import functools
@@ -10,12 +10,26 @@ from dataclasses import replace
 import pytest
 
 from engine.engine_rig import open_rig, run_alone, run_together, wait_for, worker_flags, worker_pid
+from support import tiny_models
 from support.daemon import Daemon
+from support.tiny_hybrid import Hybrid
 from support.tiny_models import token_ids
 from support.tiny_v4 import Spec, write_gguf
 
 SPEC = Spec(
     ratios=(0, 4, 128), hash_layers=1, hidden=32, heads=2, index_heads=4, ffn=32, context=8192, tokenizer=True
+)
+HYBRID = tiny_models.Spec(
+    "qwen3_5",
+    layers=3,
+    hidden=32,
+    ffn=32,
+    heads=2,
+    kv_heads=1,
+    vocab=SPEC.vocab,
+    context=8192,
+    tokenizer=True,
+    hybrid=Hybrid(key_heads=1, heads=2, key_dim=16),
 )
 EDGES = (3, 4, 5, 127, 128, 129)
 SPLIT = "{0},layers=0-0 {0},layers=1-2"
@@ -24,9 +38,10 @@ ROLES = "{0},roles=prefill {0},roles=verify"
 SMALL = ("--kv-size=32M", "--kv-device-size=32M", "--parallel=4")
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_gguf(tmp_path_factory.mktemp("state") / "v4.gguf", SPEC)
+@pytest.fixture(scope="module", params=["v4", pytest.param("qwen3.5", marks=pytest.mark.slow)])
+def model(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("state") / "m.gguf"
+    return write_gguf(path, SPEC) if request.param == "v4" else tiny_models.write_gguf(path, HYBRID)
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +122,8 @@ def test_more_requests_than_seats(start, cold, layout):
     assert hits(start("--parallel", 2, layout=layout), cold, *asked) == [0] * 5
 
 
-def test_kv_rounding_is_on_by_default_and_parts_the_disk_cache(serve, model, worker, tmp_path):
+def test_kv_rounding_is_on_by_default_and_parts_the_disk_cache(serve, worker, tmp_path):
+    model = write_gguf(tmp_path / "v4.gguf", SPEC)
     replies = []
     for flags in ([], ["--kv-rounding=off"], ["--kv-rounding=on"]):
         daemon = serve(model, "--worker", worker, "--kv-dir", tmp_path, *SMALL, *flags)

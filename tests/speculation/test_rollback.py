@@ -1,12 +1,25 @@
-"""After a rejected draft, V4's logits are those of a run that never drafted, at each edge of its state."""
+"""After a rejected draft, a model with a seat has the logits of a run that never drafted, at each edge."""
 
 import pytest
 
 from engine.engine_rig import run_alone, worker_flags
+from support import tiny_models
 from support.daemon import Daemon
+from support.tiny_hybrid import Hybrid
 from support.tiny_v4 import Spec, write_gguf
 
 SPEC = Spec(ratios=(0, 4, 128, 4), hash_layers=1, hidden=32, vocab=97, heads=2, index_heads=4, ffn=32)
+HYBRID = tiny_models.Spec(
+    "qwen3_5",
+    layers=4,
+    hidden=32,
+    ffn=32,
+    heads=2,
+    kv_heads=1,
+    vocab=SPEC.vocab,
+    context=4096,
+    hybrid=Hybrid(key_heads=1, heads=2, key_dim=16),
+)
 TOKENS = 3100
 FOLLOWING = 140  # Enough to pool every row that a rejected one could have spoilt.
 SAMPLING = {"temperature": 1.5, "seed": 3}
@@ -14,29 +27,30 @@ SAMPLING = {"temperature": 1.5, "seed": 3}
 BLOCKS = [(1, 0), (4, 1), (5, 4), (31, 0), (31, 9)]
 
 
-def open_daemon(programs, folder, worker, layout, chunk):
+def open_daemon(programs, model, worker, layout, chunk):
     flags = ["--threads=1", "--kv-size=64M", *["--kv-device-size=64M"] * (worker != "cpu")]
-    return Daemon(programs, folder / "v4.gguf", *worker_flags(layout), f"--chunk={chunk}", *flags)
+    return Daemon(programs, model, *worker_flags(layout), f"--chunk={chunk}", *flags)
+
+
+@pytest.fixture(scope="module", params=["v4", "qwen3.5"])
+def model(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("rollback") / "m.gguf"
+    return write_gguf(path, SPEC) if request.param == "v4" else tiny_models.write_gguf(path, HYBRID)
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_gguf(tmp_path_factory.mktemp("rollback") / "v4.gguf", SPEC).parent
-
-
-@pytest.fixture(scope="module")
-def text(programs, folder, worker):
+def text(programs, model, worker):
     """Its ids, and the digest of the row after each. Any prefix, as a prompt, gets the rest as its reply."""
-    with open_daemon(programs, folder, worker, worker, 1) as daemon:
+    with open_daemon(programs, model, worker, worker, 1) as daemon:
         (reply,) = run_alone(daemon, {"ids": [0], "max_tokens": TOKENS, **SAMPLING})
     assert len(set(reply["digests"])) == TOKENS
     return [0, *reply["tokens"]], reply["digests"]
 
 
 @pytest.fixture(scope="module", params=["{0}", "{0},layers=0-1 {0},layers=2-3"], ids=["whole", "split"])
-def continuation(request, programs, folder, worker, text):
+def continuation(request, programs, model, worker, text):
     ids, digests = text
-    with open_daemon(programs, folder, worker, request.param.format(worker), 512) as daemon:
+    with open_daemon(programs, model, worker, request.param.format(worker), 512) as daemon:
 
         def compare(start, end, width, wrong):
             """Generates ids[start:end] with drafts that are wrong at those places. Counts the rejected."""
