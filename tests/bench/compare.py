@@ -49,6 +49,7 @@ GPU_SUITE = {
     "8b Q8_0": [DECODE],
     "8b BF16": [DECODE, Work(2048)],
     "0.6b Q8_0": [DECODE],
+    "27b Q4_K_M": [DECODE, Work(2048)],
 }
 CPU_SUITE = {"0.6b Q8_0": [DECODE, Work(512)], "0.6b Q4_K_M": [DECODE, Work(512)]}
 PORTABLE_SUITE = {"8b Q4_K_M": [DECODE, Work(2048)]}
@@ -132,7 +133,8 @@ def compare(name: str, works: list[Work], model: Path, args: argparse.Namespace)
         beside = f"{max(peers):,.1f} | {rate / max(peers):.2f}" if peers else " | "
         read = ours.get("weight_gb_per_second", 0) + ours.get("kv_gb_per_second", 0)
         share = f"{read / args.bandwidth:.0%}" if read and args.bandwidth else ""
-        print(f"| Qwen3-{name.upper()} | {work} | {rate:,.1f} | {beside} | {share} |", flush=True)
+        series = "Qwen3.5" if random_gguf.SHAPES[name.split()[0]].hybrid else "Qwen3"
+        print(f"| {series}-{name.upper()} | {work} | {rate:,.1f} | {beside} | {share} |", flush=True)
     worker = reports[0]["workers"][0]
     where = f"{name} on {worker['device_name']}, with {worker['math']} math"
     return where if args.worker.startswith("hip") else f"{where}: {memory}"
@@ -158,12 +160,15 @@ def main() -> None:
     parser.add_argument("--models", type=Path, help="keeps the generated files (default: a temporary folder)")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--only", default="", help="times the models whose names start so, such as 27b")
     args = parser.parse_args()
     print("| model | work | Lockstep | llama.cpp | ratio | bandwidth |\n" + "| --- " * 6 + "|")
     notes = []
     suite = CPU_SUITE if args.worker == "cpu" else PORTABLE_SUITE if args.math == "portable" else GPU_SUITE
     with tempfile.TemporaryDirectory() as scratch:
         for name, works in suite.items():
+            if not name.startswith(args.only):
+                continue
             size, file_type = name.split()
             model = (args.models or Path(scratch)) / f"{size}-{file_type}.gguf"
             if not model.exists():

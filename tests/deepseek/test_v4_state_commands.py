@@ -41,7 +41,7 @@ def named(paths, result):
 @pytest.mark.slow
 @pytest.mark.parametrize("rounding", ["on", "off"])
 def test_every_path_is_equal_past_the_indexers_choice(lockstep, worker, tmp_path, rounding):
-    model = write_gguf(tmp_path / "v4.gguf", replace(SPEC, index_chosen=512))
+    model = write_gguf(tmp_path / "v4.gguf", replace(SPEC, index_chosen=512, tokenizer=True))
     done = lockstep("check", model, "--worker", worker, "--kv-rounding", rounding, "--compare=off", "--json")
     paths = paths_of(done)
     assert json.loads(done.stdout)["tokens"] == 2951

@@ -1,4 +1,4 @@
-"""Qwen3.5 on every path. cache/test_checkpoints.py and speculation/test_rollback.py have its state's edges."""
+"""Qwen3.5 on every path. The edges of its state are in test_checkpoints.py and test_rollback.py."""
 
 import json
 from dataclasses import replace
@@ -12,7 +12,7 @@ from support.tiny_models import Spec, token_ids, write_gguf
 
 SMALL = Hybrid(key_heads=1, heads=2, key_dim=16, shared_ffn=32)
 DENSE = Spec(
-    "qwen3_5", layers=4, hidden=32, ffn=32, heads=2, kv_heads=1, context=1024, hybrid=SMALL, tokenizer=True
+    "qwen3_5", layers=4, hidden=32, ffn=32, heads=2, kv_heads=1, context=4096, hybrid=SMALL, tokenizer=True
 )
 MIXTURE = replace(DENSE, family="qwen3_5_moe", layers=2, types=("Q8_0", "F16", "Q4_0"))
 SLIDING = DraftSpec(window=24, sliding_layers=(0,))
@@ -24,7 +24,7 @@ MAY_BE_SKIPPED |= {"reload through the arena", "from the arena", "the controller
 @pytest.mark.parametrize("spec", [DENSE, MIXTURE], ids=["dense", "mixture"])
 def test_every_path_of_the_check(lockstep, worker, tmp_path, spec):
     model, drafter = write_gguf(tmp_path / "m.gguf", spec), write_drafter(tmp_path / "d", spec, SLIDING)
-    flags = ["--draft", drafter, "--tokens=600", "--parallel=32", "--compare=off", "--json"]
+    flags = ["--draft", drafter, "--tokens=2100", "--parallel=32", "--compare=off", "--json"]
     paths = {
         path["name"]: path
         for path in json.loads(lockstep("check", model, "--worker", worker, *flags).stdout)["paths"]

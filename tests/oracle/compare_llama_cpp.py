@@ -1,4 +1,4 @@
-"""Compares Lockstep's logits with llama.cpp's on tiny GGUFs of DeepSeek V4, with cache rounding off.
+"""Compares Lockstep's logits with llama.cpp's on tiny GGUFs of Qwen3.5, or of V4 without cache rounding.
 
 Both run on the CPU. llama.cpp has no program that writes every row, so this compiles one against its library.
 """
@@ -11,15 +11,17 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from oracle import v4_cases
+from oracle import cases, v4_cases
 from oracle.logits import run_logits
-from support import gguf_writer, tiny_v4
+from support import gguf_writer, tiny_models, tiny_v4
 from support.daemon import Programs, run_program
 from support.gguf_writer import Tensor
 
+HYBRID_CASES = ("qwen3.5", "qwen3.5-real-heads", "qwen3.5-yarn", "qwen3.5-moe")
 # Usage: PROGRAM MODEL OUT ID...
 DUMPER = r"""
 #include <stdlib.h>
@@ -71,13 +73,27 @@ def write_model(path: Path, spec: tiny_v4.Spec) -> Path:
     return gguf_writer.write(path, tiny_v4.gguf_metadata(spec), tensors)
 
 
+def peer_logits(dumper: Path, model: Path, ids: list[int]) -> NDArray[np.float32]:
+    run_program(dumper, model, dumper.with_name("logits"), *ids)
+    return np.fromfile(dumper.with_name("logits"), np.float32).reshape(len(ids), -1)
+
+
+def compare_hybrid(lockstep: Path, dumper: Path, name: str) -> bool:
+    case = cases.CASES[name]
+    model = tiny_models.write_gguf(dumper.with_name("model.gguf"), case.spec)
+    ours, theirs = run_logits(lockstep, model, case.ids, "--worker=cpu"), peer_logits(dumper, model, case.ids)
+    rms, worst = cases.errors(ours, theirs)
+    n_equal = int((ours.argmax(1) == theirs.argmax(1)).sum())
+    print(f"{name}: rms {rms:.1e}, worst {worst:.1e}; {n_equal} of {case.tokens} greedy tokens are equal")
+    return rms < cases.FLOAT_TOLERANCE and worst < cases.FLOAT_TOLERANCE * cases.WORST_LOGIT_FACTOR
+
+
 def compare(lockstep: Path, dumper: Path, name: str, spec: tiny_v4.Spec) -> bool:
-    model, out = write_model(dumper.with_name("model.gguf"), spec), dumper.with_name("logits")
+    model = write_model(dumper.with_name("model.gguf"), spec)
     with np.load(v4_cases.REFERENCES) as references:
         ids = references[f"{name}.ids"].tolist()
     ours = run_logits(lockstep, model, ids, "--worker=cpu", "--kv-rounding=off")
-    run_program(dumper, model, out, *ids)
-    theirs = np.fromfile(out, np.float32).reshape(ours.shape)
+    theirs = peer_logits(dumper, model, ids)
     typical, worst = v4_cases.errors(ours, theirs)
     n_equal = int((ours.argmax(1) == theirs.argmax(1)).sum())
     print(
@@ -91,13 +107,17 @@ def main() -> None:
     parser.add_argument("checkout", type=Path, help="of llama.cpp")
     parser.add_argument("--libraries", type=Path, help="holds libllama.so (default: CHECKOUT/build/bin)")
     parser.add_argument("--build-dir", type=Path, default=Path(__file__).resolve().parents[2] / "build")
+    parser.add_argument("--family", choices=["deepseek4", "qwen3.5"], default="deepseek4")
     args = parser.parse_args()
     lockstep, specs = Programs(args.build_dir).lockstep, v4_cases.FLOAT_CASES | v4_cases.QUANTIZED_CASES
     with tempfile.TemporaryDirectory() as scratch:
         dumper = build_dumper(
             args.checkout, args.libraries or args.checkout / "build/bin", Path(scratch, "dump")
         )
-        different = [name for name, spec in specs.items() if not compare(lockstep, dumper, name, spec)]
+        if args.family == "qwen3.5":
+            different = [name for name in HYBRID_CASES if not compare_hybrid(lockstep, dumper, name)]
+        else:
+            different = [name for name, spec in specs.items() if not compare(lockstep, dumper, name, spec)]
     if different:
         sys.exit(f"the error is above the limit for {', '.join(different)}")
 

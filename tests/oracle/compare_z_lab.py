@@ -96,7 +96,9 @@ def main() -> None:
     quiet_transformers()
     with tempfile.TemporaryDirectory() as scratch, Rig(Programs(args.build_dir), Path(scratch)) as rig:
         os.environ["XDG_RUNTIME_DIR"] = scratch  # for the worker's sockets
-        agreements = [compare(z_lab, rig, Path(scratch), name) for name in draft_cases.CASES]
+        # z-lab's loop cannot take a draft back from a recurrence.
+        names = [name for name, case in draft_cases.CASES.items() if not case.target.is_hybrid]
+        agreements = [compare(z_lab, rig, Path(scratch), name) for name in names]
     if not all(agreements):
         sys.exit(f"the error is above the limit of {cases.FLOAT_TOLERANCE}")
 

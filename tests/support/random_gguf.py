@@ -1,4 +1,4 @@
-"""Write a GGUF with the shape of Qwen3, its DFlash drafter or DeepSeek V4 Flash, and random weights.
+"""Write a GGUF with random weights and the shape of Qwen3, Qwen3.5, a DFlash drafter or DeepSeek V4 Flash.
 
 Run it from tests/ as `python -m support.random_gguf`. Blocks are written directly, so the three types are
 independent draws and not quantizations of one model. Every matrix has mean 0 and a standard deviation of
@@ -14,6 +14,7 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from numpy.typing import NDArray
 
 from support import gguf_writer, random_flash
 from support.gguf_writer import Tensor, Typed, byte_count
+from support.tiny_hybrid import Hybrid
 
 Array = NDArray[Any]
 
@@ -38,13 +40,20 @@ class Shape(NamedTuple):
     vocab: int
     tied: bool
     taps: tuple[int, ...] = ()  # of a drafter: the target layers whose outputs it reads
+    hybrid: Hybrid | None = None
 
 
+HYBRID_27B = Hybrid(key_heads=16, heads=48, key_dim=128, value_dim=128, interval=4, turned_share=0.25)
 SHAPES = {
+    "27b": Shape(64, 5120, 17408, 24, 4, 256, 248320, tied=False, hybrid=HYBRID_27B),
+    "27b-dflash": Shape(5, 5120, 17408, 32, 8, 128, 248320, tied=False, taps=(1, 16, 31, 46, 61)),
     "8b": Shape(36, 4096, 12288, 32, 8, 128, 151936, tied=False),
     "8b-dflash": Shape(5, 4096, 12288, 32, 8, 128, 151936, tied=False, taps=(1, 9, 17, 25, 33)),
     "0.6b": Shape(28, 1024, 3072, 16, 8, 128, 151936, tied=True),
     "tiny": Shape(8, 256, 512, 4, 2, 128, 2048, tied=False),
+    "tiny-hybrid": Shape(
+        8, 256, 512, 2, 1, 256, 2048, tied=False, hybrid=replace(HYBRID_27B, key_heads=1, heads=2)
+    ),
     "tiny-dflash": Shape(2, 256, 512, 4, 2, 128, 2048, tied=False, taps=(1, 5)),
 }
 FILE_TYPES = {"Q8_0": 7, "Q4_K_M": 15, "BF16": 32}
@@ -164,7 +173,7 @@ _PAYLOADS: dict[str, Callable[[Generator, int], Array]] = {
 
 
 def _tensors(shape: Shape, file_type: str) -> dict[str, Tensor]:
-    layers, hidden, ffn, heads, kv_heads, head_dim, vocab, tied, taps = shape
+    layers, hidden, ffn, heads, kv_heads, head_dim, vocab, tied, taps, hybrid = shape
     base, high = ("Q4_K", "Q6_K") if file_type == "Q4_K_M" else (file_type, file_type)
     tensors = {
         "token_embd": Tensor(high if tied else base, (vocab, hidden)),
@@ -176,29 +185,36 @@ def _tensors(shape: Shape, file_type: str) -> dict[str, Tensor]:
         tensors["enc.output_norm"] = Tensor("F32", (hidden,))
     elif not tied:
         tensors["output"] = Tensor(high, (vocab, hidden))
+    tensors = {f"{name}.weight": tensor for name, tensor in tensors.items()}
     for i in range(layers):
         # The usual Q4_K_M mix keeps attn_v and ffn_down at Q6_K in these layers.
         mixed = high if i < layers // 8 or i >= 7 * layers // 8 or (i - layers // 8) % 3 == 2 else base
         layer = {
             "attn_norm": Tensor("F32", (hidden,)),
-            "attn_q": Tensor(base, (heads * head_dim, hidden)),
+            "attn_q": Tensor(base, (heads * head_dim * (2 if hybrid else 1), hidden)),
             "attn_k": Tensor(base, (kv_heads * head_dim, hidden)),
             "attn_v": Tensor(mixed, (kv_heads * head_dim, hidden)),
             "attn_q_norm": Tensor("F32", (head_dim,)),
             "attn_k_norm": Tensor("F32", (head_dim,)),
             "attn_output": Tensor(base, (hidden, heads * head_dim)),
-            "ffn_norm": Tensor("F32", (hidden,)),
+            "post_attention_norm" if hybrid else "ffn_norm": Tensor("F32", (hidden,)),
             "ffn_gate": Tensor(base, (ffn, hidden)),
             "ffn_up": Tensor(base, (ffn, hidden)),
             "ffn_down": Tensor(mixed, (hidden, ffn)),
         }
+        layer = {f"{name}.weight": tensor for name, tensor in layer.items()}
+        if hybrid and hybrid.is_recurrent(i):
+            layer = {name: t for name, t in layer.items() if not re.match("attn_[qkvo]", name)}
+            for _, name, size in hybrid.modules(hidden):
+                kind = "F32" if len(size) == 1 or "conv1d" in name else mixed if "qkv" in name else base
+                layer[name] = Tensor(kind, size)
         tensors |= {f"blk.{i}.{name}": tensor for name, tensor in layer.items()}
-    return {f"{name}.weight": tensor for name, tensor in tensors.items()}
+    return tensors
 
 
 def _metadata(size: str, file_type: str) -> dict[str, Any]:
     shape = SHAPES[size]
-    architecture = "dflash" if shape.taps else "qwen3"
+    architecture = "dflash" if shape.taps else "qwen35" if shape.hybrid else "qwen3"
     metadata = {
         "general.architecture": architecture,
         "general.name": f"random-{size}",
@@ -219,6 +235,8 @@ def _metadata(size: str, file_type: str) -> dict[str, Any]:
         "attention.layer_norm_rms_epsilon": 1e-6,
         "vocab_size": shape.vocab,
     }
+    if shape.hybrid:
+        keys |= shape.hybrid.gguf_keys(shape.head_dim)
     if shape.taps:
         metadata["tokenizer.ggml.mask_token_id"] = min(MASK_TOKEN, shape.vocab - 1)
         keys["block_size"] = DRAFT_BLOCK_SIZE
@@ -236,6 +254,8 @@ def _fill(path: Path, tensors: dict[str, Tensor], offsets: Sequence[int], thread
         rng, weights = np.random.default_rng((index, first)), min(CHUNK_WEIGHTS, math.prod(shape) - first)
         if name.endswith("attn_output_b.weight"):
             data = _q8_0(rng, weights, STD * random_flash.ATTENTION_GAIN)
+        elif name.endswith("ssm_a"):
+            data = -rng.uniform(0.001, 0.5, weights).astype(np.float32)
         else:
             data = _PAYLOADS[kind](rng, weights)
         file[offsets[index] + byte_count(kind, first) :][: data.nbytes] = data.reshape(-1).view(np.uint8)

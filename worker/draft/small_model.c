@@ -20,9 +20,10 @@ static bool small_open(void **state, const lks_backend *backend, const lks_model
     const lks_model_info *own = lks_model_describe(self->model);
     const lks_limits *limits = lks_model_limits(self->model);
     if (own->seat_bytes > 0)
-        return lks_fail(err, LKS_EUNSUPPORTED,
-                        "%s has no MTP or DSpark layers, and a whole %s model cannot be a drafter",
-                        options->path, own->family);
+        return lks_fail(
+            err, LKS_EUNSUPPORTED,
+            "%s has no MTP or DSpark layers that can draft, and a whole %s model cannot be a drafter",
+            options->path, own->family);
     self->vocab = own->vocab;
     self->target_vocab = lks_model_describe(target)->vocab;
     self->context = own->context;
