@@ -88,6 +88,8 @@ const lks_flag lks_flags[] = {
          "replace a worker whose step takes longer (default: by the step's size)"),
     FLAG("parallel", "N", COUNT, ENGINE, parallel, 1, 1024,
          "requests that run at once; the others wait (default up to 64)"),
+    FLAG("max-parallel", "N", COUNT, ENGINE, max_parallel, 1, 1024,
+         "as --parallel, but lowered if memory needs it (default 64)"),
     FLAG("log-level", "error|warn|info|debug", LEVEL, ENGINE, log_level, 0, 0, "what the daemon prints"),
 
     FLAG("help", NULL, SWITCH, EVERY, help, 0, 0, "print this help"),

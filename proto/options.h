@@ -83,9 +83,10 @@ typedef struct {
     uint32_t ctx;
     uint32_t chunk; /* the most prompt rows of a request in one step; a step must have room for them */
     uint32_t threads;
-    uint32_t parallel; /* requests that run at once */
-    bool graphs;       /* true by default */
-    bool kv_rounding;  /* likewise */
+    uint32_t parallel;     /* requests that run at once */
+    uint32_t max_parallel; /* without `parallel`: the most, if memory allows */
+    bool graphs;           /* true by default */
+    bool kv_rounding;      /* likewise */
     uint64_t kv_size, kv_device_size;
     uint64_t expert_cache, expert_ram;
     const char *draft;    /* "ngram", "off" or a drafter's files; NULL is "ngram" */
@@ -128,6 +129,12 @@ typedef struct {
 
     uint64_t given; /* see lks_options_given */
 } lks_options;
+
+static inline uint32_t lks_most_parallel(const lks_options *options) {
+    return options->parallel       ? options->parallel
+           : options->max_parallel ? options->max_parallel
+                                   : LKS_DEFAULT_PARALLEL;
+}
 
 void lks_options_init(lks_options *options, lks_command command);
 /* Initializes options and reads argv[1, argc). With LKS_COMMAND_NONE, the first word names the command.

@@ -20,7 +20,7 @@ make_venv() {
     say "installing Python packages into $folder"
     for file; do arguments+=(--requirement "$file"); done
     python3 -m venv --clear "$folder"
-    "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "${arguments[@]}" >&2 ||
+    "$folder/bin/python" -m pip install --no-compile --quiet --disable-pip-version-check "${arguments[@]}" >&2 ||
         die "could not install $*"
     echo "$stamp" >"$folder/stamp"
 }

@@ -36,8 +36,8 @@ bool lks_command_check(const lks_options *options, lks_error *err) {
     uint32_t tokens = options->tokens ? options->tokens : DEFAULT_TOKENS;
     lks_options flags = *options;
     lks_override_count(&flags, "chunk", tokens > LEAST_CHUNK ? tokens : LEAST_CHUNK);
-    if (!options->parallel)
-        lks_override_count(&flags, "parallel", DEFAULT_PARALLEL);
+    if (!options->max_parallel)
+        lks_override_count(&flags, "max-parallel", DEFAULT_PARALLEL);
     /* The check's pages must not push the user's out of their folder. */
     flags.kv_dir = NULL;
     flags.kv_dir_size = 0;

@@ -100,8 +100,11 @@ bool lks_hub_checkpoint_has_text_files(const lks_hub_repository *repository, con
 bool lks_hub_checkpoint_generates_text(const char *folder) {
     json_t *config = load_json(folder, CONFIG);
     const char *architecture = json_string_value(json_array_get(json_object_get(config, "architectures"), 0));
-    bool generates = !architecture || strstr(architecture, "ForCausalLM") || strstr(architecture, "DFlash") ||
-                     strstr(architecture, "DSpark");
+    static const char *const marks[] = {"ForCausalLM", "DFlash", "DSpark", "Qwen3_5ForConditionalGeneration",
+                                        "Qwen3_5MoeForConditionalGeneration"};
+    bool generates = !architecture;
+    for (size_t i = 0; !generates && i < LKS_COUNT(marks); i++)
+        generates = strstr(architecture, marks[i]) != NULL;
     json_decref(config);
     return generates;
 }

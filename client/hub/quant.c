@@ -110,13 +110,32 @@ static void find_label(lks_hub_path *label, const char *stem) {
     snprintf(label->text, sizeof label->text, "%.*s", (int)length, start);
 }
 
+/* llama.cpp's names for a drafter that is published beside its model. */
+static bool is_sidecar(const char *stem) {
+    static const char *const prefixes[] = {"mtp-", "dflash-", "dspark-", "eagle3-"};
+    for (size_t i = 0; i < LKS_COUNT(prefixes); i++)
+        if (starts_like(lks_hub_base_name(stem), prefixes[i]))
+            return true;
+    return false;
+}
+
 typedef enum { NO_MATCH, MATCHES_ENDING, MATCHES_LABEL, MATCHES_FILE } match;
 
-static match match_stem(const char *stem, const char *quant) {
+static bool has_models(const lks_hub_files *stems) {
+    for (size_t i = 0; i < stems->count; i++)
+        if (!is_sidecar(stems->items[i].name))
+            return true;
+    return false;
+}
+
+static match match_stem(const lks_hub_files *stems, size_t index, const char *quant) {
+    const char *stem = stems->items[index].name;
     if (strcasecmp(stem, quant) == 0 || lks_hub_gguf_has_stem(quant, stem))
         return MATCHES_FILE;
     lks_hub_path label;
     find_label(&label, stem);
+    if (is_sidecar(stem) && has_models(stems))
+        return NO_MATCH;
     if (strcasecmp(label.text, quant) == 0)
         return MATCHES_LABEL;
     bool ending = lks_hub_ends_with(stem, quant) && strchr("-./", stem[strlen(stem) - strlen(quant) - 1]);
@@ -128,7 +147,7 @@ static size_t best_matches(const char **stem, const lks_hub_files *stems, const 
     match best = MATCHES_ENDING;
     size_t count = 0;
     for (size_t i = 0; i < stems->count; i++) {
-        match quality = match_stem(stems->items[i].name, quant);
+        match quality = match_stem(stems, i, quant);
         if (quality < best)
             continue;
         count = quality > best ? 1 : count + 1;
@@ -151,7 +170,7 @@ static void list_choices(lks_error *err, const lks_hub_files *stems, const char 
     lks_buffer list = {0};
     size_t left_out = 0;
     for (size_t i = 0; err && i < stems->count; i++) {
-        if (matching && match_stem(stems->items[i].name, matching) == NO_MATCH)
+        if (matching && match_stem(stems, i, matching) == NO_MATCH)
             continue;
         lks_hub_path name;
         lks_hub_quant_name(&name, stems, stems->items[i].name);

@@ -106,7 +106,7 @@ static lks_disk_status describe_disk(const lks_engine *engine) {
 }
 
 void lks_engine_get_status(const lks_engine *engine, lks_engine_status *status) {
-    uint32_t asked = engine->options->parallel ? engine->options->parallel : LKS_DEFAULT_PARALLEL;
+    uint32_t asked = lks_most_parallel(engine->options);
     *status = (lks_engine_status){
         .n_workers = lks_supervisor_count(engine->supervisor),
         .parallel = engine->layout ? engine->layout->parallel : asked,

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #define PROVEN LKS_WORTHS
-#define SHORT_ONES_SHARE 16   /* they keep one part in this many */
 #define CONVERSATION_PAGES 16 /* a sequence this long that comes back is no side request */
 #define GHOSTS_PER_SLOT 4     /* which form a bucket */
 #define FIRST_RETURN_GAIN 2
@@ -77,11 +76,11 @@ static void leave_ghost(lks_eviction *eviction, const lks_slot *slot) {
     *bucket = slot->key.low / LKS_WORTHS * LKS_WORTHS + (worth < LKS_WORTHS ? worth : LKS_WORTHS - 1);
 }
 
-uint32_t lks_eviction_choose(lks_eviction *eviction, uint32_t pool_slots) {
+uint32_t lks_eviction_choose(lks_eviction *eviction, uint32_t short_ones_share) {
     uint32_t count, victim = oldest_unpinned(eviction, PROVEN + 1, &count);
     for (;;) {
         uint32_t lesser = oldest_unpinned(eviction, eviction->slots[victim].worth, &count);
-        if (lesser == LKS_NO_SLOT || count < pool_slots / SHORT_ONES_SHARE)
+        if (lesser == LKS_NO_SLOT || count < short_ones_share)
             break;
         victim = lesser;
     }

@@ -27,8 +27,9 @@ void lks_eviction_close(lks_eviction *eviction);
 /* A slot is a candidate while it has a key and no user. */
 void lks_eviction_add(lks_eviction *eviction, uint32_t slot);
 void lks_eviction_remove(lks_eviction *eviction, uint32_t slot);
-/* Some candidate has no pin. It stays a candidate until it is removed. */
-uint32_t lks_eviction_choose(lks_eviction *eviction, uint32_t pool_slots);
+/* Some candidate has no pin. It stays a candidate until it is removed. Those of shorter requests give way
+ * early once they have their share of slots. */
+uint32_t lks_eviction_choose(lks_eviction *eviction, uint32_t short_ones_share);
 
 /* These two are for a slot that is no candidate. A sequence of n_pages, of which it found n_found in the
  * cache, has used the slot for its page `depth`. */

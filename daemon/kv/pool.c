@@ -5,7 +5,11 @@
 #include "daemon/kv/eviction.h"
 
 /* Memory for slots that were never used is never touched. */
+#define SHORT_PAGES_SHARE 16 /* the pages of shorter requests keep one part in this many */
+#define TURN_CHECKPOINTS 3   /* a prompt's, its reply's, and the reply's before it */
+
 struct lks_kv_pool {
+    lks_slot_class class;
     uint32_t total, retained, n_touched;
     uint32_t n_cached, n_draining;
     lks_slot *slots;
@@ -14,7 +18,8 @@ struct lks_kv_pool {
     lks_eviction eviction;
 };
 
-bool lks_kv_pool_open(lks_kv_pool **out, uint32_t n_slots, uint32_t retained, lks_error *err) {
+bool lks_kv_pool_open(lks_kv_pool **out, lks_slot_class class, uint32_t n_slots, uint32_t retained,
+                      lks_error *err) {
     *out = NULL;
     if (n_slots == 0)
         return lks_fail(err, LKS_EINVAL, "kv pool: there is no slot");
@@ -23,6 +28,7 @@ bool lks_kv_pool_open(lks_kv_pool **out, uint32_t n_slots, uint32_t retained, lk
         (pool->freed = calloc(n_slots, sizeof *pool->freed)) &&
         (pool->buckets = calloc(n_slots, sizeof *pool->buckets)) &&
         lks_eviction_open(&pool->eviction, pool->slots, n_slots)) {
+        pool->class = class;
         pool->total = n_slots;
         pool->retained = retained < n_slots ? retained : n_slots;
         *out = pool;
@@ -109,9 +115,16 @@ static void forget_slot(lks_kv_pool *pool, uint32_t slot) {
     recount(pool, slot);
 }
 
+/* A conversation's newest checkpoint counts as a short request's until the next turn has found it. */
+static uint32_t short_ones_share(const lks_kv_pool *pool) {
+    if (pool->class == LKS_PAGES)
+        return pool->n_touched / SHORT_PAGES_SHARE;
+    return pool->n_touched / 2 > TURN_CHECKPOINTS ? pool->n_touched / 2 : TURN_CHECKPOINTS;
+}
+
 uint32_t lks_kv_pool_take(lks_kv_pool *pool) {
     if (pool->n_freed == 0 && pool->n_cached > 0 && pool->n_touched >= pool->retained)
-        forget_slot(pool, lks_eviction_choose(&pool->eviction, pool->n_touched));
+        forget_slot(pool, lks_eviction_choose(&pool->eviction, short_ones_share(pool)));
     uint32_t slot = pool->n_freed > 0 ? pool->freed[--pool->n_freed] : pool->n_touched++;
     pool->slots[slot] = (lks_slot){.users = 1};
     return slot;

@@ -4,6 +4,7 @@
 #define LKS_DAEMON_KV_POOL_H
 
 #include "daemon/kv/slot.h"
+#include "proto/job.h"
 
 typedef struct lks_kv_pool lks_kv_pool;
 
@@ -16,7 +17,8 @@ typedef struct {
 
 /* Once `retained` slots have been touched, a cached page is evicted rather than another slot touched.
  * The caller owns *out, which is NULL on failure. */
-bool lks_kv_pool_open(lks_kv_pool **out, uint32_t n_slots, uint32_t retained, lks_error *err);
+bool lks_kv_pool_open(lks_kv_pool **out, lks_slot_class class, uint32_t n_slots, uint32_t retained,
+                      lks_error *err);
 void lks_kv_pool_close(lks_kv_pool *pool); /* Accepts NULL. */
 lks_kv_counts lks_kv_pool_counts(const lks_kv_pool *pool);
 lks_slot *lks_kv_pool_at(const lks_kv_pool *pool, uint32_t slot);

@@ -151,20 +151,35 @@ uint64_t lks_card_room(const lks_demand *demand, uint32_t worker, uint32_t n_wor
     return room;
 }
 
-static void fit_seats(lks_layout *layout, tenants all, uint64_t room) {
-    uint64_t share = remainder_of(room, all.model_bytes) / SEATS_SHARE;
+/* What the flags ask of the pool that these workers compute in. */
+static uint64_t asked_kv_bytes(const lks_demand *demand, const lks_layout *layout, uint32_t worker,
+                               tenants all) {
+    const lks_options *options = demand->options;
+    bool has_mirror = demand->devices[worker]->own_memory;
+    uint64_t given = has_mirror ? options->kv_device_size * all.n_workers : options->kv_size;
+    uint64_t needed =
+        lks_pages_for(options->ctx) * all.page_bytes + CHECKPOINTS_PER_REQUEST * all.checkpoint_bytes;
+    return (given ? given : needed) +
+           (has_mirror ? 0 : lks_most_handoff_bytes(demand, layout) + lks_expert_ram_bytes(layout));
+}
+
+static void fit_seats(const lks_demand *demand, lks_layout *layout, uint32_t worker, tenants all,
+                      uint64_t room) {
+    uint64_t left = remainder_of(room, all.model_bytes);
+    uint64_t share =
+        smaller(left / SEATS_SHARE, remainder_of(left, asked_kv_bytes(demand, layout, worker, all)));
     if (all.seat_bytes > share)
         layout->parallel = (uint32_t)larger(share / (all.seat_bytes / layout->parallel), 1);
 }
 
 static void choose_parallel(const lks_demand *demand, lks_layout *layout) {
-    layout->parallel = demand->options->parallel ? demand->options->parallel : LKS_DEFAULT_PARALLEL;
+    layout->parallel = lks_most_parallel(demand->options);
     for (uint32_t i = 0; !demand->options->parallel && i < layout->n_workers; i++) {
         tenants all = tenants_beside(demand, layout, i);
-        fit_seats(layout, all,
+        fit_seats(demand, layout, i, all,
                   demand->devices[i]->own_memory ? lks_card_room(demand, i, all.n_workers)
                                                  : lks_less_headroom(demand->host.limit));
-        fit_seats(layout, tenants_who(demand, layout, i, share_device),
+        fit_seats(demand, layout, i, tenants_who(demand, layout, i, share_device),
                   lks_less_headroom(lks_reach(demand, i)));
     }
 }
@@ -240,7 +255,7 @@ static uint64_t handoff_bytes_of(const lks_demand *demand, const lks_lane *lane,
 }
 
 uint64_t lks_most_handoff_bytes(const lks_demand *demand, const lks_layout *layout) {
-    uint32_t parallel = demand->options->parallel ? demand->options->parallel : LKS_DEFAULT_PARALLEL;
+    uint32_t parallel = lks_most_parallel(demand->options);
     uint64_t total = 0;
     for (const lks_lane *lane = layout->lanes; lane < layout->lanes + layout->n_lanes; lane++)
         total += lks_lane_depth(lane) * handoff_bytes_of(demand, lane, parallel);

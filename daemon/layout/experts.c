@@ -63,7 +63,8 @@ static uint64_t arena_bytes(const lks_demand *demand, uint32_t wished) {
 static uint64_t with_seats(const lks_demand *demand, uint64_t kv_bytes, uint64_t seat_bytes) {
     uint32_t parallel = demand->options->parallel;
     return kv_bytes + (parallel ? parallel * seat_bytes
-                                : MIN(LKS_DEFAULT_PARALLEL * seat_bytes, MAX(seat_bytes, kv_bytes / 3 + 1)));
+                                : MIN(lks_most_parallel(demand->options) * seat_bytes,
+                                      MAX(seat_bytes, kv_bytes / 3 + 1)));
 }
 
 static household household_of(const lks_demand *demand, const lks_layout *layout, uint32_t worker) {

@@ -49,7 +49,7 @@ bool lks_split_check_flags(const lks_worker_list *workers, lks_error *err) {
 
 /* What a worker in one lane needs whatever the size of its cache. */
 static double fixed_bytes(const lks_demand *demand, lks_range_size size) {
-    uint32_t parallel = demand->options->parallel ? demand->options->parallel : LKS_DEFAULT_PARALLEL;
+    uint32_t parallel = lks_most_parallel(demand->options);
     return (double)size.weight_bytes + (double)size.seat_bytes * parallel;
 }
 

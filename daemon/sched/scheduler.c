@@ -21,20 +21,22 @@ static bool open_checkpoint_pools(lks_sched *sched, lks_error *err) {
     const lks_layout *layout = sched->layout;
     for (uint32_t w = 0; w < layout->n_workers; w++) {
         uint32_t n_slots = layout->workers[w].device_checkpoints;
-        if (sched->pools[w] && !lks_kv_pool_open(&sched->checkpoints[w], n_slots, n_slots, err))
+        if (sched->pools[w] &&
+            !lks_kv_pool_open(&sched->checkpoints[w], LKS_CHECKPOINTS, n_slots, n_slots, err))
             return false;
     }
-    return lks_kv_pool_open(&sched->checkpoints[LKS_ARENA], layout->arena_checkpoints,
+    return lks_kv_pool_open(&sched->checkpoints[LKS_ARENA], LKS_CHECKPOINTS, layout->arena_checkpoints,
                             layout->retained_checkpoints, err);
 }
 
 static bool set_up(lks_sched *sched, lks_error *err) {
     const lks_layout *layout = sched->layout;
-    if (!lks_kv_pool_open(&sched->pools[LKS_ARENA], layout->arena_slots, layout->retained_slots, err))
+    if (!lks_kv_pool_open(&sched->pools[LKS_ARENA], LKS_PAGES, layout->arena_slots, layout->retained_slots,
+                          err))
         return false;
     for (uint32_t w = 0; w < layout->n_workers; w++) {
         uint32_t n_slots = layout->workers[w].device_slots;
-        if (n_slots && !lks_kv_pool_open(&sched->pools[w], n_slots, n_slots, err))
+        if (n_slots && !lks_kv_pool_open(&sched->pools[w], LKS_PAGES, n_slots, n_slots, err))
             return false;
     }
     if (lks_has_rings(layout) && !open_checkpoint_pools(sched, err))

@@ -28,9 +28,9 @@ void lks_explain_layout(const lks_supervisor *group) {
     }
     if (group->portable && !group->demand.options->math)
         lks_log(LKS_LOG_INFO, "unlike devices share layers, so those layers have portable math");
-    if (!group->demand.options->parallel && group->layout.parallel < LKS_DEFAULT_PARALLEL)
-        lks_log(LKS_LOG_INFO, "memory is short, so --parallel is %u, not %d", group->layout.parallel,
-                LKS_DEFAULT_PARALLEL);
+    if (group->layout.parallel < lks_most_parallel(group->demand.options))
+        lks_log(LKS_LOG_INFO, "memory is short, so --parallel is %u, not %u", group->layout.parallel,
+                lks_most_parallel(group->demand.options));
     if (group->demand.options->kv_device_size && !has_mirror)
         lks_log(LKS_LOG_WARN, "--kv-device-size has no effect on %s, whose cache is set by --kv-size",
                 group->workers[group->first_holder].view.device);

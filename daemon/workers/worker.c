@@ -273,7 +273,7 @@ static void send_open(lks_worker *self) {
         .n_sharing = 1,
         .chunk = options->chunk,
         .context = options->ctx,
-        .parallel = options->parallel ? options->parallel : LKS_DEFAULT_PARALLEL,
+        .parallel = lks_most_parallel(options),
         .want_vocabulary = !group->has_started && self->index == group->first_holder,
         .skips_kv_rounding = !options->kv_rounding,
     };

@@ -127,22 +127,26 @@ struct matrix_share {
     /* Zeros without a source. */
     __device__ __forceinline__ void load(const uint8_t *matrices) {
 #pragma unroll
-        for (uint32_t j = 0; j < own_values; j++)
+        for (uint32_t j = 0; j < own_values; j++) {
+            const float *own =
+                reinterpret_cast<const float *>(matrices) + (matrices ? first_cell + j * key_dim : 0);
+            uint32_t width = matrices && j < n_values ? key_dim : 0;
 #pragma unroll
             for (uint32_t i = 0; i < links; i++)
-                cells[j][i] =
-                    matrices && j < n_values && i * chains < key_dim
-                        ? reinterpret_cast<const float *>(matrices)[first_cell + j * key_dim + i * chains]
-                        : 0.0f;
+                cells[j][i] = i * chains < width ? own[i * chains] : 0.0f;
+        }
     }
 
     __device__ __forceinline__ void store(uint8_t *matrices) const {
 #pragma unroll
-        for (uint32_t j = 0; j < own_values; j++)
+        for (uint32_t j = 0; j < own_values; j++) {
+            float *own = reinterpret_cast<float *>(matrices) + first_cell + j * key_dim;
+            uint32_t width = j < n_values ? key_dim : 0;
 #pragma unroll
             for (uint32_t i = 0; i < links; i++)
-                if (j < n_values && i * chains < key_dim)
-                    reinterpret_cast<float *>(matrices)[first_cell + j * key_dim + i * chains] = cells[j][i];
+                if (i * chains < width)
+                    own[i * chains] = cells[j][i];
+        }
     }
 
     /* Adding 0 hides the sign of a zero, which the padding could change. */
@@ -225,7 +229,7 @@ __device__ __forceinline__ void run_span(row_tile &tile, const recurrence_job &j
 }
 
 /* A recorded grid cannot follow the count of spans, so its blocks loop. */
-__global__ void __launch_bounds__(threads) advance_matrices(LKS_IN_PLACE recurrence_job job) {
+__global__ void LKS_BOUNDS(threads, 3) advance_matrices(LKS_IN_PLACE recurrence_job job) {
     __shared__ row_tile tile;
     start_next_kernel();
     uint32_t n_heads = job.op.shape.n_heads, n_spans = job.state.plan.header->n_spans;

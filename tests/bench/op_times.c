@@ -57,8 +57,9 @@ static void pass(void *context, const lks_step *step) {
     else
         ops->rms_norm(m->device, m->x, m->ones, m->dim, 1e-6f, LKS_ALL_ROWS);
     for (uint32_t i = 0; i < m->n_layers; i++) {
-        lks_attention attention = {
-            m->wide, m->ones, m->ones, 1e-6f, 0.088f, 0, i * lks_kv_layer_bytes(KV_HEADS, HEAD_DIM)};
+        lks_attention attention = {m->wide, m->ones,
+                                   m->ones, 1e-6f,
+                                   0.088f,  .layer_offset = i * lks_kv_layer_bytes(KV_HEADS, HEAD_DIM)};
         RUN(NORM, rms_norm(m->device, m->x, m->ones, m->dim, 1e-6f, LKS_ALL_ROWS));
         RUN(QKV, matmul(m->device, m->wide, &m->qkv[i]));
         RUN(ATTENTION, attention(m->device, &attention));

@@ -29,7 +29,7 @@ HYBRID = tiny_models.Spec(
     vocab=SPEC.vocab,
     context=8192,
     tokenizer=True,
-    hybrid=Hybrid(key_heads=1, heads=2, key_dim=16),
+    hybrid=Hybrid(key_heads=1, heads=4, key_dim=64),
 )
 EDGES = (3, 4, 5, 127, 128, 129)
 SPLIT = "{0},layers=0-0 {0},layers=1-2"
@@ -145,7 +145,7 @@ def test_a_hit_ends_at_a_checkpoint_before_the_last_token(start, cold):
 @pytest.mark.parametrize("checkpoint", [0, 256])
 def test_prompts_that_leave_a_cached_one(start, cold, layout, checkpoint):
     """The first to leave at a place finds the checkpoint before it, and saves one for the next."""
-    daemon, prompt = start(layout=layout), ids(checkpoint + 260)
+    daemon, prompt = start(layout=layout), ids(checkpoint + 280)
     for edge in EDGES:
         salt, n_same = str(edge), checkpoint + edge
         plant(daemon, prompt[: checkpoint + 1], salt)
@@ -188,6 +188,20 @@ def test_a_long_request_stays_cached_among_short_ones(start, cold):
         plant(daemon, ids(140, variant))
     assert daemon.status()["arena"]["checkpoints"] < 7
     assert hit(daemon, cold, ids(1000)) == 896
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["qwen3.5"], indirect=True)
+@pytest.mark.parametrize("n_slots", [4, 9])
+def test_replies_that_the_next_turn_drops_push_out_no_prompt(start, n_slots):
+    size = 3 * size_for(start(), 0, n_slots)
+    daemon = start("--kv-size", size, "--kv-device-size", size)
+    assert daemon.status()["arena"]["checkpoints"] == n_slots
+    lengths, found = range(1030, 2700, 140), []
+    for length in lengths:
+        found.append(run_alone(daemon, ask(ids(3000)[:length], 400))[0]["cached_tokens"])
+        daemon.settle()
+    assert found[1:] == [(length - 1) // 128 * 128 for length in lengths[:-1]]
 
 
 def test_a_reply_leaves_only_its_last_checkpoint(start, cold):

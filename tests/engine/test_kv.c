@@ -49,7 +49,7 @@ static void test_keys_are_stable(void **state) {
 
 static lks_kv_pool *open_pool(uint32_t n_slots, uint32_t retained) {
     lks_kv_pool *pool;
-    assert_true(lks_kv_pool_open(&pool, n_slots, retained, NULL));
+    assert_true(lks_kv_pool_open(&pool, LKS_PAGES, n_slots, retained, NULL));
     return pool;
 }
 

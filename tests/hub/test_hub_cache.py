@@ -109,6 +109,13 @@ def test_a_cache_copied_without_links_works(user):
     assert user.resolve(HF_HUB_CACHE="copy", HF_HUB_OFFLINE="1") == user.home / "copy" / folder
 
 
+def test_ls_shows_a_multimodal_model_whose_text_model_runs(user):
+    for name, architecture in ("a/qwen", "Qwen3_5Moe"), ("a/t5", "T5"):
+        user.hub.publish(name, checkpoint(f"{architecture}ForConditionalGeneration"))
+        user.pull(name)
+    assert list(user.listed()) == ["a/qwen"]
+
+
 def test_ls_shows_complete_text_models_under_names_that_resolve(user):
     assert user.listed() == {}
     shards = sharded("a.safetensors", "b.safetensors")

@@ -54,7 +54,7 @@ def test_only_needed_files_arrive_in_the_cache_layout(user, files):
 QUANTS = ggufs(
     "m-Q2_K", "m-Q4_K_M", "m-UD-Q4_K_M", "m-UD-Q5_K_XL", "m.q8_0", "m_iq4_xs", "m-BF16", "m-F16",
     "mmproj-m-F16", "Q6_K/m-Q6_K-00001-of-00002", "Q6_K/m-Q6_K-00002-of-00002", "a-Q5_0", "b-Q5_0",
-    "odd name #1?é",
+    "odd name #1?é", "mtp-m-Q4_K_M",
 )  # fmt: skip
 
 
@@ -62,6 +62,7 @@ QUANTS = ggufs(
     ("suffix", "expected"),
     [
         ("", ["m-Q4_K_M"]),
+        (":mtp-m-Q4_K_M", ["mtp-m-Q4_K_M"]),
         (":q4_k_m", ["m-Q4_K_M"]),
         (":ud-q4_k_m", ["m-UD-Q4_K_M"]),
         (":Q5_K_XL", ["m-UD-Q5_K_XL"]),

@@ -24,7 +24,7 @@ MAY_BE_SKIPPED |= {"reload through the arena", "from the arena", "the controller
 @pytest.mark.parametrize("spec", [DENSE, MIXTURE], ids=["dense", "mixture"])
 def test_every_path_of_the_check(lockstep, worker, tmp_path, spec):
     model, drafter = write_gguf(tmp_path / "m.gguf", spec), write_drafter(tmp_path / "d", spec, SLIDING)
-    flags = ["--draft", drafter, "--tokens=2100", "--parallel=32", "--compare=off", "--json"]
+    flags = ["--draft", drafter, "--tokens=2100", "--compare=off", "--json"]
     paths = {
         path["name"]: path
         for path in json.loads(lockstep("check", model, "--worker", worker, *flags).stdout)["paths"]

@@ -108,6 +108,10 @@ static void test_sizes_with_rings(void **state) {
         EXPECT(memcmp(got, cases[i].want, sizeof got) == 0, "%s: %u, %u, %u, %u, %u", cases[i].name, got[0],
                got[1], got[2], got[3], got[4]);
     }
+    EXPECT(arrange_with_rings("cuda --kv-device-size=3500M", 8) && now.layout.parallel < 15,
+           "seats give way: %s", now.error.text);
+    EXPECT(arrange_with_rings("cuda --max-parallel=129", 8) && now.layout.parallel == 15, "a ceiling: %s",
+           now.error.text);
     assert_false(arrange_with_rings("cpu --kv-size=39M", 0));
     assert_non_null(strstr(now.error.text, "less than one page of 64 tokens and one checkpoint (40 MiB)"));
     assert_false(arrange_with_rings("cuda --parallel=64", 8));

@@ -17,7 +17,8 @@ bool lks_inherit_flags(const lks_prover *prover, lks_options *flags, lks_error *
     flags->command = LKS_COMMAND_DAEMON;
     flags->model = lks_json_text(json_object_get(prover->first_status, "model"), "path");
     lks_override_count(flags, "ctx", prover->long_one.n_rows + 1);
-    lks_override_count(flags, "parallel", PARALLEL);
+    lks_override_count(flags, "parallel",
+                       prover->first.parallel < PARALLEL ? prover->first.parallel : PARALLEL);
     return lks_options_set(flags, "name", prover->flags.model, err);
 }
 
