@@ -1,6 +1,7 @@
 #include "daemon/kv/pool.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "daemon/kv/eviction.h"
 
@@ -119,7 +120,7 @@ static void forget_slot(lks_kv_pool *pool, uint32_t slot) {
 static uint32_t short_ones_share(const lks_kv_pool *pool) {
     if (pool->class == LKS_PAGES)
         return pool->n_touched / SHORT_PAGES_SHARE;
-    return pool->n_touched / 2 > TURN_CHECKPOINTS ? pool->n_touched / 2 : TURN_CHECKPOINTS;
+    return MIN(MAX(pool->n_touched / 2, TURN_CHECKPOINTS), pool->n_touched - 1);
 }
 
 uint32_t lks_kv_pool_take(lks_kv_pool *pool) {
