@@ -116,6 +116,7 @@ static bool follows_call(const lks_reader *reader) {
 }
 
 static bool begin_calls(lks_reader *reader, const char *marker) {
+    /* NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): it takes a marker for the end of a list */
     reader->at += strlen(marker);
     reader->is_announced = marker[0] != '\0';
     return lks_go_to(reader, read_between_calls);
