@@ -16,6 +16,12 @@ from support.daemon import Daemon, Programs, run_program
 from support.gpus import nvidia_gpus
 
 ROOT = Path(__file__).resolve().parent.parent
+# Their cases vary sizes and layouts. The other tests' cases are mostly kinds of bad input.
+REPETITIVE = (
+    *("cache/", "chaos/", "deepseek/", "devices/", "exactness/", "experts/", "layout/", "speculation/"),
+    *("jinja/test_jinja_models", "model/test_model_logits", "tokenizer/test_tokenizer_families"),
+    *("serving/test_reply_parsing", "serving/test_constraints.py::test_a_forced_call"),
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,6 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--mla-cpu-tokens", type=int, default=256, help="the longest sparse MLA layers to try on the CPU"
     )
+    parser.addoption("--fewer-cases", action="store_true", help="only the first case of each repetitive test")
     parser.addoption(
         "--gpus",
         choices=["real", "emulated", "pretended"],
@@ -34,6 +41,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "slow: left out of the sanitizer run")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.getoption("--fewer-cases"):
+        firsts = {item.nodeid.partition("[")[0]: item for item in reversed(items)}
+        items[:] = [
+            item for item in items if item in firsts.values() or not item.nodeid.startswith(REPETITIVE)
+        ]
 
 
 @pytest.fixture(scope="session", autouse=True)
