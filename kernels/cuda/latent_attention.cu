@@ -2,15 +2,16 @@
  * are each cut into parts of 64. */
 #include "kernels/gpu/latent_attention.cuh"
 
+#include "kernels/cuda/latent_core.cuh"
 #include "kernels/cuda/operand.cuh"
 #include "kernels/cuda/ops.cuh"
 
 namespace lks {
 namespace {
 
+using namespace latent;
 using tensor_job = latent_job<operand>;
 
-constexpr uint32_t part_keys = 64, warps = 8, threads = 32 * warps, warp_keys = part_keys / warps;
 constexpr uint32_t most_spread_blocks = 18;
 
 struct cut_list : key_list {
@@ -37,13 +38,8 @@ struct cut_list : key_list {
     }
 };
 
-/* Shared memory. Each 16 heads have warps / HeadTiles warps, which divide the keys and then the columns. */
-template <uint32_t Dim, uint32_t HeadTiles, uint32_t Stages> struct workspace {
-    static constexpr uint32_t dim = Dim, stages = Stages, heads = 16 * HeadTiles, shares = warps / HeadTiles;
-    static constexpr uint32_t key_tiles = part_keys / shares / 8, col_tiles = Dim / shares / 8;
-
-    __half queries[heads][Dim + 8], keys[Stages][part_keys][Dim + 8], weights[heads][part_keys + 8];
-    float maxima[heads][shares];
+template <uint32_t Dim, uint32_t HeadTiles, uint32_t Stages>
+struct workspace : tiles<f16_format, Dim, HeadTiles, Stages> {
     float2 turns[LKS_MAX_ROTATED_DIM / 2]; /* of the last columns */
     cut_list list;                         /* registers are short */
 
@@ -79,7 +75,7 @@ __device__ __forceinline__ void load_queries(Space &space, const tensor_job &job
                 float2 pair = {values[h][i].x * gain, values[h][i].y * gain};
                 if (i + 1 == pairs)
                     pair = turned(pair, space.turns[lane]);
-                *reinterpret_cast<uint32_t *>(&space.queries[own + h][64 * i + 2 * lane]) =
+                reinterpret_cast<uint32_t *>(&space.queries.at(own + h, 8 * i + lane / 4))[lane % 4] =
                     saturated_halves(pair.x, pair.y);
             }
         }
@@ -106,116 +102,21 @@ template <class Space> struct key_fetcher {
 #pragma unroll 4
         for (uint32_t n = lane; n < warp_keys * chunks; n += 32) {
             const float *from = pointer_of_lane(found, n_fetched % ahead * warp_keys + n / chunks);
-            __half *to = &space.keys[n_fetched % Space::stages][first_key + n / chunks][n % chunks * 8];
+            uint4 *to = &space.keys[n_fetched % Space::stages].at(first_key + n / chunks, n % chunks);
             if (from && job.form.rounds)
                 copy_16(shared_address(to), from + n % chunks * 4);
             else
-                *reinterpret_cast<uint4 *>(to) = from ? narrowed_chunk(from, n % chunks) : uint4{};
+                *to = from ? narrowed_chunk(from, n % chunks) : uint4{};
         }
         commit_copies();
         part += step, n_fetched++;
     }
 };
 
-/* One warp's share of a part. Lane 4g + t has heads g and g + 8 of the warp's 16. */
-template <class Space> struct part_share {
-    uint32_t lane = threadIdx.x % 32, first_head = threadIdx.x / 32 / Space::shares * 16,
-             share = threadIdx.x / 32 % Space::shares;
-    uint32_t weights[part_keys / 16][4];
-    float2 states[2];
-
-    __device__ uint32_t head(int half) const {
-        return first_head + lane / 4 + 8 * half;
-    }
-    __device__ uint32_t col(uint32_t tile) const {
-        return (share * Space::col_tiles + tile) * 8 + lane % 4 * 2;
-    }
-
-    __device__ __forceinline__ void multiply(float (&scores)[Space::key_tiles][4], const Space &space,
-                                             uint32_t stage) const {
-        uint32_t queries = shared_address(&space.queries[first_head + lane % 16][lane / 16 * 8]);
-        uint32_t keys =
-            shared_address(&space.keys[stage][share * Space::key_tiles * 8 + lane % 8][lane / 8 * 8]);
-#pragma unroll 4
-        for (uint32_t at = 0; at < 2 * Space::dim; at += 64) {
-            uint32_t a[2][4], b[4];
-            load_matrices(a[0], queries + at);
-            load_matrices(a[1], queries + at + 32);
-#pragma unroll
-            for (uint32_t tile = 0; tile < Space::key_tiles; tile++) {
-                load_matrices(b, keys + tile * 8 * sizeof space.keys[0][0] + at);
-                mma(scores[tile], a[0], b[0], b[1]);
-                mma(scores[tile], a[1], b[2], b[3]);
-            }
-        }
-    }
-
-    /* The total is an mma with ones, so that it does not depend on how the warps divide the keys. */
-    __device__ __forceinline__ void weigh(Space &space, uint32_t stage, uint32_t n_keys, float scale) {
-        float scores[Space::key_tiles][4] = {}, maxima[2] = {no_score, no_score}, totals[4] = {};
-        multiply(scores, space, stage);
-        uint32_t first_key = share * Space::key_tiles * 8 + lane % 4 * 2;
-#pragma unroll
-        for (uint32_t n = 0; n < 4 * Space::key_tiles; n++) {
-            float &score = scores[n / 4][n % 4];
-            score = first_key + n / 4 * 8 + n % 2 < n_keys ? score * scale : no_score;
-            maxima[n / 2 % 2] = fmaxf(maxima[n / 2 % 2], score);
-        }
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            maxima[half] = fmaxf(maxima[half], __shfl_xor_sync(all_lanes, maxima[half], 1));
-            maxima[half] = fmaxf(maxima[half], __shfl_xor_sync(all_lanes, maxima[half], 2));
-            if (lane % 4 == 0)
-                space.maxima[head(half)][share] = maxima[half];
-        }
-        __syncthreads();
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-#pragma unroll
-            for (float other : space.maxima[head(half)])
-                maxima[half] = fmaxf(maxima[half], ceilf(other));
-#pragma unroll
-            for (uint32_t tile = 0; tile < Space::key_tiles; tile++)
-                *reinterpret_cast<__half2 *>(&space.weights[head(half)][first_key + 8 * tile]) =
-                    __floats2half2_rn(exp2f(scores[tile][2 * half] - maxima[half]),
-                                      exp2f(scores[tile][2 * half + 1] - maxima[half]));
-        }
-        __syncthreads();
-#pragma unroll
-        for (uint32_t k = 0; k < part_keys / 16; k++) {
-            load_matrices(weights[k],
-                          shared_address(&space.weights[first_head + lane % 16][16 * k + lane / 16 * 8]));
-            mma(totals, weights[k], 0x3C003C00u, 0x3C003C00u);
-        }
-        states[0] = {maxima[0], totals[0]}, states[1] = {maxima[1], totals[2]};
-    }
-
-    /* Calls take(tile, sums) with the weighted values of each 8 of the warp's columns. */
-    template <class Take>
-    __device__ __forceinline__ void sum_values(const Space &space, uint32_t stage, Take take) const {
-        uint32_t keys =
-            shared_address(&space.keys[stage][lane % 16][share * Space::col_tiles * 8 + lane / 16 * 8]);
-#pragma unroll
-        for (uint32_t tile = 0; tile < Space::col_tiles; tile += 2) {
-            float sums[2][4] = {};
-#pragma unroll
-            for (uint32_t k = 0; k < part_keys / 16; k++) {
-                uint32_t b[4];
-                load_matrices_transposed(b, keys + 16 * k * sizeof space.keys[0][0] + 16 * tile);
-                mma(sums[0], weights[k], b[0], b[1]);
-                mma(sums[1], weights[k], b[2], b[3]);
-            }
-            take(tile, sums[0]);
-            take(tile + 1, sums[1]);
-        }
-    }
-};
-
 template <class Space>
 __global__ void __launch_bounds__(threads, Space::stages == 1 ? 2 : 1)
     attend(const __grid_constant__ tensor_job job) {
-    extern __shared__ __align__(16) uint8_t memory[];
-    Space &space = *reinterpret_cast<Space *>(memory);
+    Space &space = find_space<Space>();
     start_next_kernel();
     uint32_t row = blockIdx.x, first_head = blockIdx.y * Space::heads;
     const cut_list found(key_list::of(job.state, job.op, row)), &list = space.list;
@@ -239,11 +140,13 @@ __global__ void __launch_bounds__(threads, Space::stages == 1 ? 2 : 1)
     for (uint32_t part = blockIdx.z, stage = 0; part < list.n_parts;
          part += fetcher.step, stage = (stage + 1) % Space::stages) {
         bool has_next = part + fetcher.step < list.n_parts;
-        await_copies<0>();
-        __syncthreads();
+        Space::await_all();
         if (Space::stages > 1 && has_next)
             fetcher.fetch(space, job, list);
-        own.weigh(space, stage, list.keys_from(part), job.op.score_scale * LKS_LOG2E);
+        float scores[Space::key_tiles][4] = {};
+        own.multiply(scores, space, stage, [] {});
+        uint32_t n_keys = list.keys_from(part);
+        own.weigh(space, scores, job.op.score_scale * LKS_LOG2E, [&](uint32_t key) { return key < n_keys; });
         fold folds[2] = {{states[0], own.states[0]}, {states[1], own.states[1]}};
         own.sum_values(space, stage, [&](uint32_t tile, const float(&sums)[4]) {
 #pragma unroll
@@ -285,13 +188,13 @@ __global__ void __launch_bounds__(threads, Space::stages == 1 ? 2 : 1)
 template <class Space>
 void launch_attend(lks_device *device, const tensor_job &job, uint32_t blocks_per_row) {
     dim3 grid(job.out.rows, ceil_div(job.op.n_heads, Space::heads), blocks_per_row);
-    launch(device, attend<Space>, grid, threads, sizeof(Space), job);
+    launch(device, attend<Space>, grid, threads, space_bytes<Space>, job);
 }
 
 template <uint32_t Dim> void attend_with_dim(lks_device *device, const tensor_job &job) {
     using wide = workspace<Dim, 4, 2>;
     if (job.out.rows > graph_max_rows && !device->plain &&
-        sizeof(wide) <= device->properties.sharedMemPerBlockOptin)
+        space_bytes<wide> <= device->properties.sharedMemPerBlockOptin)
         return launch_attend<wide>(device, job, 1);
     uint32_t likely_parts =
         ceil_div(job.op.window.reach, part_keys) + (job.op.chosen  ? ceil_div(job.op.n_chosen, part_keys)

@@ -1,5 +1,5 @@
 /* kernels/cuda/latent_core.cuh: a block's heads against a part of 64 vectors, which are both keys and values.
- * With 64 heads, sm_90a takes
+ * The engine's latent attention and the sparse MLA library are built on it. With 64 heads, sm_90a takes
  * wgmma, which gives the bits of mma.sync. */
 #pragma once
 

@@ -81,8 +81,8 @@ __global__ void __launch_bounds__(LKS_MAX_LATENT_DIM / 2) fold_parts(LKS_IN_PLAC
     await_earlier_kernels();
     if (!job.spreads(n_parts))
         return;
-    float2 sums = job.partials.template fold_into<10>(state, job.partial(row, 0, head), job.op.n_heads,
-                                                      n_parts, job.op.dim, col);
+    float2 sums =
+        job.partials.fold_into(state, job.partial(row, 0, head), job.op.n_heads, n_parts, job.op.dim, col);
     job.store(row, head, col, sums, state.y, turn);
 }
 
