@@ -21,20 +21,16 @@ bool start(lks_device *device, lks_fault *fault) {
     return check(ask_for_wgmma(&device->has_wgmma), "loading the tensor-core code", fault);
 }
 
-uint32_t fixed_item_pairs(const lks_shape &, uint32_t) {
-    return item_pairs;
-}
-
 arithmetic describe_tensor() {
     return {
         .name = "tensor",
-        .version = 2,
+        .version = 3,
         .element_bytes = sizeof(__half),
         .rounds_to_int8 = false,
         .thresholds = {8, 16, narrow_max_rows, graph_max_rows, wide_tile_rows},
         .start = start,
         .pack_rows = pack_rows,
-        .item_pairs = fixed_item_pairs,
+        .item_pairs = item_pairs,
         .route_rows = route_rows,
         .expert_pairs = expert_pairs,
         .run_experts = run_experts,
@@ -58,6 +54,10 @@ lks_backend tensor_table() {
     table.matrix_bytes = matrix_bytes;
     table.matrix = create_matrix;
     table.embed = embed;
+    table.rms_norm = tensor_rms_norm;
+    table.rms_norm_columns = tensor_rms_norm_columns;
+    table.swiglu = tensor_swiglu;
+    table.swiglu_columns = tensor_swiglu_columns;
     table.matmul = matmul;
     table.attention = attention;
     table.attend_latent = attend_latent;

@@ -10,6 +10,17 @@ uint32_t segments_for(uint32_t weight_rows) {
     return max(2u, min(max_segments, 65536 / weight_rows));
 }
 
+/* Notes that this matmul has followed the last one, and returns what followed it before. */
+matmul_outline learn_order(lks_device *device, const lks_matrix *first_part, const matmul_job &job) {
+    const matmul_part &part = job.parts[0];
+    uint32_t segment_bytes = 2 * job.segment_tiles * part.tile_bytes;
+    size_t bytes = (size_t)part.padded_end / tile_rows * job.k_tiles * part.tile_bytes;
+    if (device->last_multiplied)
+        device->last_multiplied->followed_by = {part.tiles, (uint32_t)(bytes / segment_bytes), segment_bytes};
+    device->last_multiplied = first_part;
+    return first_part->followed_by;
+}
+
 } // namespace
 
 void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
@@ -22,9 +33,14 @@ void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
     for (uint32_t i = 0; i < matmul->n_parts; i++) {
         const lks_matrix *part = matmul->parts[i];
         job.padded_rows += round_up(part->rows, matrix_row_unit);
-        job.parts[i] = {
-            part->tiles, part->row_scales, part->type, part->rows, matmul->is_grouped ? i * job.k_tiles : 0,
-            job.y_cols,  job.padded_rows};
+        job.parts[i] = {part->tiles,
+                        part->row_scales,
+                        part->type,
+                        part->rows,
+                        (uint32_t)layout_of(part->type).bytes(),
+                        matmul->is_grouped ? i * job.k_tiles : 0,
+                        job.y_cols,
+                        job.padded_rows};
         job.y_cols += part->rows;
         job.widest_tile = max(job.widest_tile, layout_of(part->type).bytes());
     }
@@ -34,12 +50,11 @@ void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
     job.accumulate = matmul->accumulate;
     job.segment_tiles = ceil_div(job.k_tiles, segments_for(job.y_cols));
     job.n_segments = ceil_div(job.k_tiles, job.segment_tiles);
-    if (job.x.is_narrow())
-        matmul_narrow(device, job);
-    else if (device->has_wgmma && !device->plain)
-        matmul_hopper(device, job);
+    job.next = learn_order(device, matmul->parts[0], job);
+    if (device->has_wgmma && !device->plain)
+        (job.x.is_narrow() ? matmul_streaming : matmul_hopper)(device, job);
     else
-        matmul_wide(device, job);
+        (job.x.is_narrow() ? matmul_narrow : matmul_wide)(device, job);
 }
 
 } // namespace lks

@@ -1,4 +1,4 @@
-/* kernels/cuda/matmul.cuh: what the three matmul kernels share, and so the order of every sum.
+/* kernels/cuda/matmul.cuh: what the matmul kernels share, and so the order of every sum.
  * K is cut into segments of whole tiles, by the weights' shape alone. A segment's sum starts at zero and
  * takes one 16-column mma after another; the segments are then added, from zero, in order. */
 #pragma once
@@ -14,7 +14,7 @@ struct matmul_part {
     const uint8_t *tiles;
     const float *row_scales;
     lks_type type;
-    uint32_t rows;
+    uint32_t rows, tile_bytes;
     uint32_t first_x_tile; /* of its group's columns */
     uint32_t first_col;    /* in y */
     uint32_t padded_end;   /* of its rows, when all parts are padded and laid end to end */
@@ -29,6 +29,7 @@ struct matmul_job {
     uint32_t k_tiles, n_segments, segment_tiles;
     int widest_tile; /* in bytes */
     bool accumulate;
+    matmul_outline next; /* a guess, which is only prefetched */
 
     /* Turns a padded row number into a part and a row of it. */
     __device__ __forceinline__ matmul_part locate(uint32_t &row) const {
@@ -91,6 +92,7 @@ __device__ __forceinline__ void store_sums(const matmul_job &job, const matmul_p
 }
 
 void matmul_narrow(lks_device *device, const matmul_job &job);
+void matmul_streaming(lks_device *device, const matmul_job &job);
 void matmul_wide(lks_device *device, const matmul_job &job);
 void matmul_hopper(lks_device *device, const matmul_job &job);
 

@@ -31,11 +31,17 @@ template <class Tile> struct ring_shape {
 /* One thread's place in the ring of stages. */
 template <class Tile> struct pipeline {
     uint8_t *memory;
-    uint64_t *filled, *drained;
+    uint32_t first_filled, first_drained;
     uint32_t stage = 0, lap = 0;
 
     __device__ uint8_t *current() const {
         return memory + stage * ring_shape<Tile>::stage_bytes;
+    }
+    __device__ uint32_t filled() const {
+        return first_filled + stage * sizeof(uint64_t);
+    }
+    __device__ uint32_t drained() const {
+        return first_drained + stage * sizeof(uint64_t);
     }
     __device__ void advance() {
         if (++stage == ring_shape<Tile>::stages)
@@ -58,8 +64,8 @@ template <class Tile>
 __device__ __forceinline__ void copy_patches(const matmul_job &job, row_range rows, pipeline<Tile> pipe) {
     for_each_patch(job, rows, [&](const matmul_part &part, uint32_t first_row, uint32_t first_x_row) {
         for (uint32_t k = 0; k < job.k_tiles; k++, pipe.advance()) {
-            uint64_t *filled = pipe.filled + pipe.stage;
-            await_barrier(pipe.drained + pipe.stage, pipe.lap ^ 1);
+            uint32_t filled = pipe.filled();
+            await_barrier(pipe.drained(), pipe.lap ^ 1);
             arrive_expecting(filled, ring_shape<Tile>::filled_bytes);
             for (uint32_t warp = 0; warp < math_warps; warp += 2)
                 copy_bulk(pipe.current() + 2 * x_half_bytes + warp * Tile::bytes,
@@ -77,10 +83,10 @@ __device__ __forceinline__ void copy_patches(const matmul_job &job, row_range ro
 template <class Tile>
 __device__ __forceinline__ void sum_segment(float (&sums)[16][4], uint32_t n_k, pipeline<Tile> &pipe) {
     uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    uint64_t *in_use = nullptr;
+    uint32_t in_use = 0;
 #pragma unroll 1
     for (uint32_t k = 0; k < n_k; k++, pipe.advance()) {
-        await_barrier(pipe.filled + pipe.stage, pipe.lap);
+        await_barrier(pipe.filled(), pipe.lap);
         uint64_t x = swizzled_rows(shared_address(pipe.current()));
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -101,7 +107,7 @@ __device__ __forceinline__ void sum_segment(float (&sums)[16][4], uint32_t n_k, 
             if (half == 0 && k > 0)
                 arrive(in_use);
         }
-        in_use = pipe.drained + pipe.stage;
+        in_use = pipe.drained();
     }
     await_wgmmas<0>();
     pin_sums(sums);
@@ -131,12 +137,13 @@ __global__ void __launch_bounds__(threads, 1)
     extern __shared__ uint8_t shared[];
     __shared__ uint64_t filled[ring_shape<Tile>::stages], drained[ring_shape<Tile>::stages];
     if (threadIdx.x < ring_shape<Tile>::stages) {
-        init_barrier(filled + threadIdx.x, 1);
-        init_barrier(drained + threadIdx.x, 32 * math_warps);
+        init_barrier(shared_address(filled + threadIdx.x), 1);
+        init_barrier(shared_address(drained + threadIdx.x), 32 * math_warps);
     }
     __syncthreads();
     await_earlier_kernels();
-    pipeline<Tile> pipe = {shared + -shared_address(shared) % swizzle_alignment, filled, drained};
+    pipeline<Tile> pipe = {shared + -shared_address(shared) % swizzle_alignment, shared_address(filled),
+                           shared_address(drained)};
     if (threadIdx.x >= 32 * math_warps) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         if (threadIdx.x == 32 * math_warps)

@@ -101,9 +101,9 @@ struct operand : scaled_rows<operand> {
     /* Narrow: [32 columns][row][t][4 registers], so a lane loads two B fragments at once.
      * Wide: [64 columns][row][128 bytes], swizzled as wgmma and ldmatrix want it in shared memory. */
     __device__ size_t index(uint32_t row, uint32_t col) const {
-        if (is_narrow())
-            return (col / 32 * rows + row) * 32 + col / 2 % 4 * 8 + col / 8 % 4 * 2 + col % 2;
-        return ((size_t)(col / 64) * padded_rows() + row) * 64 + (col / 8 % 8 ^ row % 8) * 8 + col % 8;
+        uint32_t shift = is_narrow() ? 5 : 6, slab_rows = is_narrow() ? rows : padded_rows();
+        uint32_t in_narrow = col / 2 % 4 * 8 + col / 8 % 4 * 2 + col % 2, in_wide = col % 64 ^ row % 8 * 8;
+        return ((size_t)((col >> shift) * slab_rows + row) << shift) + (is_narrow() ? in_narrow : in_wide);
     }
 };
 

@@ -31,6 +31,19 @@ __device__ __forceinline__ void copy_16_or_zero(uint32_t shared, const void *glo
                  : "memory");
 }
 
+/* What a step reads once should not push code and activations out of the L2 cache. */
+__device__ __forceinline__ uint64_t read_once_policy() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+__device__ __forceinline__ void copy_16_once_or_zero(uint32_t shared, const void *global, bool real) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared),
+                 "l"(global), "r"(real ? 16 : 0), "l"(read_once_policy())
+                 : "memory");
+}
+
 /* Copies Bytes with Threads threads, of which the caller is number `thread`. */
 template <int Bytes, int Threads>
 __device__ __forceinline__ void copy_block(uint32_t shared, const void *global, uint32_t thread) {

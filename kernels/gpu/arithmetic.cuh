@@ -31,7 +31,7 @@ struct arithmetic {
     bool (*start)(lks_device *device, lks_fault *fault); /* or NULL */
     void (*pack_rows)(lks_device *device, const upload &rows);
     /* The most (row, query head) pairs in an item of attention. */
-    uint32_t (*item_pairs)(const lks_shape &shape, uint32_t n_rows);
+    uint32_t (*item_pairs)(const lks_device *device, const lks_step *step);
     void (*route_rows)(lks_device *device, const mixture &layer, const routing &job);
     /* The most pairs in an item of one expert. */
     uint32_t (*expert_pairs)(const lks_device *device, uint32_t n_experts, uint32_t n_pairs);

@@ -43,6 +43,12 @@ struct fold {
     __device__ __forceinline__ float value(float before, float part) const {
         return fmaf(part, new_gain, before * old_gain);
     }
+
+    __device__ __forceinline__ fold of_lane(uint32_t lane) const {
+        fold other = *this;
+        other.old_gain = shuffle(old_gain, lane), other.new_gain = shuffle(new_gain, lane);
+        return other;
+    }
 };
 
 /* The states of parts that blocks have summed by themselves. */
@@ -50,25 +56,35 @@ struct partial_states {
     float *values;   /* [state][dim] */
     float2 *weights; /* [state]: maximum, total */
 
-    /* Folds states first, first + step, ... into `state`, and returns the sums of two columns. */
-    template <uint32_t InFlight>
+    /* Folds states first, first + step, ... into `state`, and returns the sums of two columns. A warp has one
+     * state, and each of its lanes finds the gains of one part. */
     __device__ __forceinline__ float2 fold_into(float2 &state, size_t first, uint32_t step, uint32_t count,
                                                 uint32_t dim, uint32_t col) const {
+        constexpr uint32_t group = 4;
+        uint32_t lane = threadIdx.x % 32;
         float2 sums = {0.0f, 0.0f};
-        for (uint32_t done = 0; done < count; done += InFlight) {
-            float2 part_weights[InFlight], part_values[InFlight];
+        for (; count > 0; first += 32 * step, count -= min(count, 32u)) {
+            float2 own = weights[first + min(lane, count - 1) * step], parts[32];
+            const float *first_values = values + first * dim + col;
 #pragma unroll
-            for (uint32_t i = 0; i < InFlight; i++) {
-                size_t at = first + min(done + i, count - 1) * step;
-                part_weights[i] = weights[at];
-                part_values[i] = *reinterpret_cast<const float2 *>(values + at * dim + col);
+            for (uint32_t i = 0; i < 32; i++) {
+                if (i % group == 0 && i >= count)
+                    break;
+                parts[i] = *reinterpret_cast<const float2 *>(first_values + min(i, count - 1) * step * dim);
             }
+            float2 before = {fmaxf(state.x, largest_before(own.x, no_score)), 0.0f};
+            fold own_fold(before, own);
+            state.x = shuffle(before.x, 31);
 #pragma unroll
-            for (uint32_t i = 0; i < InFlight; i++)
-                if (done + i < count) {
-                    fold by(state, part_weights[i]);
-                    sums = {by.value(sums.x, part_values[i].x), by.value(sums.y, part_values[i].y)};
-                }
+            for (uint32_t i = 0; i < 32; i++) {
+                if (i % group == 0 && i >= count)
+                    break;
+                fold by = own_fold.of_lane(i);
+                float total = by.value(state.y, shuffle(own.y, i));
+                float2 next = {by.value(sums.x, parts[i].x), by.value(sums.y, parts[i].y)};
+                state.y = i < count ? total : state.y;
+                sums = {i < count ? next.x : sums.x, i < count ? next.y : sums.y};
+            }
         }
         return sums;
     }
@@ -115,16 +131,30 @@ template <class Out> struct attention_job {
         return (plan.rows[pair.row].first_partial + item.first_key / key_part) * n_heads + pair.head;
     }
 
+    /* Pair i goes to dim + 8 * i. With a branch for each, a warp would take them one after another. */
+    template <int Count>
+    __device__ __forceinline__ void store_every_eighth(uint32_t row, uint32_t head, uint32_t dim,
+                                                       float2 (&pairs)[Count], float mass) const {
+#pragma unroll
+        for (float2 &pair : pairs)
+            pair = Out::average(pair, mass);
+        if (op.is_gated) {
+#pragma unroll
+            for (int i = 0; i < Count; i++) {
+                const float *gates = input_head(row, head) + head_dim + min(dim + 8 * i, head_dim - 2);
+                pairs[i] = {pairs[i].x * lks_sigmoid(gates[0]), pairs[i].y * lks_sigmoid(gates[1])};
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < Count; i++)
+            if (dim + 8 * i < head_dim)
+                out.store_bounded(row, head * head_dim + dim + 8 * i, pairs[i]);
+    }
+
     __device__ __forceinline__ void store(uint32_t row, uint32_t head, uint32_t dim, float2 sums,
                                           float mass) const {
-        if (dim >= head_dim)
-            return;
-        float2 result = Out::average(sums, mass);
-        if (op.is_gated) {
-            const float *gates = input_head(row, head) + head_dim + dim;
-            result = {result.x * lks_sigmoid(gates[0]), result.y * lks_sigmoid(gates[1])};
-        }
-        out.store_bounded(row, head * head_dim + dim, result);
+        float2 pairs[1] = {sums};
+        store_every_eighth(row, head, dim, pairs, mass);
     }
 };
 
@@ -137,8 +167,8 @@ __global__ void __launch_bounds__(LKS_MAX_HEAD_DIM / 2) merge_parts(LKS_IN_PLACE
         split_row row = job.plan.split_rows[index];
         await_earlier_kernels();
         float2 state = {no_score, 0.0f};
-        float2 sums = job.partials.template fold_into<16>(state, row.first_partial * job.n_heads + head,
-                                                          job.n_heads, row.n_parts, 2 * blockDim.x, dim);
+        float2 sums = job.partials.fold_into(state, row.first_partial * job.n_heads + head, job.n_heads,
+                                             row.n_parts, 2 * blockDim.x, dim);
         job.store(row.row, head, dim, sums, state.y);
     }
     await_earlier_kernels();

@@ -72,7 +72,7 @@ struct step_plan {
     const span_plan *spans;
     const uint32_t *output_rows;
     const lks_sampler *samplers;
-    uint32_t n_rows, n_outputs;
+    uint32_t n_rows, n_outputs, item_pairs;
     uint32_t n_items, furthest_end; /* for the grids of steps that are not recorded */
     bool is_block;
 };
@@ -90,7 +90,7 @@ struct pass_kind {
 
 struct graph_entry {
     pass_kind kind;
-    uint32_t n_rows, n_outputs;
+    uint32_t n_rows, n_outputs, item_pairs;
     bool plain;
     uint64_t last_use;
     GPU(GraphExec_t) graph; /* NULL until the shape has been seen twice */
@@ -130,6 +130,12 @@ struct allocation {
 
 struct pinned_range;
 
+/* A matrix as the runs of bytes that a matmul reads side by side. */
+struct matmul_outline {
+    const uint8_t *tiles;
+    uint32_t n_segments, segment_bytes;
+};
+
 } // namespace lks
 
 struct lks_matrix {
@@ -137,7 +143,8 @@ struct lks_matrix {
     lks_type type;
     uint32_t rows, cols;
     uint8_t *tiles;
-    float *row_scales; /* only in `tensor` */
+    float *row_scales; /* these two only in `tensor` */
+    mutable lks::matmul_outline followed_by;
 };
 
 struct lks_bank {
@@ -160,6 +167,7 @@ struct lks_device {
     const char *refusal;  /* its cause, if it is ours */
     lks::allocation *allocations;
     lks_matrix *matrices;
+    const lks_matrix *last_multiplied;
     lks_bank *banks;
     uint8_t *upload;
 
@@ -242,10 +250,10 @@ inline void refuse(lks_device *device, const char *reason) {
 /* From sm_90 on, a kernel starts while its predecessor still runs. Until it has called
  * await_earlier_kernels, it may read only weights and the step's plan, and write nothing. */
 template <class... Parameters, class... Arguments>
-void launch(lks_device *device, void (*kernel)(Parameters...), dim3 grid, uint32_t threads,
+void launch(lks_device *device, void (*kernel)(Parameters...), launch_grid grid, uint32_t threads,
             size_t shared_bytes, const Arguments &...arguments) {
     bool starts_early = device->overlaps_kernels && !device->plain;
-    if (grid.x > 0 && grid.y > 0)
+    if (grid.blocks.x > 0 && grid.blocks.y > 0)
         note(device, launch_kernel(kernel, {grid, threads, shared_bytes, starts_early}, device->stream,
                                    arguments...));
 }

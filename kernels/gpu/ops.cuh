@@ -42,6 +42,8 @@ bool pin(lks_device *device, void *host, size_t bytes, lks_fault *fault);
 uint8_t *device_address(const lks_device *device, const void *host);
 void close_pins(lks_device *device);
 
+/* The parts of keys that a step's items would walk, over all KV heads. */
+uint64_t count_item_parts(const lks_shape &shape, const lks_step *step, uint32_t item_pairs);
 bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault);
 bool run(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
          lks_fault *fault);

@@ -61,11 +61,9 @@ item_writer new_writer(const lks_device *device, const lks_step *step) {
     if (device->shape.n_heads == 0)
         return {};
     uint32_t group = device->shape.n_heads / device->shape.n_kv_heads;
-    uint32_t item_pairs = device->math.item_pairs(device->shape, step->n_rows);
-    uint64_t parts = 0;
-    for (const lks_span *span = step->spans; span < step->spans + step->n_spans; span++)
-        parts += (uint64_t)ceil_div(span->n_rows * group, item_pairs) * ceil_div(keys_of(*span), key_part);
-    uint64_t fair_parts = parts * device->shape.n_kv_heads / device->properties.multiProcessorCount;
+    uint32_t item_pairs = device->math.item_pairs(device, step);
+    uint64_t fair_parts =
+        count_item_parts(device->shape, step, item_pairs) / device->properties.multiProcessorCount;
     return {group, item_pairs, (uint32_t)fair_parts, step->is_block};
 }
 
@@ -138,6 +136,14 @@ template <class T> void copy_array(T *to, const T *from, size_t count) {
 
 } // namespace
 
+uint64_t count_item_parts(const lks_shape &shape, const lks_step *step, uint32_t item_pairs) {
+    uint32_t group = shape.n_heads / shape.n_kv_heads;
+    uint64_t parts = 0;
+    for (const lks_span *span = step->spans; span < step->spans + step->n_spans; span++)
+        parts += (uint64_t)ceil_div(span->n_rows * group, item_pairs) * ceil_div(keys_of(*span), key_part);
+    return parts * shape.n_kv_heads;
+}
+
 bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
     if (!check_states(device, step, fault))
         return false;
@@ -193,7 +199,7 @@ bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
 
     device->plan = {header.on(device),      rows.on(device),     split_rows.on(device), spans.on(device),
                     output_rows.on(device), samplers.on(device), step->n_rows,          step->n_outputs,
-                    writer.n_items,         furthest_end,        step->is_block};
+                    writer.item_pairs,      writer.n_items,      furthest_end,          step->is_block};
     return check(GPU(MemcpyAsync)(device->plan_device, device->plan_host, bytes, GPU(MemcpyHostToDevice),
                                   device->stream),
                  "copying a step's plan", fault);

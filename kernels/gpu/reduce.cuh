@@ -30,6 +30,17 @@ __device__ __forceinline__ T warp_reduce(T value, Combine combine) {
     return value;
 }
 
+/* Of `least` and the values of the lanes before this one. */
+__device__ __forceinline__ float largest_before(float value, float least) {
+    uint32_t lane = threadIdx.x % 32;
+    value = shuffle(value, (lane - 1) % 32);
+    value = lane > 0 ? fmaxf(value, least) : least;
+#pragma unroll
+    for (uint32_t distance = 1; distance < 32; distance *= 2)
+        value = fmaxf(value, shuffle(value, lane >= distance ? lane - distance : 0));
+    return value;
+}
+
 constexpr uint32_t row_threads = 1024;
 /* That share an SM. Only the data-centre architectures hold 2,048 threads. */
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000

@@ -33,8 +33,16 @@ namespace lks {
 using gpu_error = GPU(Error_t);
 constexpr gpu_error gpu_success = GPU(Success);
 
+struct launch_grid {
+    dim3 blocks;
+    uint32_t cluster; /* blocks along x that see each other's shared memory, from sm_90 on */
+
+    launch_grid(dim3 blocks, uint32_t cluster = 1) : blocks(blocks), cluster(cluster) {}
+    launch_grid(uint32_t count) : launch_grid(dim3(count)) {}
+};
+
 struct launch_shape {
-    dim3 grid;
+    launch_grid grid;
     uint32_t threads;
     size_t shared_bytes;
     bool starts_early; /* while the previous kernel still runs */
@@ -63,11 +71,17 @@ inline gpu_error allocate_packed(void **memory, size_t bytes, const card_propert
 template <class... Parameters, class... Arguments>
 gpu_error launch_kernel(void (*kernel)(Parameters...), launch_shape shape, cudaStream_t stream,
                         const Arguments &...arguments) {
-    cudaLaunchAttribute early = {};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {shape.grid, dim3(shape.threads),         shape.shared_bytes, stream,
-                                 &early,     shape.starts_early ? 1u : 0u};
+    cudaLaunchAttribute attributes[2] = {};
+    cudaLaunchConfig_t config = {
+        shape.grid.blocks, dim3(shape.threads), shape.shared_bytes, stream, attributes, 0};
+    if (shape.starts_early) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (shape.grid.cluster > 1) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+        attributes[config.numAttrs++].val.clusterDim = {shape.grid.cluster, 1, 1};
+    }
     gpu_error error = cudaSuccess;
     if (shape.shared_bytes > 0)
         error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -97,7 +111,8 @@ template <class... Parameters, class... Arguments>
 gpu_error launch_kernel(void (*kernel)(Parameters...), launch_shape shape, hipStream_t stream,
                         const Arguments &...arguments) {
     (void)hipGetLastError(); /* It may hold an earlier call's failure, which has been handled. */
-    hipLaunchKernelGGL(kernel, shape.grid, dim3(shape.threads), shape.shared_bytes, stream, arguments...);
+    hipLaunchKernelGGL(kernel, shape.grid.blocks, dim3(shape.threads), shape.shared_bytes, stream,
+                       arguments...);
     return hipGetLastError();
 }
 

@@ -89,9 +89,10 @@ template <uint32_t Dim> void launch_attend(lks_device *device, const job_type &j
 
 } // namespace
 
-uint32_t item_pairs(const lks_shape &shape, uint32_t n_rows) {
-    return softmax_warps *
-           (n_rows <= graph_max_rows ? few_queries : most_queries(padded_head_dim(shape.head_dim)));
+uint32_t item_pairs(const lks_device *device, const lks_step *step) {
+    return softmax_warps * (step->n_rows <= graph_max_rows
+                                ? few_queries
+                                : most_queries(padded_head_dim(device->shape.head_dim)));
 }
 
 void attention(lks_device *device, const lks_attention *attention) {

@@ -13,7 +13,7 @@ lks_matrix *create_matrix(lks_device *device, lks_type type, uint32_t rows, uint
 void pack_rows(lks_device *device, const upload &in);
 void embed(lks_device *device, float *y, const lks_matrix *table);
 void matmul(lks_device *device, float *y, const lks_matmul *matmul);
-uint32_t item_pairs(const lks_shape &shape, uint32_t n_rows);
+uint32_t item_pairs(const lks_device *device, const lks_step *step);
 void attention(lks_device *device, const lks_attention *attention);
 void attend_latent(lks_device *device, const lks_latent_form *form, const lks_latent_attention *attention);
 void score_index_rows(lks_device *device, const index_job &job);
