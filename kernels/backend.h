@@ -119,6 +119,7 @@ typedef struct {
         uint32_t threads; /* 0 is all */
         bool no_graphs;
         bool plain; /* the code for the oldest supported hardware: no AVX2, no wgmma */
+        bool no_avx512;
     } path;
 } lks_step;
 

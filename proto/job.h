@@ -52,6 +52,7 @@ typedef struct {
     uint32_t threads; /* 0 is all */
     bool no_graphs;
     bool plain; /* the code for the oldest supported hardware */
+    bool no_avx512;
     lks_expert_reads expert_reads;
     bool starts_cold;    /* a sequence's first row empties the expert caches */
     bool shuffles_reads; /* of experts: they end in a random order */

@@ -121,8 +121,8 @@ RECORD(job, U32(position), U32(n_rows), U32(feedback), U32(n_outputs), U32(next_
 #undef OWNER
 
 #define OWNER lks_kernel_path
-RECORD(path, U32(threads), PLAIN(no_graphs, BOOL), PLAIN(plain, BOOL), ENUM(expert_reads, LKS_READ_LAYERS),
-       PLAIN(starts_cold, BOOL), PLAIN(shuffles_reads, BOOL));
+RECORD(path, U32(threads), PLAIN(no_graphs, BOOL), PLAIN(plain, BOOL), PLAIN(no_avx512, BOOL),
+       ENUM(expert_reads, LKS_READ_LAYERS), PLAIN(starts_cold, BOOL), PLAIN(shuffles_reads, BOOL));
 #undef OWNER
 
 #define OWNER lks_step_message

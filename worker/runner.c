@@ -126,7 +126,8 @@ static bool run_batch(lks_runner *runner, bool drafter_joins, lks_error *err) {
         .n_spans = LKS_N_ITEMS(batch->spans, lks_span),
         .path = {.threads = step->path.threads,
                  .no_graphs = step->path.no_graphs || experts,
-                 .plain = step->path.plain},
+                 .plain = step->path.plain,
+                 .no_avx512 = step->path.no_avx512},
     };
     uint32_t n_outputs = LKS_N_ITEMS(batch->samplers, lks_sampler), most = session->capacity.max_outputs;
     if (experts)

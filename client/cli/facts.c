@@ -39,6 +39,7 @@ static void add_worker(lks_facts *facts, const json_t *worker) {
     facts->has_gpu |= strncmp(lks_json_text(worker, "device"), "cpu", 3) != 0;
     facts->has_graphs |= is_true(worker, "has_graphs");
     facts->has_plain |= is_true(worker, "has_plain");
+    facts->has_avx512 |= strcmp(lks_text_label(worker, "architecture").text, "avx512") == 0;
     facts->own_memory |= is_true(worker, "own_memory");
     facts->resident_bytes += lks_json_count(worker, "resident_bytes");
     facts->peak_resident_bytes += lks_json_count(worker, "peak_resident_bytes");

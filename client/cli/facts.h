@@ -34,7 +34,7 @@ typedef struct {
     bool all_ready;
     uint64_t restarts;
     uint32_t threads;
-    bool has_gpu, has_graphs, has_plain, own_memory;
+    bool has_gpu, has_graphs, has_plain, has_avx512, own_memory;
     uint32_t thresholds[LKS_MAX_FACT_THRESHOLDS], n_thresholds;
     uint64_t device_kv_bytes;
     uint64_t expert_cache;                        /* the smallest, or 0 if none streams */

@@ -27,12 +27,13 @@ static bool read_expert_reads(lks_expert_reads *reads, const json_t *name, lks_p
 
 static bool read_path(lks_request_path *path, const json_t *sequence, lks_problem *problem) {
     json_t *given = NULL;
-    bool graphs = true;
+    bool graphs = true, avx512 = true;
     bool ok = lks_read_typed(sequence, "path", JSON_OBJECT, &given, problem) &&
               lks_read_count(given, "chunk", 0, UINT32_MAX, &path->chunk, problem) &&
               lks_read_count(given, "threads", 0, UINT32_MAX, &path->kernels.threads, problem) &&
               lks_read_bool(given, "graphs", &graphs, problem) &&
               lks_read_bool(given, "plain", &path->kernels.plain, problem) &&
+              lks_read_bool(given, "avx512", &avx512, problem) &&
               read_expert_reads(&path->kernels.expert_reads, lks_field(given, "expert_reads"), problem) &&
               lks_read_bool(given, "cold_experts", &path->kernels.starts_cold, problem) &&
               lks_read_bool(given, "shuffle_reads", &path->kernels.shuffles_reads, problem) &&
@@ -40,6 +41,7 @@ static bool read_path(lks_request_path *path, const json_t *sequence, lks_proble
               lks_read_count(given, "preempt", 0, UINT32_MAX, &path->preempt, problem) &&
               read_tier(&path->from, lks_field(given, "from"), problem);
     path->kernels.no_graphs = !graphs;
+    path->kernels.no_avx512 = !avx512;
     return ok;
 }
 

@@ -14,8 +14,8 @@ static bool is_decoding(const lks_seq *seq, uint32_t rows) {
 static bool same_path(const lks_seq *a, const lks_seq *b) {
     const lks_kernel_path *x = &a->settings.path, *y = &b->settings.path;
     return x->threads == y->threads && x->no_graphs == y->no_graphs && x->plain == y->plain &&
-           x->expert_reads == y->expert_reads && x->starts_cold == y->starts_cold &&
-           x->shuffles_reads == y->shuffles_reads;
+           x->no_avx512 == y->no_avx512 && x->expert_reads == y->expert_reads &&
+           x->starts_cold == y->starts_cold && x->shuffles_reads == y->shuffles_reads;
 }
 
 /* Those that come back from a pause may find their places taken. */

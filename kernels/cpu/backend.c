@@ -30,8 +30,9 @@ static bool open_device(lks_device **out, uint32_t index, uint32_t threads, uint
     if (!device)
         return lks_fault_set(fault, LKS_STATUS_NO_MEMORY, "cpu: no memory to open the device");
     device->threads = threads ? threads : default_threads(n_sharing);
-    device->fast_kernels = lks_cpu_choose_kernels(false);
-    device->plain_kernels = lks_cpu_choose_kernels(true);
+    device->fast_kernels = lks_cpu_choose_kernels(LKS_UP_TO_AVX512);
+    device->avx2_kernels = lks_cpu_choose_kernels(LKS_UP_TO_AVX2);
+    device->plain_kernels = lks_cpu_choose_kernels(LKS_UP_TO_PLAIN_C);
     if (!lks_pool_open(&device->pool, device->threads, fault)) {
         close_device(device);
         return false;
@@ -187,7 +188,9 @@ static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *m
         return false;
     device->step = step;
     device->shape = lks_shape_of(&device->limits, step->is_draft);
-    device->kernels = step->path.plain ? device->plain_kernels : device->fast_kernels;
+    device->kernels = step->path.plain       ? device->plain_kernels
+                      : step->path.no_avx512 ? device->avx2_kernels
+                                             : device->fast_kernels;
     device->samples = samples;
     device->slots_checked = device->writers_checked = false;
     device->fault.status = LKS_STATUS_OK;

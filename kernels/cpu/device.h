@@ -43,7 +43,7 @@ typedef struct {
 struct lks_device {
     lks_pool *pool;
     lks_memory memory;
-    const lks_cpu_kernels *fast_kernels, *plain_kernels;
+    const lks_cpu_kernels *fast_kernels, *avx2_kernels, *plain_kernels;
     uint32_t threads;
     lks_limits limits;
     bool reserved;

@@ -203,9 +203,11 @@ static inline void lks_partial_clear(lks_partial *partial, size_t head_dim) {
     partial->mass = 0.0f;
 }
 
-extern const lks_cpu_kernels lks_plain_kernels, lks_fma_kernels, lks_avx2_kernels;
+extern const lks_cpu_kernels lks_plain_kernels, lks_fma_kernels, lks_avx2_kernels, lks_avx512_kernels;
 
-/* The fastest set that this CPU runs, or with `plain` the fastest that is written in plain C. */
-const lks_cpu_kernels *lks_cpu_choose_kernels(bool plain);
+typedef enum { LKS_UP_TO_PLAIN_C, LKS_UP_TO_AVX2, LKS_UP_TO_AVX512 } lks_isa_limit;
+
+/* The fastest set within the limit that this CPU runs. */
+const lks_cpu_kernels *lks_cpu_choose_kernels(lks_isa_limit limit);
 
 #endif

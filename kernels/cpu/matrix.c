@@ -5,7 +5,7 @@ typedef uint8_t quads[LKS_GROUP_QUADS][LKS_QUAD_BYTES];
 size_t lks_strip_bytes(const lks_type_info *info, uint32_t cols) {
     if (info->block_weights == 1)
         return (size_t)LKS_STRIP_ROWS * cols * info->block_bytes;
-    return lks_layout_of(*info).bytes * (cols / info->block_weights) * (LKS_STRIP_ROWS / LKS_PANEL_ROWS);
+    return lks_layout_of(*info).bytes * (cols / info->block_weights);
 }
 
 static size_t float_lane(lks_type type, size_t row) {
@@ -15,7 +15,7 @@ static size_t float_lane(lks_type type, size_t row) {
 /* Where the scale of one half of a group lies among a block's scales. */
 LKS_INLINE size_t scale_offset(lks_type_info type, size_t group, size_t half, size_t row) {
     size_t index = type.scale_weights == LKS_GROUP_WEIGHTS ? group : 2 * group + half;
-    return (index / 2 * LKS_PANEL_ROWS + row) * 2 + index % 2;
+    return (index / 2 * LKS_STRIP_ROWS + row) * 2 + index % 2;
 }
 
 /* Takes the columns in runs, so that what it scatters into stays in the cache. */
@@ -34,13 +34,13 @@ LKS_INLINE void write_floats(const lks_matrix *matrix, size_t width, uint8_t *re
 }
 
 LKS_INLINE void write_plane(uint8_t *restrict plane, quads codes, unsigned from, unsigned width) {
-    for (unsigned vector = 0; vector < width; vector++)
+    for (unsigned line = 0; line < width; line++)
         for (size_t i = 0; i < LKS_QUAD_BYTES; i++) {
             uint8_t packed = width == 8 ? 0x80 : 0;
             LKS_UNROLL
             for (unsigned bit = 0; bit < 8; bit += width)
-                packed ^= (uint8_t)((codes[vector + bit][i] >> from & ((1u << width) - 1)) << bit);
-            plane[(size_t)vector * LKS_QUAD_BYTES + i] = packed;
+                packed ^= (uint8_t)((codes[line + bit][i] >> from & ((1u << width) - 1)) << bit);
+            plane[(size_t)line * LKS_QUAD_BYTES + i] = packed;
         }
 }
 
@@ -60,14 +60,14 @@ LKS_INLINE void write_scales(lks_type_info type, uint8_t *block, size_t g, size_
     }
 }
 
-LKS_INLINE void write_panel(lks_type_info type, uint8_t *panel, const uint8_t *rows, size_t n_rows,
-                            size_t cols) {
+LKS_INLINE void write_blocks(lks_type_info type, uint8_t *strip, const uint8_t *rows, size_t n_rows,
+                             size_t cols) {
     const lks_block_layout layout = lks_layout_of(type);
     const size_t block_groups = type.block_weights / LKS_GROUP_WEIGHTS;
     const size_t row_bytes = cols / type.block_weights * type.block_bytes;
     quads codes = {{0}};
     for (size_t g = 0; g < cols / LKS_GROUP_WEIGHTS; g++) {
-        uint8_t *block = panel + g / block_groups * layout.bytes;
+        uint8_t *block = strip + g / block_groups * layout.bytes;
         for (size_t row = 0; row < n_rows; row++) {
             lks_group group;
             lks_decode_group(type.type, rows + row * row_bytes, g, &group);
@@ -83,10 +83,10 @@ LKS_INLINE void write_panel(lks_type_info type, uint8_t *panel, const uint8_t *r
 }
 
 /* Flattened, so that the choice of decoder folds away. */
-LKS_FLATTEN static void write_any_panel(const lks_matrix *matrix, uint8_t *panel, const uint8_t *rows,
-                                        size_t n_rows) {
+LKS_FLATTEN static void write_any_blocks(const lks_matrix *matrix, uint8_t *strip, const uint8_t *rows,
+                                         size_t n_rows) {
     switch (matrix->info->type) {
-#define LKS_WITH_TRAITS(traits) write_panel(traits, panel, rows, n_rows, matrix->cols)
+#define LKS_WITH_TRAITS(traits) write_blocks(traits, strip, rows, n_rows, matrix->cols)
         LKS_QUANT_TYPES(LKS_TRAITS_CASE)
 #undef LKS_WITH_TRAITS
     default:
@@ -103,10 +103,7 @@ void lks_matrix_write_strip(const lks_matrix *matrix, uint32_t strip, const uint
     } else if (matrix->info->block_weights == 1) {
         write_floats(matrix, sizeof(uint16_t), out, rows, n_rows);
     } else {
-        size_t row_bytes = lks_row_bytes(matrix->info->type, matrix->cols);
-        for (size_t row = 0; row < n_rows; row += LKS_PANEL_ROWS)
-            write_any_panel(matrix, out + row * matrix->strip_bytes / LKS_STRIP_ROWS, rows + row * row_bytes,
-                            n_rows - row < LKS_PANEL_ROWS ? n_rows - row : LKS_PANEL_ROWS);
+        write_any_blocks(matrix, out, rows, n_rows);
     }
 }
 
@@ -121,8 +118,8 @@ LKS_INLINE void read_values(lks_type_info type, const uint8_t *restrict low, lks
     const uint8_t *high = low + (size_t)layout.low_bits * LKS_QUAD_BYTES;
     LKS_UNROLL
     for (size_t quad = 0; quad < LKS_GROUP_QUADS; quad++) {
-        uint8_t values[LKS_QUAD_BYTES];
-        for (size_t i = 0; i < LKS_QUAD_BYTES; i++) {
+        uint8_t values[4 * LKS_PANEL_ROWS];
+        for (size_t i = 0; i < sizeof values; i++) {
             unsigned code = plane_bits(low, layout.low_bits, quad, i) |
                             plane_bits(high, layout.high_bits, quad, i) << layout.low_bits;
             values[i] = type.has_table        ? (uint8_t)lks_iq4_value(code)
@@ -134,14 +131,15 @@ LKS_INLINE void read_values(lks_type_info type, const uint8_t *restrict low, lks
     }
 }
 
-LKS_INLINE void read_group(lks_type_info type, const uint8_t *block, size_t g, lks_panel_group *out) {
+LKS_INLINE void read_group(lks_type_info type, const uint8_t *block, size_t g, size_t first_row,
+                           lks_panel_group *out) {
     const lks_block_layout layout = lks_layout_of(type);
-    read_values(type, block + layout.codes + g * layout.group_bytes, out);
+    read_values(type, block + layout.codes + g * layout.group_bytes + 4 * first_row, out);
     for (size_t row = 0; row < LKS_PANEL_ROWS; row++)
         for (size_t half = 0; half < 2; half++) {
             int scale = 1, min = type.has_min;
             if (type.block_weights == LKS_WIDE_BLOCK) {
-                size_t at = scale_offset(type, g, half, row);
+                size_t at = scale_offset(type, g, half, first_row + row);
                 scale = (block[layout.scales + at] ^ 0x80) - 0x80;
                 min = type.has_min ? block[layout.mins + at] : 0;
             }
@@ -150,9 +148,10 @@ LKS_INLINE void read_group(lks_type_info type, const uint8_t *block, size_t g, l
         }
 }
 
-void lks_block_read_group(lks_type type, const uint8_t *block, size_t group, lks_panel_group *out) {
+void lks_block_read_group(lks_type type, const uint8_t *block, size_t group, size_t first_row,
+                          lks_panel_group *out) {
     switch (type) {
-#define LKS_WITH_TRAITS(traits) read_group(traits, block, group, out)
+#define LKS_WITH_TRAITS(traits) read_group(traits, block, group, first_row, out)
         LKS_QUANT_TYPES(LKS_TRAITS_CASE)
 #undef LKS_WITH_TRAITS
     default:
@@ -163,33 +162,31 @@ void lks_block_read_group(lks_type type, const uint8_t *block, size_t group, lks
 void lks_block_read_factors(const lks_type_info *info, const uint8_t *block, size_t row, float *d,
                             float *dmin) {
     *d = lks_decode_float(LKS_TYPE_F16, block, row);
-    *dmin = info->has_min ? lks_decode_float(LKS_TYPE_F16, block, LKS_PANEL_ROWS + row) : 0.0f;
+    *dmin = info->has_min ? lks_decode_float(LKS_TYPE_F16, block, LKS_STRIP_ROWS + row) : 0.0f;
 }
 
 static void read_quantized_row(const lks_matrix *matrix, const uint8_t *block, size_t row, float *out) {
     const lks_type_info *info = matrix->info;
-    const size_t block_bytes = lks_layout_of(*info).bytes;
+    const size_t block_bytes = lks_layout_of(*info).bytes, lane = row % LKS_PANEL_ROWS;
     for (size_t col = 0; col < matrix->cols; col += info->block_weights, block += block_bytes) {
         float d, dmin;
         lks_block_read_factors(info, block, row, &d, &dmin);
         for (size_t g = 0; g < info->block_weights / LKS_GROUP_WEIGHTS; g++) {
             lks_panel_group group;
-            lks_block_read_group(info->type, block, g, &group);
+            lks_block_read_group(info->type, block, g, row - lane, &group);
             for (size_t i = 0; i < LKS_GROUP_WEIGHTS; i++)
-                *out++ = d * (float)group.scales[row][i >> 4] * (float)group.values[row][i] -
-                         dmin * (float)group.mins[row][i >> 4];
+                *out++ = d * (float)group.scales[lane][i >> 4] * (float)group.values[lane][i] -
+                         dmin * (float)group.mins[lane][i >> 4];
         }
     }
 }
 
 void lks_matrix_read_row(const lks_matrix *matrix, uint32_t row, float *out) {
+    const uint8_t *strip = matrix->strips + row / LKS_STRIP_ROWS * matrix->strip_bytes;
     if (matrix->info->block_weights > 1) {
-        size_t panel_bytes = matrix->strip_bytes / (LKS_STRIP_ROWS / LKS_PANEL_ROWS);
-        read_quantized_row(matrix, matrix->strips + row / LKS_PANEL_ROWS * panel_bytes, row % LKS_PANEL_ROWS,
-                           out);
+        read_quantized_row(matrix, strip, row % LKS_STRIP_ROWS, out);
         return;
     }
-    const uint8_t *strip = matrix->strips + row / LKS_STRIP_ROWS * matrix->strip_bytes;
     size_t lane = float_lane(matrix->info->type, row % LKS_STRIP_ROWS);
     for (size_t col = 0; col < matrix->cols; col++)
         out[col] = lks_decode_float(matrix->info->type, strip, col * LKS_STRIP_ROWS + lane);

@@ -2,14 +2,14 @@
  * A matrix is a list of strips of 32 rows, the last padded with zeros.
  *
  * A float strip is [column][32 rows]. In BF16, rows r and r + 8 of each 16 share a 32-bit word.
- * A quantized strip is 4 panels of 8 rows, and a panel is a list of blocks:
- *   d       f16 [8 rows]
- *   dmin    f16 [8 rows], if the type has minimums
- *   scales  [pair of scales][8 rows][2], in blocks of 256; 2-bit types keep the minimum in the high nibble
+ * A quantized strip is a list of blocks, so that vectors of any width read it as one stream:
+ *   d       f16 [32 rows]
+ *   dmin    f16 [32 rows], if the type has minimums
+ *   scales  [pair of scales][32 rows][2], in blocks of 256; 2-bit types keep the minimum in the high nibble
  *   mins    likewise, for the other types with minimums
  *   codes   for each group of 32 columns, a plane of low bits and perhaps one of high bits
- * A group is 8 quads, and quad j is [8 rows][columns 4j to 4j + 3]. A plane of w bits is w vectors of 32
- * bytes, with quad j in vector j % w at bit j / w * w. 8-bit codes are stored as signed values. */
+ * A group is 8 quads, and quad j is [32 rows][columns 4j to 4j + 3]. A plane of w bits is w lines of 128
+ * bytes, with quad j in line j % w at bit j / w * w. 8-bit codes are stored as signed values. */
 #ifndef LKS_KERNELS_CPU_MATRIX_H
 #define LKS_KERNELS_CPU_MATRIX_H
 
@@ -17,8 +17,8 @@
 #include "kernels/quant/decode.h"
 
 #define LKS_STRIP_ROWS 32
-#define LKS_PANEL_ROWS 8
-#define LKS_QUAD_BYTES 32
+#define LKS_PANEL_ROWS 8 /* of a strip, that plain code and experts take at once */
+#define LKS_QUAD_BYTES 128
 #define LKS_GROUP_QUADS 8
 #define LKS_WIDE_BLOCK 256
 
@@ -28,7 +28,7 @@
 #define LKS_UNROLL
 #define LKS_FLATTEN
 #else
-#define LKS_UNROLL _Pragma("GCC unroll 12")
+#define LKS_UNROLL _Pragma("GCC unroll 24")
 #define LKS_FLATTEN __attribute__((flatten))
 #endif
 #define LKS_NO_UNROLL _Pragma("GCC unroll 1")
@@ -48,7 +48,7 @@ struct lks_matrix {
     uint8_t *strips;
 };
 
-/* Byte offsets within a panel's block, and the widths of its planes. */
+/* Byte offsets within a strip's block, and the widths of its planes. */
 typedef struct {
     size_t dmin, scales, mins, codes, group_bytes, bytes;
     unsigned low_bits, high_bits;
@@ -56,12 +56,12 @@ typedef struct {
 } lks_block_layout;
 
 LKS_INLINE lks_block_layout lks_layout_of(lks_type_info type) {
-    size_t f16_bytes = LKS_PANEL_ROWS * sizeof(uint16_t);
+    size_t f16_bytes = LKS_STRIP_ROWS * sizeof(uint16_t);
     size_t n_scales = type.block_weights == LKS_WIDE_BLOCK ? LKS_WIDE_BLOCK / type.scale_weights : 0;
     lks_block_layout layout = {.dmin = f16_bytes, .nibble_scales = type.code_bits == 2};
     layout.scales = type.has_min ? 2 * f16_bytes : f16_bytes;
-    layout.mins = layout.scales + (type.has_min && !layout.nibble_scales ? n_scales * LKS_PANEL_ROWS : 0);
-    layout.codes = layout.mins + n_scales * LKS_PANEL_ROWS;
+    layout.mins = layout.scales + (type.has_min && !layout.nibble_scales ? n_scales * LKS_STRIP_ROWS : 0);
+    layout.codes = layout.mins + n_scales * LKS_STRIP_ROWS;
     layout.group_bytes = (size_t)type.code_bits * LKS_QUAD_BYTES;
     layout.bytes = layout.codes + type.block_weights / LKS_GROUP_WEIGHTS * layout.group_bytes;
     layout.low_bits = type.code_bits == 8 ? 8 : type.code_bits >= 4 ? 4 : 2;
@@ -88,7 +88,8 @@ size_t lks_strip_bytes(const lks_type_info *info, uint32_t cols);
 /* Repacks up to 32 rows from the file's layout. */
 void lks_matrix_write_strip(const lks_matrix *matrix, uint32_t strip, const uint8_t *rows, uint32_t n_rows);
 void lks_matrix_read_row(const lks_matrix *matrix, uint32_t row, float *out);
-void lks_block_read_group(lks_type type, const uint8_t *block, size_t group, lks_panel_group *out);
+void lks_block_read_group(lks_type type, const uint8_t *block, size_t group, size_t first_row,
+                          lks_panel_group *out);
 /* dmin is 0 for a type without minimums. */
 void lks_block_read_factors(const lks_type_info *info, const uint8_t *block, size_t row, float *d,
                             float *dmin);

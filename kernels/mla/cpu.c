@@ -19,7 +19,7 @@ typedef struct {
 
 static const lks_mla_cpu_kernels *choose_kernels(bool plain) {
 #if defined(__x86_64__)
-    const lks_cpu_kernels *set = lks_cpu_choose_kernels(plain);
+    const lks_cpu_kernels *set = lks_cpu_choose_kernels(plain ? LKS_UP_TO_PLAIN_C : LKS_UP_TO_AVX2);
     return set == &lks_avx2_kernels ? &lks_avx2_mla : set == &lks_fma_kernels ? &lks_fma_mla : &lks_plain_mla;
 #else
     (void)plain;

@@ -21,6 +21,7 @@ CACHED = {
     "from disk after a restart": 128,
 }
 BY_DEVICE = {"1 thread", "2 threads", "all threads", "graphs on", "graphs off", "plain code"}
+BY_DEVICE |= {"AVX2 in place of AVX-512"}
 BY_MEMORY = {"reload through the arena", "from the arena"}
 OTHERS = {"the controller's widths", "the model as its own drafter"}
 

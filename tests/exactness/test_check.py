@@ -60,6 +60,7 @@ def assert_all_paths_were_taken(report):
         "graphs on": not worker["has_graphs"],
         "graphs off": not worker["has_graphs"],
         "plain code": not worker["has_plain"],
+        "AVX2 in place of AVX-512": worker["architecture"] != "avx512",
         "reload through the arena": not worker["own_memory"],
         "from the arena": not worker["own_memory"],
         "drafts under a JSON schema": report["paths"]["drafts under a JSON schema"].get("reason")

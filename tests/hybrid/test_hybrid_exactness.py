@@ -17,6 +17,7 @@ DENSE = Spec(
 MIXTURE = replace(DENSE, family="qwen3_5_moe", layers=2, types=("Q8_0", "F16", "Q4_0"))
 SLIDING = DraftSpec(window=24, sliding_layers=(0,))
 MAY_BE_SKIPPED = {"1 thread", "2 threads", "all threads", "graphs on", "graphs off", "plain code"}
+MAY_BE_SKIPPED |= {"AVX2 in place of AVX-512"}
 MAY_BE_SKIPPED |= {"reload through the arena", "from the arena", "the controller's widths"}
 
 

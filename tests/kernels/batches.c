@@ -24,7 +24,7 @@ void expect_same_in_any_batch(const batched_rows *rows, const float *whole) {
     float *results = rig_take(rig, rows->n_rows * rows->width, sizeof *results);
     for (size_t i = 0; i < COUNT(counts); i++)
         check_batch(rows, whole, counts[i], results);
-    for (size_t p = 0; p < COUNT(rig_paths); p++) {
+    for (size_t p = 0; p < rig_count_paths(rig); p++) {
         rig->path = rig_paths[p];
         for (size_t i = 0; i < COUNT(path_counts) - !rig_is_large; i++)
             for (int repeat = rig->path.graphs && rig->info.has_graphs ? 3 : 1; repeat > 0; repeat--)

@@ -28,6 +28,8 @@ int main(int argc, char **argv) {
     backend->describe(device, &info);
     backend->close(device);
     printf("%s (%s), %s arithmetic\n", info.name, info.architecture, info.math);
+    if (strcmp(info.architecture, "avx2") == 0)
+        printf("skipped: the AVX-512 kernels, which this CPU cannot run\n");
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     rig_is_large = argc > 2 ? strcmp(argv[2], "large") == 0 : strcmp(backend->name, "cpu") != 0;

@@ -8,9 +8,10 @@ struct rig_block {
     max_align_t bytes[];
 };
 
-const rig_path rig_paths[3] = {{"plain", .plain = true},
+const rig_path rig_paths[4] = {{"plain", .plain = true},
                                {"1 thread", .threads = 1},
-                               {"2 threads, graphs", .threads = 2, .graphs = true}};
+                               {"2 threads, graphs", .threads = 2, .graphs = true},
+                               {"AVX2", .no_avx512 = true}};
 
 const char *rig_math = "";
 uint32_t rig_device_index;
@@ -41,6 +42,10 @@ void rig_open(test_rig *rig, lks_limits limits) {
     check(rig, rig->backend->reserve(rig->device, &limits, &rig->fault));
     rig->backend->describe(rig->device, &rig->info);
     rig->portable = strcmp(rig->info.math, "portable") == 0;
+}
+
+size_t rig_count_paths(const test_rig *rig) {
+    return COUNT(rig_paths) - (strcmp(rig->info.architecture, "avx512") != 0);
 }
 
 void rig_close(test_rig *rig) {
@@ -201,6 +206,7 @@ bool rig_try(test_rig *rig, lks_step step, lks_pass pass, void *model, lks_sampl
         step.samplers = rig_take(rig, step.n_outputs, sizeof(lks_sampler));
     step.path.threads = rig->path.threads;
     step.path.plain = rig->path.plain;
+    step.path.no_avx512 = rig->path.no_avx512;
     step.path.no_graphs = !rig->path.graphs;
     samples = samples ? samples : rig_take(rig, step.n_outputs, sizeof *samples);
     return rig->backend->run(rig->device, &step, pass, model, samples, &rig->fault);

@@ -41,11 +41,11 @@
 typedef struct {
     const char *name;
     uint32_t threads;
-    bool plain, graphs;
+    bool plain, no_avx512, graphs;
 } rig_path;
 
 /* The ways to run a step, other than the default, that must not change a bit. */
-extern const rig_path rig_paths[3];
+extern const rig_path rig_paths[4];
 
 /* What is tested. "" is the device's default arithmetic. */
 extern const char *rig_math;
@@ -75,6 +75,8 @@ typedef struct {
 /* Limits left at 0 get small defaults. */
 void rig_open(test_rig *rig, lks_limits limits);
 void rig_close(test_rig *rig);
+/* How many of rig_paths apply. The last needs a CPU whose default is AVX-512. */
+size_t rig_count_paths(const test_rig *rig);
 void *rig_take(test_rig *rig, size_t count, size_t size); /* zeroed */
 
 uint32_t rig_random(test_rig *rig);

@@ -186,7 +186,7 @@ static void test_a_block_has_the_same_bits_in_any_company_and_path(void **state)
         expect_same_bits(block + last, causal + last, b.q_cols, "the last row, which sees the same keys");
         assert_memory_not_equal(block, causal, b.q_cols * sizeof *block);
         expect_same_bits(attend(&b, spans, 2, true), block, count, "beside another block");
-        for (size_t p = 0; p < COUNT(rig_paths); p++) {
+        for (size_t p = 0; p < rig_count_paths(&b.rig); p++) {
             b.rig.path = rig_paths[p];
             run_target(&b);
             expect_same_bits(attend(&b, spans, 1, false), causal, count, rig_paths[p].name);

@@ -177,6 +177,10 @@ static void test_extreme_codes_do_not_overflow(void **state) {
             for (size_t at = 0; at < (size_t)8 * n_rows; at++)
                 expect_near(y[at], exact_product(&rig, &weights, at % 8, x + at / 8 * 256).value, tolerance,
                             describe(&task, &weights, n_rows), at);
+            rig.path.no_avx512 = true;
+            expect_same_bits(multiply(&task, x, n_rows), y, (size_t)8 * n_rows,
+                             describe(&task, &weights, n_rows));
+            rig.path.no_avx512 = false;
         }
     }
     rig_close(&rig);
@@ -210,7 +214,7 @@ static void check_invariance(lks_type type, uint32_t rows, uint32_t cols) {
         check_batch(&task, x, alone, 1, rig.info.thresholds[i]);
         check_batch(&task, x, alone, 3, rig.info.thresholds[i] + 1);
     }
-    for (size_t p = 0; p < COUNT(rig_paths); p++) {
+    for (size_t p = 0; p < rig_count_paths(&rig); p++) {
         rig.path = rig_paths[p];
         check_batch(&task, x, alone, 5, 1);
         check_batch(&task, x, alone, 2, 9);

@@ -47,7 +47,7 @@ static const float *observe(row_pass *pass, lks_step step) {
 static const float *observe_all(row_pass *pass) {
     const float *y = observe(pass, (lks_step){.n_rows = N_ROWS});
     expect_same_bits(observe(pass, (lks_step){.n_rows = 1}), y, pass->dim, "a row alone");
-    for (size_t p = 0; p < COUNT(rig_paths); p++) {
+    for (size_t p = 0; p < rig_count_paths(pass->rig); p++) {
         pass->rig->path = rig_paths[p];
         expect_same_bits(observe(pass, (lks_step){.n_rows = 8}), y, (size_t)8 * pass->dim, rig_paths[p].name);
     }

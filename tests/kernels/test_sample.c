@@ -185,7 +185,7 @@ static void check_random_rows(uint32_t vocab, uint32_t n_outputs) {
         want[row] = reference(sorted, logits + row * vocab, vocab, &samplers[row], adjustments, mask);
     }
     sample_pass pass = {&rig, rig_upload(&rig, logits, count)};
-    for (size_t p = 0; p <= COUNT(rig_paths); p++) {
+    for (size_t p = 0; p <= rig_count_paths(&rig); p++) {
         rig.path = p > 0 ? rig_paths[p - 1] : rig.path;
         lks_sample *got = rig_take(&rig, n_outputs, sizeof *got);
         rig_run(&rig, step, issue, &pass, got);

@@ -23,7 +23,7 @@ from support.daemon import Programs, assert_no_sanitizer_report
 from support.tiny_drafters import DraftSpec
 from support.tiny_models import Spec
 
-VERSION = 4
+VERSION = 5
 KINDS = "FAILURE OPEN DEVICE MODEL LOAD READY STEP RESULT COPY COPIED PINNED HASHED QUIT".split()  # noqa: SIM905
 DEVICE_FIELDS = "name architecture math kernel_version threads own_memory graphs plain free_bytes thresholds"
 MODEL_FIELDS = (
@@ -255,7 +255,7 @@ class Worker:
             b"",  # no masks
         )
         handoff = self.arena.handoff if handoff is None else handoff
-        path = [0, no_graphs, False, 0, False, False]
+        path = [0, no_graphs, False, False, 0, False, False]
         self.jobs.send("STEP", 7, path, handoff, [job.fields() for job in jobs], *lists)
         outputs, logits, is_last = b"", b"", False
         while not is_last:

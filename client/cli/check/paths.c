@@ -29,6 +29,7 @@ static const lks_path named_paths[] = {
     {"graphs on", {.chunk = 7, .graphs = LKS_GRAPHS_ON, .decodes = true}, .subject = LKS_ON_BOTH},
     {"graphs off", {.chunk = 7, .graphs = LKS_GRAPHS_OFF, .decodes = true}, .subject = LKS_ON_BOTH},
     {"plain code", {.plain = true, .decodes = true}, .subject = LKS_ON_SHORT},
+    {"AVX2 in place of AVX-512", {.no_avx512 = true, .decodes = true}, .subject = LKS_ON_SHORT},
     {"reload through the arena", {.chunk = 100, .reload = true, .decodes = true}, .subject = LKS_ON_BOTH},
     {"chunk 37 among 31 other requests", {.chunk = 37, .decodes = true}, LKS_ON_SHORT, .requests = LKS_CROWD},
     {"long decoding among 31 other requests", {.decodes = true}, LKS_ON_LONG, .requests = LKS_CROWD},
@@ -181,6 +182,8 @@ bool lks_path_applies(const lks_path *path, const lks_facts *facts, uint32_t n_r
         return because("the daemon has --graphs off");
     if (way->plain && !facts->has_plain)
         return because("the device has only one kind of code");
+    if (way->no_avx512 && !facts->has_avx512)
+        return because("the device has no AVX-512 VNNI");
     if ((way->reload || path->method == LKS_BY_ARENA) && !facts->own_memory)
         return because("the device computes in the arena");
     if (path->method == LKS_BY_DISK && !facts->has_disk)

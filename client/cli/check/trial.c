@@ -28,9 +28,9 @@ static uint32_t end_row(const lks_trial *trial) {
 }
 
 static bool describe_way(json_t *sequence, const lks_way *way, lks_error *err) {
-    json_t *path = json_pack("{sbsbsbsbsIss*}", "cold_experts", way->cold_experts, "shuffle_reads",
-                             way->shuffle_reads, "plain", way->plain, "reload", way->reload, "preempt",
-                             (json_int_t)way->preempt, "from", way->from);
+    json_t *path = json_pack("{sbsbsbsbsbsIss*}", "cold_experts", way->cold_experts, "shuffle_reads",
+                             way->shuffle_reads, "plain", way->plain, "avx512", !way->no_avx512, "reload",
+                             way->reload, "preempt", (json_int_t)way->preempt, "from", way->from);
     return lks_json_set(sequence, "path", path, err) &&
            (!way->chunk || lks_json_set(path, "chunk", json_integer(way->chunk), err)) &&
            (!way->threads || lks_json_set(path, "threads", json_integer(way->threads), err)) &&

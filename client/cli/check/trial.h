@@ -25,7 +25,7 @@ typedef enum { LKS_GRAPHS_AS_SET, LKS_GRAPHS_ON, LKS_GRAPHS_OFF } lks_graphs;
 typedef struct {
     uint32_t chunk, threads;
     lks_graphs graphs;
-    bool plain, reload;
+    bool plain, no_avx512, reload;
     bool cold_experts, shuffle_reads;
     uint32_t preempt; /* each time it has got this many rows further */
     const char *salt; /* NULL bypasses the prefix cache */

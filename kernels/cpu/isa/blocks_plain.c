@@ -50,19 +50,19 @@ static void finish_block(const lks_type_info *info, const whole_sums *sums, cons
         *segment = lks_lanes_fma(to_floats(sums->minimums), -lks_lanes_load(dmin) * scale, *segment);
 }
 
-static void add_block(const lks_type_info *info, const uint8_t *block, size_t index,
+static void add_block(const lks_type_info *info, const uint8_t *block, size_t index, size_t lane,
                       const lks_int8_tile *tile, lks_lanes *segment) {
     const size_t n_groups = info->block_weights / LKS_GROUP_WEIGHTS, n_rows = tile->n_rows;
     whole_sums sums[LKS_TILE_ROWS];
     memset(sums, 0, n_rows * sizeof sums[0]);
     for (size_t g = 0; g < n_groups; g++) {
         lks_panel_group group;
-        lks_block_read_group(info->type, block, g, &group);
+        lks_block_read_group(info->type, block, g, lane, &group);
         add_group(&group, tile->codes + (index * n_groups + g) * n_rows * LKS_GROUP_WEIGHTS, n_rows, sums);
     }
     float d[LKS_PANEL_ROWS], dmin[LKS_PANEL_ROWS];
     for (size_t out = 0; out < LKS_PANEL_ROWS; out++)
-        lks_block_read_factors(info, block, out, &d[out], &dmin[out]);
+        lks_block_read_factors(info, block, lane + out, &d[out], &dmin[out]);
     for (size_t row = 0; row < n_rows; row++)
         finish_block(info, &sums[row], d, dmin, tile->scales[index * n_rows + row], &segment[row]);
 }
@@ -72,12 +72,12 @@ void LKS_ISA(multiply_blocks)(const lks_matrix *matrix, const uint8_t *strip, co
     const lks_type_info *info = matrix->info;
     const size_t n_blocks = matrix->cols / info->block_weights, block_bytes = lks_layout_of(*info).bytes;
     const size_t segment_blocks = lks_segment_cols(matrix->cols) / info->block_weights;
-    for (size_t lane = 0; lane < LKS_STRIP_ROWS; lane += LKS_PANEL_ROWS, strip += n_blocks * block_bytes)
+    for (size_t lane = 0; lane < LKS_STRIP_ROWS; lane += LKS_PANEL_ROWS)
         for (size_t first = 0; first < n_blocks; first += segment_blocks) {
             lks_lanes segment[LKS_TILE_ROWS];
             memset(segment, 0, tile->n_rows * sizeof segment[0]);
             for (size_t index = first; index < lks_min_size(first + segment_blocks, n_blocks); index++)
-                add_block(info, strip + index * block_bytes, index, tile, segment);
+                add_block(info, strip + index * block_bytes, index, lane, tile, segment);
             for (size_t row = 0; row < tile->n_rows; row++)
                 for (size_t out = 0; out < LKS_PANEL_ROWS; out++)
                     totals[row][lane + out] += segment[row][out];

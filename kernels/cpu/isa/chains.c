@@ -1,60 +1,84 @@
 /* Float weights against f32 rows: matrix products, and both halves of attention.
  * A lane holds one chain from end to end, so the shape of a register tile changes no bit. */
 #include "kernels/cpu/isa/floats.h"
+#include "kernels/cpu/isa/wide.h"
 
-#define MAX_VECTORS 4
+#define MAX_VECTORS ((size_t)4)
+#ifdef LKS_ISA_AVX512
+#define WIDEST_TILE_ROWS LKS_CHAIN_ROWS /* the most that have registers for MAX_VECTORS each */
+#else
+#define WIDEST_TILE_ROWS LKS_FEW_CHAIN_ROWS
+#endif
 
 LKS_INLINE size_t element_bytes(lks_type type) {
     return type == LKS_TYPE_F32 ? sizeof(float) : sizeof(uint16_t);
 }
 
-LKS_INLINE lks_lanes load_weights(lks_type type, const uint8_t *weights, size_t vector) {
+LKS_INLINE lks_wide load_weights(lks_type type, const uint8_t *weights, size_t vector) {
     if (type == LKS_TYPE_F32)
-        return lks_lanes_load(weights + vector * sizeof(lks_lanes));
+        return lks_wide_load(weights + vector * sizeof(lks_wide));
 #ifdef LKS_ISA_AVX2
     if (type == LKS_TYPE_F16)
-        return lks_lanes_load_f16(weights + vector * LKS_LANES * sizeof(uint16_t));
+        return lks_wide_load_f16(weights + vector * LKS_WIDE_LANES * sizeof(uint16_t));
 #endif
-    lks_word_lanes pairs = (lks_word_lanes)lks_lanes_load(weights + vector / 2 * sizeof(lks_lanes));
-    return (lks_lanes)(vector % 2 ? pairs & 0xFFFF0000u : pairs << 16);
+    lks_wide_words pairs = (lks_wide_words)lks_wide_load(weights + vector / 2 * sizeof(lks_wide));
+    return (lks_wide)(vector % 2 ? pairs & 0xFFFF0000u : pairs << 16);
+}
+
+/* Takes sums from the order of their lanes to that of load_weights, or back. */
+LKS_INLINE void match_weights(lks_type type, lks_wide *sums, size_t count) {
+    (void)type, (void)sums, (void)count;
+#ifdef LKS_ISA_AVX512
+    if (type != LKS_TYPE_BF16)
+        return;
+    LKS_UNROLL
+    for (size_t i = 0; i < count; i += 2) {
+        const lks_wide lows = _mm512_shuffle_f32x4(sums[i], sums[i + 1], 0x44);
+        sums[i + 1] = _mm512_shuffle_f32x4(sums[i], sums[i + 1], 0xEE);
+        sums[i] = lows;
+    }
+#endif
 }
 
 LKS_INLINE void run_tile(lks_type type, size_t n_vectors, size_t n_rows, const lks_chains *chains, size_t row,
                          size_t lane) {
     const uint8_t *weights = chains->weights + lane * element_bytes(type);
     const size_t step = chains->weight_stride * element_bytes(type), x_stride = chains->x_stride;
-    const size_t sums_stride = chains->sums_stride;
+    const size_t sums_stride = chains->sums_stride,
+                 tile_bytes = n_vectors * LKS_WIDE_LANES * element_bytes(type);
     const float *x = chains->x + row * x_stride, *end = x + chains->depth;
     float *out = chains->sums + row * sums_stride + lane;
-    lks_lanes sums[LKS_CHAIN_ROWS * MAX_VECTORS], w[MAX_VECTORS];
+    lks_wide sums[LKS_CHAIN_ROWS * MAX_VECTORS], w[MAX_VECTORS];
     LKS_UNROLL
     for (size_t i = 0; i < n_rows * n_vectors; i++)
-        sums[i] = lks_lanes_load(out + i / n_vectors * sums_stride + i % n_vectors * LKS_LANES);
+        sums[i] = lks_wide_load(out + i / n_vectors * sums_stride + i % n_vectors * LKS_WIDE_LANES);
+    match_weights(type, sums, n_rows * n_vectors);
     const uint8_t *ahead = chains->upcoming ? chains->upcoming + lane * chains->depth * element_bytes(type)
                                             : weights + LKS_PREFETCH_BYTES;
-    const size_t ahead_step = chains->upcoming ? n_vectors * LKS_LANES * element_bytes(type) : step;
+    const size_t ahead_step = chains->upcoming ? tile_bytes : step;
     for (; x < end; x++, weights += step, ahead += ahead_step) {
-        __builtin_prefetch(ahead);
-        if (type == LKS_TYPE_F32 && n_vectors == MAX_VECTORS)
-            __builtin_prefetch(ahead + 64);
+        LKS_UNROLL
+        for (size_t line = 0; line < tile_bytes; line += 64)
+            lks_prefetch(ahead + line);
         LKS_UNROLL
         for (size_t v = 0; v < n_vectors; v++)
             w[v] = load_weights(type, weights, v);
         LKS_UNROLL
         for (size_t i = 0; i < n_rows * n_vectors; i++)
-            sums[i] = lks_lanes_fma(w[i % n_vectors], lks_lanes_all(x[i / n_vectors * x_stride]), sums[i]);
+            sums[i] = lks_wide_fma(w[i % n_vectors], lks_wide_all(x[i / n_vectors * x_stride]), sums[i]);
     }
+    match_weights(type, sums, n_rows * n_vectors);
     LKS_UNROLL
     for (size_t i = 0; i < n_rows * n_vectors; i++)
-        lks_lanes_store(out + i / n_vectors * sums_stride + i % n_vectors * LKS_LANES, sums[i]);
+        lks_wide_store(out + i / n_vectors * sums_stride + i % n_vectors * LKS_WIDE_LANES, sums[i]);
 }
 
 LKS_INLINE void run_rows(lks_type type, size_t n_rows, const lks_chains *chains, size_t row) {
     size_t lane = 0;
-    if (n_rows <= LKS_FEW_CHAIN_ROWS)
-        for (; lane + MAX_VECTORS * LKS_LANES <= chains->n_lanes; lane += MAX_VECTORS * LKS_LANES)
+    if (n_rows <= WIDEST_TILE_ROWS)
+        for (; lane + MAX_VECTORS * LKS_WIDE_LANES <= chains->n_lanes; lane += MAX_VECTORS * LKS_WIDE_LANES)
             run_tile(type, MAX_VECTORS, n_rows, chains, row, lane);
-    for (; lane + 2 * LKS_LANES <= chains->n_lanes; lane += 2 * LKS_LANES)
+    for (; lane + 2 * LKS_WIDE_LANES <= chains->n_lanes; lane += 2 * LKS_WIDE_LANES)
         run_tile(type, 2, n_rows, chains, row, lane);
     if (type != LKS_TYPE_BF16 && lane < chains->n_lanes)
         run_tile(type, 1, n_rows, chains, row, lane);
@@ -108,6 +132,12 @@ static void run_f16(const lks_chains *chains) {
 #endif
 
 void LKS_ISA(run_chains)(lks_type type, const lks_chains *chains) {
+#ifdef LKS_ISA_AVX512
+    if (chains->n_lanes % LKS_WIDE_LANES != 0) {
+        lks_avx2_run_chains(type, chains);
+        return;
+    }
+#endif
     if (type == LKS_TYPE_F32)
         run_f32(chains);
     else if (type == LKS_TYPE_F16)

@@ -17,10 +17,18 @@ typedef struct {
     float *sums;
     size_t weight_stride, x_stride, sums_stride; /* in elements */
     size_t depth, n_rows;
-    size_t n_lanes; /* up to LKS_MAX_HEAD_DIM: a multiple of 8, and of 16 for BF16 */
+    size_t n_lanes; /* up to LKS_MAX_HEAD_DIM: a multiple of 8, and of 32 for BF16 */
 } lks_chains;
 
 void LKS_ISA(run_chains)(lks_type type, const lks_chains *chains);
+
+/* The AVX-512 set compiles only the kernels that gain from it, and borrows the others from AVX2. */
+#ifdef LKS_ISA_AVX512
+#define LKS_BORROWED(name) lks_avx2_##name
+void lks_avx2_run_chains(lks_type type, const lks_chains *chains);
+#else
+#define LKS_BORROWED(name) LKS_ISA(name)
+#endif
 
 /* The members of lks_cpu_kernels. */
 float LKS_ISA(dot)(const float *a, const float *b, size_t dim);
@@ -38,27 +46,28 @@ void LKS_ISA(multiply_blocks)(const lks_matrix *matrix, const uint8_t *strip, co
                               lks_strip_sums *totals);
 void LKS_ISA(attend_part)(const lks_query_block *block, uint32_t part, lks_partial *partials);
 void LKS_ISA(fold)(lks_partial *total, const lks_partial *part, size_t head_dim);
-void LKS_ISA(sample)(const lks_draw *draw, lks_sample *sample);
-void LKS_ISA(route)(const lks_router *router, const float *logits, const float *fixed, lks_pick *picks);
-void LKS_ISA(multiply_bank_floats)(const lks_bank_product *product, lks_strip_sums *totals);
-void LKS_ISA(multiply_bank_blocks)(const lks_bank_product *product, lks_strip_sums *totals);
-void LKS_ISA(add_picks)(float *y, const float *outputs, const lks_pick *picks, size_t n_picks, size_t dim,
-                        bool accumulate);
-void LKS_ISA(collapse)(float *y, const float *streams, const lks_mixer *mixer, lks_stream_gates *gates);
-void LKS_ISA(expand)(float *streams, const float *y, const lks_stream_gates *gates, size_t dim);
-void LKS_ISA(pool)(float *y, const lks_pooled_slot *slots, size_t n_slots, size_t dim);
-void LKS_ISA(store_latent)(void *row, float *x, const lks_latent_form *form, const lks_compressor *compressor,
-                           uint32_t position);
-void LKS_ISA(prepare_index_queries)(lks_index_queries *queries, const lks_latent_form *form,
-                                    const lks_indexer *indexer, size_t row, uint32_t position);
-void LKS_ISA(rank_index_rows)(uint32_t *ranks, const lks_index_queries *queries, const lks_paged_rows *rows,
-                              uint32_t first, uint32_t end);
-void LKS_ISA(attend_latent)(float *y, const lks_latent_heads *heads);
-void LKS_ISA(attend_latent_part)(float *partials, size_t head_stride, const lks_latent_heads *heads,
-                                 uint32_t part);
-void LKS_ISA(fold_latent_parts)(float *y, const float *partials, size_t head_stride,
-                                const lks_latent_heads *heads);
-void LKS_ISA(convolve)(float *y, const float *const *rows, const float *weights, size_t n_taps, size_t count);
-void LKS_ISA(advance_matrix)(float *matrix, size_t n_values, size_t key_dim, const lks_delta_row *row);
+void LKS_BORROWED(sample)(const lks_draw *draw, lks_sample *sample);
+void LKS_BORROWED(route)(const lks_router *router, const float *logits, const float *fixed, lks_pick *picks);
+void LKS_BORROWED(multiply_bank_floats)(const lks_bank_product *product, lks_strip_sums *totals);
+void LKS_BORROWED(multiply_bank_blocks)(const lks_bank_product *product, lks_strip_sums *totals);
+void LKS_BORROWED(add_picks)(float *y, const float *outputs, const lks_pick *picks, size_t n_picks,
+                             size_t dim, bool accumulate);
+void LKS_BORROWED(collapse)(float *y, const float *streams, const lks_mixer *mixer, lks_stream_gates *gates);
+void LKS_BORROWED(expand)(float *streams, const float *y, const lks_stream_gates *gates, size_t dim);
+void LKS_BORROWED(pool)(float *y, const lks_pooled_slot *slots, size_t n_slots, size_t dim);
+void LKS_BORROWED(store_latent)(void *row, float *x, const lks_latent_form *form,
+                                const lks_compressor *compressor, uint32_t position);
+void LKS_BORROWED(prepare_index_queries)(lks_index_queries *queries, const lks_latent_form *form,
+                                         const lks_indexer *indexer, size_t row, uint32_t position);
+void LKS_BORROWED(rank_index_rows)(uint32_t *ranks, const lks_index_queries *queries,
+                                   const lks_paged_rows *rows, uint32_t first, uint32_t end);
+void LKS_BORROWED(attend_latent)(float *y, const lks_latent_heads *heads);
+void LKS_BORROWED(attend_latent_part)(float *partials, size_t head_stride, const lks_latent_heads *heads,
+                                      uint32_t part);
+void LKS_BORROWED(fold_latent_parts)(float *y, const float *partials, size_t head_stride,
+                                     const lks_latent_heads *heads);
+void LKS_BORROWED(convolve)(float *y, const float *const *rows, const float *weights, size_t n_taps,
+                            size_t count);
+void LKS_BORROWED(advance_matrix)(float *matrix, size_t n_values, size_t key_dim, const lks_delta_row *row);
 
 #endif
