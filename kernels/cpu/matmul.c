@@ -2,6 +2,7 @@
 #include "kernels/cpu/device.h"
 
 #define CACHED_STRIPS 4 /* meet one tile of the operand before the next tile is read */
+#define LINE_FLOATS 16
 
 typedef struct {
     const lks_device *device;
@@ -46,13 +47,15 @@ static void round_operand(lks_device *device, size_t block_weights) {
                                         (size_t)LKS_TILE_ROWS * device->operand_cols, 0});
 }
 
-static void store_sums(const lks_matmul *matmul, float *restrict y, float *restrict sums, size_t col,
-                       size_t count) {
+LKS_INLINE void store_sums(const lks_matmul *matmul, float *restrict y, float *restrict sums, size_t col,
+                           size_t count) {
     if (matmul->bias)
         for (size_t i = 0; i < count; i++)
             sums[i] += matmul->bias[col + i];
-    for (size_t i = 0; i < count; i++)
-        y[col + i] = matmul->accumulate ? y[col + i] + sums[i] : sums[i];
+    if (matmul->accumulate)
+        for (size_t i = 0; i < count; i++)
+            sums[i] = y[col + i] + sums[i];
+    memcpy(y + col, sums, count * sizeof *y);
 }
 
 /* Strips are numbered through all the parts. */
@@ -72,6 +75,11 @@ static void multiply_tile(const product *job, size_t strip, size_t first_row) {
     col += strip * LKS_STRIP_ROWS;
     size_t first_input = job->matmul->is_grouped ? (size_t)(part - job->matmul->parts) * matrix->cols : 0;
 
+    /* A wide step's outputs have left the nearer caches, and lie too far apart for the hardware to foresee.
+     */
+    for (size_t row = 0; row < n_rows; row++)
+        for (size_t i = 0; i < n_cols; i += LINE_FLOATS)
+            __builtin_prefetch(y + row * job->y_cols + col + i, 0, 2);
     _Alignas(64) lks_strip_sums totals[LKS_TILE_ROWS];
     memset(totals, 0, n_rows * sizeof totals[0]);
     if (matrix->info->block_weights == 1) {
@@ -82,7 +90,10 @@ static void multiply_tile(const product *job, size_t strip, size_t first_row) {
         device->kernels->multiply_blocks(matrix, weights, &tile, totals);
     }
     for (size_t row = 0; row < n_rows; row++)
-        store_sums(job->matmul, y + row * job->y_cols, totals[row], col, n_cols);
+        if (n_cols == LKS_STRIP_ROWS) /* a constant count needs no loops */
+            store_sums(job->matmul, y + row * job->y_cols, totals[row], col, LKS_STRIP_ROWS);
+        else
+            store_sums(job->matmul, y + row * job->y_cols, totals[row], col, n_cols);
 }
 
 static void multiply_strips(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {

@@ -3,6 +3,7 @@
 #include "kernels/cpu/isa/group_dots.h"
 
 #define STRIP_VECTORS (LKS_STRIP_ROWS / LKS_WIDE_LANES)
+#define PREFETCH_BYTES 8192
 
 typedef lks_wide_bits bits;
 
@@ -66,14 +67,20 @@ LKS_INLINE void load_group(lks_type_info type, const uint8_t *block, size_t g, s
     lks_prepare_group(type, many_rows, group);
 }
 
-/* The hardware's prefetcher follows a stream only if its lines are first read in order, which the kernel's
- * own loads are not. On Zen 4 this loop triples the rate of types with scales; unrolling it, or adding
- * prefetch instructions, loses up to a third again. */
-LKS_INLINE void touch_lines(const volatile uint8_t *first, size_t bytes) {
+/* Call it for all of a strip in ascending order, just before each use. With few rows the hardware's
+ * prefetcher beats prefetch instructions, but only if lines are first read in order, which the kernel's own
+ * loads are not: on Zen 4 this loop triples the rate of types with scales, and unrolling it loses a third
+ * again. Many rows read too slowly to keep that prefetcher ahead. */
+LKS_INLINE void stream_weights(const uint8_t *first, size_t bytes, size_t n_rows) {
+    if (n_rows > LKS_BLOCK_ROWS) {
+        for (size_t line = 0; line < bytes; line += 64)
+            lks_prefetch(first + line + PREFETCH_BYTES);
+        return;
+    }
     LKS_NO_UNROLL
     for (size_t line = 0; line < bytes; line += 64)
-        (void)first[line];
-    __asm__ volatile("" ::: "memory");
+        (void)*(const volatile uint8_t *)(first + line);
+    __asm__ volatile("" ::: "memory"); /* keeps the kernel's loads behind */
 }
 
 /* What a block's whole-number sums are multiplied by. No type has both minimums and a code offset, so
@@ -198,13 +205,13 @@ LKS_INLINE void finish_wide_block(lks_type_info type, const uint8_t *block, size
 LKS_INLINE void add_block(lks_type_info type, const uint8_t *block, size_t index, const lks_int8_tile *tile,
                           strip_sums *all) {
     const lks_block_layout layout = lks_layout_of(type);
-    touch_lines(block, layout.codes);
+    stream_weights(block, layout.codes, tile->n_rows);
     group_pass pass;
     pass.tile = tile;
     pass.block = index;
     LKS_NO_UNROLL
     for (pass.g = 0; pass.g < type.block_weights / LKS_GROUP_WEIGHTS; pass.g++) {
-        touch_lines(block + layout.codes + pass.g * layout.group_bytes, layout.group_bytes);
+        stream_weights(block + layout.codes + pass.g * layout.group_bytes, layout.group_bytes, tile->n_rows);
         if (tile->n_rows == 1) {
             LKS_UNROLL
             for (pass.first_vector = 0; pass.first_vector < STRIP_VECTORS;
