@@ -87,13 +87,22 @@ static void keep(candidates *list, uint32_t least_rank, uint64_t least_mass) {
     list->count = kept;
 }
 
-static candidates gather(const lks_draw *draw, float best, float inverse_temperature) {
+/* Leaves out the runs whose peak is below the k-th highest peak, since none of their tokens is in the top k.
+ */
+static candidates gather(const lks_draw *draw, const candidates *peaks, float best,
+                         float inverse_temperature) {
+    const uint32_t top_k = draw->sampler->top_k;
+    const uint32_t least_rank = top_k > 0 && top_k < peaks->count ? find_cut(peaks, false, top_k) : 0;
     candidates list = {draw->values, draw->tokens, draw->masses, 0};
-    for (size_t token = 0; token < draw->vocab; token++) {
-        float value = list.values[token];
-        list.values[list.count] = value;
-        list.tokens[list.count] = (uint32_t)token;
-        list.count += (value - best) * inverse_temperature > -MASSLESS_GAP;
+    for (size_t run = 0; run < peaks->count; run++) {
+        if (rank_of(peaks->values[run] + 0.0f) < least_rank) /* a peak of -0 may hide a +0 */
+            continue;
+        for (size_t token = run * RUN; token < lks_min_size((run + 1) * RUN, draw->vocab); token++) {
+            float value = list.values[token];
+            list.values[list.count] = value;
+            list.tokens[list.count] = (uint32_t)token;
+            list.count += (value - best) * inverse_temperature > -MASSLESS_GAP;
+        }
     }
     return list;
 }
@@ -104,10 +113,10 @@ static float noise_ceiling(uint64_t noise_key, uint32_t token) {
     return (float)(leading_ones + 1) * LKS_LN2 + 0.01f;
 }
 
-static uint32_t draw_token(const lks_draw *draw, float best) {
+static uint32_t draw_token(const lks_draw *draw, const candidates *peaks, float best) {
     const lks_sampler *sampler = draw->sampler;
     const float inverse_temperature = 1.0f / sampler->temperature;
-    candidates list = gather(draw, best, inverse_temperature);
+    candidates list = gather(draw, peaks, best, inverse_temperature);
     if (sampler->top_k > 0 && sampler->top_k < list.count)
         keep(&list, find_cut(&list, false, sampler->top_k), 0);
     if (sampler->top_p < 1.0f || sampler->min_p > 0.0f) {
@@ -132,12 +141,13 @@ static uint32_t draw_token(const lks_draw *draw, float best) {
     return winner;
 }
 
-/* The first token with the largest value. */
-static uint32_t find_best(const float *values, size_t vocab) {
+/* The first token with the largest value. Adds the largest value of each run to `peaks`. */
+static uint32_t find_best(const float *values, size_t vocab, candidates *peaks) {
     size_t token = 0;
     float best = -INFINITY;
     for (size_t first = 0; first < vocab; first += RUN) {
         float largest = lks_largest(values + first, lks_min_size(RUN, vocab - first));
+        peaks->values[peaks->count++] = largest;
         token = largest > best ? first : token;
         best = largest > best ? largest : best;
     }
@@ -153,8 +163,10 @@ static uint32_t choose(const lks_draw *draw) {
     }
     for (uint32_t token = 0; draw->mask && token < draw->vocab; token++)
         draw->values[token] = lks_mask_logit(draw->values[token], draw->mask, token);
-    uint32_t best = find_best(draw->values, draw->vocab);
-    return draw->sampler->temperature > 0.0f ? draw_token(draw, draw->values[best]) : best;
+    float largest[(LKS_MAX_VOCAB + RUN - 1) / RUN];
+    candidates peaks = {.values = largest};
+    uint32_t best = find_best(draw->values, draw->vocab, &peaks);
+    return draw->sampler->temperature > 0.0f ? draw_token(draw, &peaks, draw->values[best]) : best;
 }
 
 void LKS_ISA(sample)(const lks_draw *draw, lks_sample *sample) {
