@@ -1,5 +1,6 @@
 /* Matrix products. Threads share out strips, so each output is summed by one thread from end to end. */
 #include "kernels/cpu/device.h"
+#include "kernels/cpu/prefetch.h"
 
 #define CACHED_STRIPS 4 /* meet one tile of the operand before the next tile is read */
 #define LINE_FLOATS 16
@@ -79,7 +80,7 @@ static void multiply_tile(const product *job, size_t strip, size_t first_row) {
      */
     for (size_t row = 0; row < n_rows; row++)
         for (size_t i = 0; i < n_cols; i += LINE_FLOATS)
-            __builtin_prefetch(y + row * job->y_cols + col + i, 0, 2);
+            lks_prefetch(y + row * job->y_cols + col + i);
     _Alignas(64) lks_strip_sums totals[LKS_TILE_ROWS];
     memset(totals, 0, n_rows * sizeof totals[0]);
     if (matrix->info->block_weights == 1) {

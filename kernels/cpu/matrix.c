@@ -1,5 +1,7 @@
 #include "kernels/cpu/matrix.h"
 
+#include "kernels/cpu/prefetch.h"
+
 typedef uint8_t quads[LKS_GROUP_QUADS][LKS_QUAD_BYTES];
 
 size_t lks_strip_bytes(const lks_type_info *info, uint32_t cols) {
@@ -96,6 +98,7 @@ LKS_FLATTEN static void write_any_blocks(const lks_matrix *matrix, uint8_t *stri
 
 void lks_matrix_write_strip(const lks_matrix *matrix, uint32_t strip, const uint8_t *rows, uint32_t n_rows) {
     uint8_t *out = matrix->strips + strip * matrix->strip_bytes;
+    lks_touch_lines(rows, n_rows * lks_row_bytes(matrix->info->type, matrix->cols));
     if (n_rows < LKS_STRIP_ROWS)
         memset(out, 0, matrix->strip_bytes);
     if (matrix->info->type == LKS_TYPE_F32) {

@@ -57,13 +57,11 @@ static void score_tile(const lks_query_block *block, size_t page, key_range visi
     const size_t first = visible.begin / TURN_KEYS * TURN_KEYS;
     const uint16_t *keys = (const uint16_t *)(block->keys + page);
     size_t key = first;
-    for (; key < visible.end; key += TURN_KEYS)
-        for (size_t i = 0; i < width; i += 8) {
-            LKS_UNROLL
-            for (size_t line = 0; line < 4; line++)
-                __builtin_prefetch(keys + (key + TURN_KEYS) * width + i * TURN_KEYS + line * 32);
+    for (; key < visible.end; key += TURN_KEYS) {
+        lks_touch_lines(keys + key * width, TURN_KEYS * width * sizeof *keys);
+        for (size_t i = 0; i < width; i += 8)
             turn_keys(&work->keys[i][key], keys + key * width + i, width);
-        }
+    }
     memset(work->scores, 0, block->n_queries * sizeof work->scores[0]);
     lks_chains chains = {.weights = (const uint8_t *)&work->keys[0][first],
                          .upcoming = block->values + page + first * width * sizeof(uint16_t),

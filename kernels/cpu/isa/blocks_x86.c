@@ -3,7 +3,6 @@
 #include "kernels/cpu/isa/group_dots.h"
 
 #define STRIP_VECTORS (LKS_STRIP_ROWS / LKS_WIDE_LANES)
-#define PREFETCH_BYTES 8192
 
 typedef lks_wide_bits bits;
 
@@ -67,20 +66,15 @@ LKS_INLINE void load_group(lks_type_info type, const uint8_t *block, size_t g, s
     lks_prepare_group(type, many_rows, group);
 }
 
-/* Call it for all of a strip in ascending order, just before each use. With few rows the hardware's
- * prefetcher beats prefetch instructions, but only if lines are first read in order, which the kernel's own
- * loads are not: on Zen 4 this loop triples the rate of types with scales, and unrolling it loses a third
- * again. Many rows read too slowly to keep that prefetcher ahead. */
+/* Call it for all of a strip in ascending order, just before each use. The hardware's prefetcher beats
+ * prefetch instructions, unless many rows make the reads too slow to keep it ahead. */
 LKS_INLINE void stream_weights(const uint8_t *first, size_t bytes, size_t n_rows) {
-    if (n_rows > LKS_BLOCK_ROWS) {
-        for (size_t line = 0; line < bytes; line += 64)
-            lks_prefetch(first + line + PREFETCH_BYTES);
+    if (n_rows <= LKS_BLOCK_ROWS) {
+        lks_touch_lines(first, bytes);
         return;
     }
-    LKS_NO_UNROLL
     for (size_t line = 0; line < bytes; line += 64)
-        (void)*(const volatile uint8_t *)(first + line);
-    __asm__ volatile("" ::: "memory"); /* keeps the kernel's loads behind */
+        lks_prefetch(first + line + LKS_PREFETCH_BYTES);
 }
 
 /* What a block's whole-number sums are multiplied by. No type has both minimums and a code offset, so

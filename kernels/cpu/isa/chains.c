@@ -56,10 +56,15 @@ LKS_INLINE void run_tile(lks_type type, size_t n_vectors, size_t n_rows, const l
     const uint8_t *ahead = chains->upcoming ? chains->upcoming + lane * chains->depth * element_bytes(type)
                                             : weights + LKS_PREFETCH_BYTES;
     const size_t ahead_step = chains->upcoming ? tile_bytes : step;
+    /* Few rows read their weights in order, and fast enough for the hardware's prefetcher, which does better.
+     */
+    const bool prefetches = chains->upcoming || n_rows > LKS_FEW_CHAIN_ROWS;
     for (; x < end; x++, weights += step, ahead += ahead_step) {
-        LKS_UNROLL
-        for (size_t line = 0; line < tile_bytes; line += 64)
-            lks_prefetch(ahead + line);
+        if (prefetches) {
+            LKS_UNROLL
+            for (size_t line = 0; line < tile_bytes; line += 64)
+                lks_prefetch(ahead + line);
+        }
         LKS_UNROLL
         for (size_t v = 0; v < n_vectors; v++)
             w[v] = load_weights(type, weights, v);

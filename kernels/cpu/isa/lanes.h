@@ -4,6 +4,7 @@
 #define LKS_KERNELS_CPU_ISA_LANES_H
 
 #include "kernels/cpu/isa/isa.h"
+#include "kernels/cpu/prefetch.h"
 
 #ifdef LKS_ISA_AVX2
 #include <immintrin.h>
@@ -11,17 +12,10 @@
 
 #define LKS_LANES ((size_t)8)
 #define LKS_WARP_LANES 32 /* the chains of a long sum, as a GPU would have them */
-/* How far ahead weights are requested; the hardware alone does not keep one core's memory bus busy. */
-#define LKS_PREFETCH_BYTES 4096
 
 typedef float lks_lanes __attribute__((vector_size(32)));
 typedef uint32_t lks_word_lanes __attribute__((vector_size(32)));
 typedef lks_lanes lks_loose_lanes __attribute__((aligned(1), may_alias));
-
-/* Into the second cache, which can wait for more lines at once than the first. */
-LKS_INLINE void lks_prefetch(const void *line) {
-    __builtin_prefetch(line, 0, 2);
-}
 
 LKS_INLINE lks_lanes lks_lanes_load(const void *from) {
     return *(const lks_loose_lanes *)from;
