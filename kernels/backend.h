@@ -187,6 +187,9 @@ typedef struct lks_backend {
      * so is n_rows unless they are the last. */
     bool (*write_rows)(lks_device *device, lks_matrix *matrix, uint32_t first_row, uint32_t n_rows,
                        const void *rows, lks_fault *fault);
+    /* Optional: host memory from which rows are written at the rate of the bus. It may give NULL. */
+    void *(*lend_memory)(size_t bytes);
+    void (*take_back)(void *memory);
     lks_bank *(*bank)(lks_device *device, lks_type type, uint32_t n_experts, uint32_t rows, uint32_t cols,
                       lks_fault *fault);
     /* Takes any rows, likewise. They are numbered through all the experts. */

@@ -50,10 +50,10 @@ bool write_bank_rows(lks_device *device, lks_bank *bank, size_t first_row, size_
     if (first_row > all_rows || n_rows > all_rows - first_row)
         return lks_fault_set(fault, LKS_STATUS_FAULT, "cannot write %zu rows at row %zu of a bank with %zu",
                              n_rows, first_row, all_rows);
-    /* A copy from pageable memory has read its source when it returns. */
-    return check(GPU(MemcpyAsync)(bank->memory + first_row * row_bytes, rows, n_rows * row_bytes,
-                                  GPU(MemcpyHostToDevice), device->stream),
-                 "uploading experts", fault);
+    note(device, GPU(MemcpyAsync)(bank->memory + first_row * row_bytes, rows, n_rows * row_bytes,
+                                  GPU(MemcpyHostToDevice), device->stream));
+    note(device, GPU(StreamSynchronize)(device->stream));
+    return report(device, "uploading experts", fault);
 }
 
 } // namespace lks

@@ -24,6 +24,14 @@ lks_matrix *new_matrix(lks_device *device, lks_type type, uint32_t rows, uint32_
     return device->matrices = matrix;
 }
 
+void *lend_memory(size_t bytes) {
+    void *memory = nullptr;
+    if (allocate_pinned(&memory, bytes) == gpu_success)
+        return memory;
+    (void)GPU(GetLastError)();
+    return nullptr;
+}
+
 bool write_rows(lks_device *device, lks_matrix *matrix, uint32_t first_row, uint32_t n_rows, const void *rows,
                 lks_fault *fault) {
     constexpr size_t most_rows = 1 << 19; /* keeps the grid's height legal */
@@ -32,11 +40,11 @@ bool write_rows(lks_device *device, lks_matrix *matrix, uint32_t first_row, uint
         (uint32_t)(min(upload_bytes / row_bytes, most_rows) / LKS_MATRIX_ROW_STEP * LKS_MATRIX_ROW_STEP);
     for (uint32_t done = 0; done < n_rows; done += batch) {
         upload in = {*matrix, device->upload, row_bytes, first_row + done, min(batch, n_rows - done)};
-        /* A copy from pageable memory has read its source when it returns. */
         note(device, GPU(MemcpyAsync)(device->upload, static_cast<const uint8_t *>(rows) + done * row_bytes,
                                       in.n_rows * row_bytes, GPU(MemcpyHostToDevice), device->stream));
         device->math.pack_rows(device, in);
     }
+    note(device, GPU(StreamSynchronize)(device->stream));
     return report(device, "uploading weights", fault);
 }
 

@@ -20,6 +20,7 @@ bool copy_floats(lks_device *device, float *to, const float *from, size_t count,
 
 lks_matrix *new_matrix(lks_device *device, lks_type type, uint32_t rows, uint32_t cols, size_t bytes,
                        lks_fault *fault);
+void *lend_memory(size_t bytes);
 bool write_rows(lks_device *device, lks_matrix *matrix, uint32_t first_row, uint32_t n_rows, const void *rows,
                 lks_fault *fault);
 

@@ -22,6 +22,8 @@ template <arithmetic (&Math)(), class Out> lks_backend shared_table() {
     table.reserve = reserve;
     table.floats = floats;
     table.write_rows = write_rows;
+    table.lend_memory = lend_memory;
+    table.take_back = free_pinned;
     table.bank = create_bank;
     table.write_bank_rows = write_bank_rows;
     table.attach_pages = attach_pages;

@@ -9,8 +9,7 @@
 #include "worker/format/identity.h"
 #include "worker/format/scaled.h"
 
-/* Both are part of the digest's definition. */
-#define CHUNK_BYTES (16u << 20)
+/* Part of the digest's definition. */
 #define MIN_SLICE_BYTES (256u << 10) /* less is not worth a thread */
 
 #define PIECE_WEIGHTS 1024 /* whole blocks of every type */
@@ -103,7 +102,7 @@ static size_t rows_per_chunk(size_t row_bytes, uint32_t paired_head_dim) {
     size_t step = LKS_MATRIX_ROW_STEP;
     while (paired_head_dim && step % paired_head_dim != 0)
         step += LKS_MATRIX_ROW_STEP;
-    return MAX(CHUNK_BYTES / row_bytes / step, 1) * step;
+    return MAX(LKS_CHUNK_BYTES / row_bytes / step, 1) * step;
 }
 
 static bool make_room(lks_buffer *buffer, size_t size) {
@@ -119,7 +118,7 @@ static void prefetch_after(const lks_chunk *chunk) {
         lks_file_prefetch(&chunk->source->files[part->tensor->file],
                           part->tensor->offset +
                               (part->first_row + last % part->rows + 1) * lks_stored_row_bytes(weight),
-                          CHUNK_BYTES);
+                          LKS_CHUNK_BYTES);
 }
 
 bool lks_chunk_plan(lks_chunk *chunk, const lks_source *source, const lks_weight *weight, size_t first_row,
@@ -134,9 +133,13 @@ bool lks_chunk_plan(lks_chunk *chunk, const lks_source *source, const lks_weight
     chunk->n_rows = n_rows;
     chunk->slice_rows = howmany(n_rows / unit, most_slices) * unit;
     chunk->n_slices = (uint32_t)howmany(n_rows, chunk->slice_rows);
-    return (make_room(&chunk->stored, n_rows * from_bytes) &&
-            (!converts(weight) || make_room(&chunk->converted, n_rows * to_bytes))) ||
-           lks_fail(err, LKS_ENOMEM, "no memory to read tensor %s", weight->parts->tensor->name);
+    bool borrows = chunk->lent && n_rows * to_bytes <= LKS_CHUNK_BYTES;
+    if ((!borrows && !make_room(&chunk->own[0], n_rows * to_bytes)) ||
+        (converts(weight) && !make_room(&chunk->own[1], n_rows * from_bytes)))
+        return lks_fail(err, LKS_ENOMEM, "no memory to read tensor %s", weight->parts->tensor->name);
+    chunk->converted = borrows ? chunk->lent : chunk->own[0].data;
+    chunk->stored = converts(weight) ? chunk->own[1].data : chunk->converted;
+    return true;
 }
 
 static bool narrow(lks_type to, const float *values, size_t count, char *out) {
@@ -228,9 +231,9 @@ void lks_chunk_read_slice(void *argument, uint32_t slice) {
     for (size_t at = first, count; at < end; at += count) {
         count = MIN(end - at, part_rows - (chunk->first_row + at) % part_rows);
         row_run run = {chunk->source, weight, chunk->first_row + at, count,
-                       .stored = chunk->stored.data + at * row_bytes};
+                       .stored = chunk->stored + at * row_bytes};
         if (converts(weight))
-            run.converted = chunk->converted.data + at * lks_row_bytes(weight->type, weight->cols);
+            run.converted = chunk->converted + at * lks_row_bytes(weight->type, weight->cols);
         if (!read_run(&run, &chunk->slices[slice].err))
             return;
     }
@@ -238,8 +241,8 @@ void lks_chunk_read_slice(void *argument, uint32_t slice) {
     size_t step = weight->bank ? end - first : 1;
     lks_digest sum = {0};
     for (size_t at = first; at < end; at += step)
-        lks_digest_add(&sum, lks_hash_bytes(chunk->stored.data + at * row_bytes, step * row_bytes,
-                                            chunk->first_row + at));
+        lks_digest_add(
+            &sum, lks_hash_bytes(chunk->stored + at * row_bytes, step * row_bytes, chunk->first_row + at));
     chunk->slices[slice].digest = sum;
     if (end == chunk->n_rows)
         prefetch_after(chunk);
@@ -257,11 +260,7 @@ bool lks_chunk_finish(const lks_chunk *chunk, lks_digest *digest, lks_error *err
     return true;
 }
 
-const void *lks_chunk_rows(const lks_chunk *chunk) {
-    return converts(chunk->weight) ? chunk->converted.data : chunk->stored.data;
-}
-
 void lks_chunk_free(lks_chunk *chunk) {
-    lks_buffer_free(&chunk->stored);
-    lks_buffer_free(&chunk->converted);
+    lks_buffer_free(&chunk->own[0]);
+    lks_buffer_free(&chunk->own[1]);
 }

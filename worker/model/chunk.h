@@ -6,6 +6,8 @@
 #include "worker/format/direct.h"
 #include "worker/model/weights.h"
 
+/* Both are part of the digest's definition. */
+#define LKS_CHUNK_BYTES (16u << 20)
 #define LKS_CHUNK_SLICES 32
 
 /* Starts zeroed, and keeps its buffers from one plan to the next. */
@@ -14,7 +16,9 @@ typedef struct {
     const lks_weight *weight;
     size_t first_row, n_rows, slice_rows; /* rows are numbered through all the weight's parts */
     uint32_t n_slices;
-    lks_buffer stored, converted; /* the second is not used if the device takes the rows as they are */
+    char *stored, *converted; /* the same, if the device takes the rows as they are */
+    char *lent;               /* optional: LKS_CHUNK_BYTES that the device reads fast */
+    lks_buffer own[2];
     struct {
         lks_digest digest;
         lks_error err;
@@ -29,7 +33,6 @@ bool lks_chunk_plan(lks_chunk *chunk, const lks_source *source, const lks_weight
 void lks_chunk_read_slice(void *chunk, uint32_t slice);
 /* Once every slice is read. Reports the first fault, or adds the rows to the digest. */
 bool lks_chunk_finish(const lks_chunk *chunk, lks_digest *digest, lks_error *err);
-const void *lks_chunk_rows(const lks_chunk *chunk);
 void lks_chunk_free(lks_chunk *chunk);
 
 /* One thread's. */

@@ -53,7 +53,7 @@ static bool allocate(uploader *up, const lks_weight *weight, void **target, lks_
 
 static bool write_chunk(uploader *up, void *target, const lks_chunk *chunk, lks_error *err) {
     const lks_weight *weight = chunk->weight;
-    const void *rows = lks_chunk_rows(chunk);
+    const void *rows = chunk->converted;
     lks_fault fault;
     bool ok = weight->bank ? up->backend->write_bank_rows(up->device, target, chunk->first_row, chunk->n_rows,
                                                           rows, &fault)
@@ -115,12 +115,17 @@ bool lks_upload_weights(lks_weights *weights, const lks_backend *backend, lks_de
     };
     for (size_t i = 0; i < weights->count; i++)
         up.total_bytes += stored_bytes(&weights->items[i]);
+    for (size_t i = 0; backend->lend_memory && i < LKS_COUNT(up.chunks); i++)
+        up.chunks[i].lent = backend->lend_memory(LKS_CHUNK_BYTES);
     bool ok = true;
     for (size_t i = 0; ok && i < weights->count; i++)
         ok = (weights->items[i].vector ? upload_vector : upload_rows)(&up, &weights->items[i], err);
     lks_crew_dismiss(&up.crew);
-    lks_chunk_free(&up.chunks[0]);
-    lks_chunk_free(&up.chunks[1]);
+    for (size_t i = 0; i < LKS_COUNT(up.chunks); i++) {
+        if (up.chunks[i].lent)
+            backend->take_back(up.chunks[i].lent);
+        lks_chunk_free(&up.chunks[i]);
+    }
     lks_buffer_free(&up.vector);
     return ok;
 }
