@@ -7,6 +7,8 @@ namespace {
 
 using u64 = unsigned long long;
 
+constexpr uint32_t short_list = 512;
+
 /* A whole number that sorts as the float does. */
 __device__ uint32_t rank_of(float value) {
     uint32_t bits = lks_f32_bits(value);
@@ -76,8 +78,27 @@ struct logit_list {
         return block_reduce(total, add{});
     }
 
+    /* Each thread tries the rank of one logit. */
+    template <class Weight>
+    __device__ __forceinline__ uint32_t cut_in_short_list(u64 needed, Weight weight) const {
+        __shared__ uint32_t ranks[short_list];
+        __shared__ u64 weights[short_list];
+        uint32_t own = 0;
+        if (threadIdx.x < count) {
+            float logit = lks_clean_logit(logits[threadIdx.x]);
+            ranks[threadIdx.x] = own = rank_of(logit), weights[threadIdx.x] = weight(logit);
+        }
+        sync_block();
+        u64 total = 0;
+        for (uint32_t i = 0; i < count && threadIdx.x < count; i++)
+            total += ranks[i] >= own ? weights[i] : 0;
+        return block_reduce(total >= needed ? own : 0, larger{});
+    }
+
     /* The largest rank from which the weights reach `needed`. */
     template <class Weight> __device__ __forceinline__ uint32_t cut_for(u64 needed, Weight weight) const {
+        if (count <= short_list && needed > 0)
+            return cut_in_short_list(needed, weight);
         uint32_t cut = 0;
         for (uint32_t bit = 1u << 31; bit > 0; bit >>= 1)
             if (total_from(cut | bit, weight) >= needed)
