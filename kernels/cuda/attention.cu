@@ -1,4 +1,4 @@
-/* kernels/cuda/attention.cu: picks attention's kernel. In either, a block walks all the parts of its pairs
+/* kernels/cuda/attention.cu: picks attention's kernel. In each, a block walks all the parts of its pairs
  * and folds them, or takes one part and leaves the fold to merge_parts. */
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/softmax.cuh"
@@ -13,13 +13,15 @@ uint32_t item_pairs(const lks_device *device, const lks_step *step) {
         return wide_pairs;
     uint64_t narrow = count_item_parts(device->shape, step, narrow_pairs);
     uint64_t wide = count_item_parts(device->shape, step, wide_pairs);
-    return narrow <= max(wide + wide / 4, uint64_t{3} * device->properties.multiProcessorCount) ? narrow_pairs
-                                                                                                : wide_pairs;
+    if (narrow <= max(wide + wide / 4, uint64_t{3} * device->properties.multiProcessorCount))
+        return narrow_pairs;
+    return device->has_wgmma && step->n_rows > graph_max_rows ? hopper_pairs : wide_pairs;
 }
 
 void attention(lks_device *device, const lks_attention *attention) {
     tensor_job job = store_heads<operand>(device, attention, device->shape.n_heads);
-    (job.plan.item_pairs == narrow_pairs ? attend_narrow : attend_wide)(device, job);
+    uint32_t pairs = job.plan.item_pairs;
+    (pairs == narrow_pairs ? attend_narrow : pairs == wide_pairs ? attend_wide : attend_hopper)(device, job);
     launch_merge(device, job);
 }
 

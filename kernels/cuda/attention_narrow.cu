@@ -122,7 +122,7 @@ sum_values(const workspace<Dim> &space, const float (&maxima)[2][part_tiles], ui
     for (uint32_t tile = 0; tile < part_tiles; tile++) {
         if (tile >= n_tiles)
             break;
-        state.raise(0, maxima[0][tile]), state.raise(1, maxima[1][tile]);
+        state.raise(maxima[0][tile], maxima[1][tile]);
 #pragma unroll
         for (uint32_t key = 0; key < key_tile; key += 32) {
             uint32_t weights[2][4], b[col_tiles][4];

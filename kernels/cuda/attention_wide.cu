@@ -8,8 +8,7 @@ namespace {
 constexpr uint32_t threads = wide_pairs / 16 * 32;
 
 template <int Dim> struct shape {
-    /* Wider heads would not fit the registers, so each block takes a slice of their values. */
-    static constexpr int value_dim = Dim > 128 ? 128 : Dim, slices = Dim / value_dim;
+    static constexpr int value_dim = value_slice(Dim), slices = Dim / value_dim;
     static constexpr uint32_t pitch = pitch_of(Dim);
     static constexpr int buffer_bytes = key_tile * pitch, buffers = Dim > 128 ? 2 : 4;
     using state = softmax_state<value_dim / 8>;
@@ -49,20 +48,6 @@ template <int Dim> struct tile_stream {
         return ring + next_unit % S::buffers * S::buffer_bytes;
     }
 };
-
-/* Turns a tile's scores into f16 weights under the new maximum. */
-template <class State>
-__device__ __forceinline__ void weigh_scores(uint32_t (&weights)[4][4], State &part,
-                                             const float (&scores)[8][4], float scale) {
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        part.raise(half, fmaxf(part.maxima[half], ceiling_of(scores, half, scale)));
-#pragma unroll
-        for (int block = 0; block < 8; block++)
-            weights[block / 2][block % 2 * 2 + half] =
-                weights_of(scores[block], half, scale, part.maxima[half]);
-    }
-}
 
 template <int Dim>
 __device__ __forceinline__ void add_values(typename shape<Dim>::state &part, const uint32_t (&weights)[4][4],
@@ -113,7 +98,7 @@ __device__ __forceinline__ void attend_item(const tensor_job &job, const attenti
                 for (int f = 0; f < Dim / 16; f++)
                     add_scores<shape<Dim>::pitch>(scores, queries[f], keys + 32 * f);
                 mask_scores(scores, pairs, key);
-                weigh_scores(weights, part, scores, job.op.score_scale * LKS_LOG2E);
+                weigh_tile(weights, part, scores, job.op.score_scale * LKS_LOG2E);
             }
             uint32_t values = stream.next();
             if (busy)

@@ -1,5 +1,5 @@
 /* kernels/cuda/backend.cu: lists the functions of `tensor`, and offers `portable` beside it. */
-#include "kernels/cuda/operand.cuh"
+#include "kernels/cuda/matmul.cuh"
 #include "kernels/cuda/ops.cuh"
 #include "kernels/gpu/table.cuh"
 
@@ -26,8 +26,9 @@ arithmetic describe_tensor() {
         .name = "tensor",
         .version = 3,
         .element_bytes = sizeof(__half),
+        .segment_sum_bytes = segment_sum_bytes,
         .rounds_to_int8 = false,
-        .thresholds = {8, 16, narrow_max_rows, graph_max_rows, wide_tile_rows},
+        .thresholds = {8, streaming_max_rows, narrow_max_rows, graph_max_rows, wide_tile_rows},
         .start = start,
         .pack_rows = pack_rows,
         .item_pairs = item_pairs,

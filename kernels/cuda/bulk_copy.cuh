@@ -8,7 +8,7 @@ namespace lks {
 
 __device__ __forceinline__ void init_barrier(uint32_t barrier, uint32_t arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 __device__ __forceinline__ void arrive(uint32_t barrier) {
@@ -17,6 +17,21 @@ __device__ __forceinline__ void arrive(uint32_t barrier) {
 
 __device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+}
+
+/* Arrives once this thread's copy_16 calls so far have landed. */
+__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void arrive_in_block(uint32_t block, uint32_t barrier) {
+    asm volatile("{\n"
+                 ".reg .b32 barrier;\n"
+                 "mapa.shared::cluster.u32 barrier, %1, %0;\n"
+                 "mbarrier.arrive.shared::cluster.b64 _, [barrier];\n"
+                 "}" ::"r"(block),
+                 "r"(barrier)
                  : "memory");
 }
 
@@ -31,6 +46,43 @@ __device__ __forceinline__ void await_barrier(uint32_t barrier, uint32_t parity)
                  : "memory");
 }
 
+struct stage_barriers {
+    uint64_t filled, drained;
+};
+
+/* One thread's place in a ring of stages. */
+struct ring_place {
+    uint32_t first_barriers, n_stages, stage = 0, lap = 0;
+
+    /* By a whole block, which then synchronises. The lanes of one warp would take the barriers in turn. */
+    __device__ __forceinline__ ring_place(stage_barriers *barriers, uint32_t n_stages, uint32_t fillers,
+                                          uint32_t drainers)
+        : first_barriers(shared_address(barriers)), n_stages(n_stages) {
+#pragma unroll 1
+        for (uint32_t i = uniform_warp(); i < 2 * n_stages; i += blockDim.x / 32)
+            if (threadIdx.x % 32 == 0)
+                init_barrier(first_barriers + i * sizeof(uint64_t), i % 2 ? drainers : fillers);
+    }
+
+    __device__ uint32_t filled() const {
+        return first_barriers + stage * sizeof(stage_barriers);
+    }
+    __device__ uint32_t drained() const {
+        return filled() + offsetof(stage_barriers, drained);
+    }
+    __device__ void await_filled() const {
+        await_barrier(filled(), lap);
+    }
+    /* The first lap finds room at once. */
+    __device__ void await_room() const {
+        await_barrier(drained(), lap ^ 1);
+    }
+    __device__ void advance() {
+        if (++stage == n_stages)
+            stage = 0, lap ^= 1;
+    }
+};
+
 __device__ __forceinline__ void copy_bulk(void *shared, const void *global, uint32_t bytes,
                                           uint32_t barrier) {
     asm volatile(
@@ -40,17 +92,21 @@ __device__ __forceinline__ void copy_bulk(void *shared, const void *global, uint
         : "memory");
 }
 
+/* To the same place and barrier in both blocks of a cluster. */
+__device__ __forceinline__ void copy_bulk_to_pair(void *shared, const void *global, uint32_t bytes,
+                                                  uint32_t barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+                 "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(bytes), "r"(barrier), "h"(uint16_t{3})
+                 : "memory");
+}
+
 __device__ __forceinline__ void copy_bulk_once(void *shared, const void *global, uint32_t bytes,
                                                uint32_t barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
                  "l"(global), "r"(bytes), "r"(barrier), "l"(read_once_policy())
                  : "memory");
-}
-
-__device__ __forceinline__ void prefetch_bulk(const void *global, uint32_t bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global), "r"(bytes),
-                 "l"(read_once_policy()));
 }
 
 __device__ __forceinline__ void sync_cluster() {

@@ -145,9 +145,13 @@ __global__ void __launch_bounds__(threads, Space::stages == 1 ? 2 : 1)
             fetcher.fetch(space, job, list);
         float scores[Space::key_tiles][4] = {};
         own.multiply(scores, space, stage, [] {});
-        uint32_t n_keys = list.keys_from(part);
-        own.weigh(space, scores, job.op.score_scale * LKS_LOG2E, [&](uint32_t key) { return key < n_keys; });
-        fold folds[2] = {{states[0], own.states[0]}, {states[1], own.states[1]}};
+        running_softmax<f16_format> softmax;
+        softmax.weigh(scores, job.op.score_scale * LKS_LOG2E,
+                      ~0ull >> (part_keys - min(list.keys_from(part), part_keys)), own.key(0),
+                      [&](float2 best) { return own.largest_across_warps(space, best); });
+        own.exchange(space, scores);
+        softmax.count(own.weights);
+        fold folds[2] = {{states[0], softmax.state(0)}, {states[1], softmax.state(1)}};
         own.sum_values(space, stage, [&](uint32_t tile, const float(&sums)[4]) {
 #pragma unroll
             for (int i = 0; i < 4; i++)
@@ -159,7 +163,7 @@ __global__ void __launch_bounds__(threads, Space::stages == 1 ? 2 : 1)
                 continue;
             size_t at = job.partial(row, part, first_head + own.head(half));
             if (own.col(0) == 0)
-                job.partials.weights[at] = own.states[half];
+                job.partials.weights[at] = softmax.state(half);
 #pragma unroll
             for (uint32_t tile = 0; tile < Space::col_tiles; tile++)
                 *reinterpret_cast<float2 *>(job.partials.values + at * Space::dim + own.col(tile)) = {

@@ -20,7 +20,7 @@ template <class Format, uint32_t Dim, uint32_t HeadTiles, uint32_t Stages> struc
     static constexpr uint32_t dim = Dim, stages = Stages, head_tiles = HeadTiles, heads = 16 * HeadTiles;
     static constexpr uint32_t shares = warps / HeadTiles, key_tiles = part_keys / shares / 8;
     static constexpr uint32_t col_tiles = Dim / shares / 8;
-    static constexpr uint32_t alignment = HeadTiles == 4 ? 1024 : 16; /* wgmma swizzles addresses */
+    static constexpr uint32_t alignment = HeadTiles == 4 ? swizzle_alignment : 16;
 
     swizzled<heads, Dim> queries;
     swizzled<part_keys, Dim> keys[Stages];
@@ -41,10 +41,53 @@ template <class Format, uint32_t Dim, uint32_t HeadTiles, uint32_t Stages> struc
 template <class Space> constexpr size_t space_bytes = sizeof(Space) + Space::alignment - 16;
 
 template <class Space> __device__ __forceinline__ Space &find_space() {
-    uint8_t *memory = dynamic_shared();
-    return *reinterpret_cast<Space *>(
-        memory + (Space::alignment > 16 ? -shared_address(memory) % Space::alignment : 0));
+    return Space::alignment > 16 ? aligned_space<Space>() : *reinterpret_cast<Space *>(dynamic_shared());
 }
+
+/* The softmax of a lane's two heads. The totals are an mma with ones, so that they do not depend on how warps
+ * divide the keys. */
+template <class Format> struct running_softmax {
+    float maxima[2] = {no_score, no_score}, totals[4] = {};
+    float2 gains; /* for the sums of the parts before the last */
+
+    /* Turns the scores of a lane's keys, from first_key on, into weights. `present` has a bit for each key of
+     * the part, and across_warps takes the maxima over the warps that share it. */
+    template <uint32_t Tiles, class Across>
+    __device__ __forceinline__ void weigh(float (&scores)[Tiles][4], float scale, uint64_t present,
+                                          uint32_t first_key, Across across_warps) {
+#pragma unroll
+        for (uint32_t n = 0; n < 4 * Tiles; n++)
+            scores[n / 4][n % 4] *= scale;
+        if (~present) {
+#pragma unroll
+            for (uint32_t n = 0; n < 4 * Tiles; n++)
+                if (!(present >> first_key >> (n / 4 * 8 + n % 2) & 1))
+                    scores[n / 4][n % 4] = -INFINITY;
+        }
+        float2 best = {no_score, no_score};
+#pragma unroll
+        for (const auto &tile : scores)
+            best = {fmaxf(best.x, fmaxf(tile[0], tile[1])), fmaxf(best.y, fmaxf(tile[2], tile[3]))};
+        best = across_warps(float2{warp_reduce<4>(best.x, larger{}), warp_reduce<4>(best.y, larger{})});
+        best = {fmaxf(maxima[0], ceilf(best.x)), fmaxf(maxima[1], ceilf(best.y))};
+        gains = {rescale(maxima[0], best.x), rescale(maxima[1], best.y)};
+        maxima[0] = best.x, maxima[1] = best.y;
+        totals[0] *= gains.x, totals[2] *= gains.y;
+#pragma unroll
+        for (uint32_t n = 0; n < 4 * Tiles; n++)
+            scores[n / 4][n % 4] = fast_exp2(scores[n / 4][n % 4] - maxima[n / 2 % 2]);
+    }
+
+    __device__ __forceinline__ void count(const uint32_t (&weights)[part_keys / 16][4]) {
+#pragma unroll
+        for (const auto &fragment : weights)
+            Format::mma(totals, fragment, Format::ones, Format::ones);
+    }
+
+    __device__ float2 state(uint32_t half) const {
+        return {maxima[half], totals[2 * half]};
+    }
+};
 
 /* One warp's share of a part. Lane 4g + t has heads g and g + 8 of the warp's 16. */
 template <class Space> struct part_share {
@@ -54,7 +97,6 @@ template <class Space> struct part_share {
     uint32_t lane = threadIdx.x % 32, first_head = threadIdx.x / 32 % Space::head_tiles * 16,
              share = threadIdx.x / 32 / Space::head_tiles;
     uint32_t weights[part_keys / 16][4];
-    float2 states[2]; /* maximum, total */
 
     __device__ uint32_t head(uint32_t half) const {
         return first_head + lane / 4 + 8 * half;
@@ -79,10 +121,8 @@ template <class Space> struct part_share {
             pin_sums(scores);
             begin_wgmmas();
 #pragma unroll
-            for (uint32_t step = 0; step < Space::dim / 16; step++) {
-                uint32_t chunks = step / 4 * part_keys * 8 + step % 4 * 2;
-                wgmma_shared<format>(scores, queries + chunks, keys + chunks);
-            }
+            for (uint32_t step = 0; step < Space::dim / 16; step++)
+                wgmma<format, in_rows>(scores, queries + along_rows(step), keys + along_rows(step), true);
             commit_wgmmas();
             meanwhile();
             await_wgmmas<0>();
@@ -120,53 +160,44 @@ template <class Space> struct part_share {
                           shared_address(&space.weights[first_head + lane % 16][16 * k + lane / 16 * 8]));
     }
 
-    /* The softmax over the keys for which sees(key) holds. The total is an mma with ones, so that it does not
-     * depend on how the warps divide the keys. */
-    template <class Sees>
-    __device__ __forceinline__ void weigh(Space &space, scores_type &scores, float scale, Sees sees) {
-        float maxima[2] = {no_score, no_score}, totals[4] = {};
-#pragma unroll
-        for (uint32_t n = 0; n < 4 * Space::key_tiles; n++) {
-            float &score = scores[n / 4][n % 4];
-            score = sees(key(n / 4) + n % 2) ? score * scale : -INFINITY;
-            maxima[n / 2 % 2] = fmaxf(maxima[n / 2 % 2], score);
-        }
-#pragma unroll
-        for (uint32_t half = 0; half < 2; half++) {
-            maxima[half] = warp_reduce<4>(maxima[half], larger{});
-            if (lane % 4 == 0)
-                space.maxima[head(half)][share] = maxima[half];
-        }
+    __device__ __forceinline__ float2 largest_across_warps(Space &space, float2 best) const {
+        if (lane % 4 == 0)
+            space.maxima[head(0)][share] = best.x, space.maxima[head(1)][share] = best.y;
         __syncthreads();
 #pragma unroll
-        for (uint32_t n = 0; n < 2 * Space::shares; n++)
-            maxima[n % 2] = fmaxf(maxima[n % 2], ceilf(space.maxima[head(n % 2)][n / 2]));
+        for (uint32_t other = 0; other < Space::shares; other++)
+            best = {fmaxf(best.x, space.maxima[head(0)][other]), fmaxf(best.y, space.maxima[head(1)][other])};
+        return best;
+    }
+
+    /* Adds the weighted values of 16 of the warp's columns, from the tile-th 8 on. */
+    __device__ __forceinline__ void add_values(float (&first)[4], float (&second)[4], Space &space,
+                                               uint32_t stage, uint32_t tile) const {
 #pragma unroll
-        for (uint32_t n = 0; n < 4 * Space::key_tiles; n++)
-            scores[n / 4][n % 4] = exp2f(scores[n / 4][n % 4] - maxima[n / 2 % 2]);
-        exchange(space, scores);
-#pragma unroll
-        for (const auto &fragment : weights)
-            format::mma(totals, fragment, format::ones, format::ones);
-        states[0] = {maxima[0], totals[0]}, states[1] = {maxima[1], totals[2]};
+        for (uint32_t k = 0; k < part_keys / 16; k++) {
+            uint32_t b[4];
+            load_matrices_transposed(b, space.keys[stage].address(
+                                            16 * k + lane % 16, share * Space::col_tiles + tile + lane / 16));
+            format::mma(first, weights[k], b[0], b[1]);
+            format::mma(second, weights[k], b[2], b[3]);
+        }
     }
 
     /* Calls take(tile, sums) with the weighted values of each 8 of the warp's columns. */
     template <class Take>
     __device__ __forceinline__ void sum_values(Space &space, uint32_t stage, Take take) const {
-        uint32_t first_chunk = share * Space::col_tiles;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
         if constexpr (Space::head_tiles == 4) {
             constexpr uint32_t n_slabs = Space::col_tiles / 8;
-            uint64_t keys = swizzled_columns(space.keys[stage].address(0, first_chunk));
+            uint64_t keys = swizzled_columns(space.keys[stage].address(0, share * Space::col_tiles));
             float sums[2][8][4] = {}; /* One slab of 64 columns is taken while the next is summed. */
             auto start = [&](uint32_t slab) {
                 pin_sums(sums[slab % 2]);
                 begin_wgmmas();
 #pragma unroll
                 for (uint32_t k = 0; k < part_keys / 16; k++)
-                    wgmma_columns<format>(sums[slab % 2], weights[k], keys + (slab * part_keys + 16 * k) * 8,
-                                          k > 0);
+                    wgmma<format, in_columns>(sums[slab % 2], weights[k], keys + down_columns(4 * slab + k),
+                                              k > 0);
                 commit_wgmmas();
             };
             start(0);
@@ -187,14 +218,7 @@ template <class Space> struct part_share {
 #pragma unroll
             for (uint32_t tile = 0; tile < Space::col_tiles; tile += 2) {
                 float sums[2][4] = {};
-#pragma unroll
-                for (uint32_t k = 0; k < part_keys / 16; k++) {
-                    uint32_t b[4];
-                    load_matrices_transposed(
-                        b, space.keys[stage].address(16 * k + lane % 16, first_chunk + tile + lane / 16));
-                    format::mma(sums[0], weights[k], b[0], b[1]);
-                    format::mma(sums[1], weights[k], b[2], b[3]);
-                }
+                add_values(sums[0], sums[1], space, stage, tile);
                 take(tile, sums[0]);
                 take(tile + 1, sums[1]);
             }

@@ -10,17 +10,6 @@ uint32_t segments_for(uint32_t weight_rows) {
     return max(2u, min(max_segments, 65536 / weight_rows));
 }
 
-/* Notes that this matmul has followed the last one, and returns what followed it before. */
-matmul_outline learn_order(lks_device *device, const lks_matrix *first_part, const matmul_job &job) {
-    const matmul_part &part = job.parts[0];
-    uint32_t segment_bytes = 2 * job.segment_tiles * part.tile_bytes;
-    size_t bytes = (size_t)part.padded_end / tile_rows * job.k_tiles * part.tile_bytes;
-    if (device->last_multiplied)
-        device->last_multiplied->followed_by = {part.tiles, (uint32_t)(bytes / segment_bytes), segment_bytes};
-    device->last_multiplied = first_part;
-    return first_part->followed_by;
-}
-
 } // namespace
 
 void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
@@ -50,11 +39,12 @@ void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
     job.accumulate = matmul->accumulate;
     job.segment_tiles = ceil_div(job.k_tiles, segments_for(job.y_cols));
     job.n_segments = ceil_div(job.k_tiles, job.segment_tiles);
-    job.next = learn_order(device, matmul->parts[0], job);
-    if (device->has_wgmma && !device->plain)
-        (job.x.is_narrow() ? matmul_streaming : matmul_hopper)(device, job);
+    if (uses_hopper_code(device))
+        (job.x.is_narrow              ? matmul_streaming
+         : pays_to_split(device, job) ? matmul_split
+                                      : matmul_hopper)(device, job);
     else
-        (job.x.is_narrow() ? matmul_narrow : matmul_wide)(device, job);
+        (job.x.is_narrow ? matmul_narrow : matmul_wide)(device, job);
 }
 
 } // namespace lks

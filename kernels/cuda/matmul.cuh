@@ -9,6 +9,7 @@
 namespace lks {
 
 constexpr uint32_t max_segments = 8;
+constexpr size_t segment_sum_bytes = size_t{20} << 20; /* of matmul_split's scratch */
 
 struct matmul_part {
     const uint8_t *tiles;
@@ -21,7 +22,6 @@ struct matmul_part {
 };
 
 struct matmul_job {
-    matmul_part parts[LKS_MAX_MATMUL_PARTS];
     operand x;
     float *y;
     const float *bias;
@@ -29,7 +29,7 @@ struct matmul_job {
     uint32_t k_tiles, n_segments, segment_tiles;
     int widest_tile; /* in bytes */
     bool accumulate;
-    matmul_outline next; /* a guess, which is only prefetched */
+    matmul_part parts[LKS_MAX_MATMUL_PARTS];
 
     /* Turns a padded row number into a part and a row of it. */
     __device__ __forceinline__ matmul_part locate(uint32_t &row) const {
@@ -68,7 +68,11 @@ struct output_column {
 
     __device__ __forceinline__ void store(const matmul_job &job, uint32_t x_row, float sum, inputs in) const {
         if (y && x_row < job.x.rows)
-            y[(size_t)x_row * job.y_cols] = sum * scale * in.x_scale + bias + in.before;
+            y[(size_t)x_row * job.y_cols] = result(sum, scale, bias, in);
+    }
+
+    __device__ __forceinline__ static float result(float sum, float scale, float bias, inputs in) {
+        return sum * scale * in.x_scale + bias + in.before;
     }
 };
 
@@ -93,6 +97,8 @@ __device__ __forceinline__ void store_sums(const matmul_job &job, const matmul_p
 
 void matmul_narrow(lks_device *device, const matmul_job &job);
 void matmul_streaming(lks_device *device, const matmul_job &job);
+bool pays_to_split(const lks_device *device, const matmul_job &job);
+void matmul_split(lks_device *device, const matmul_job &job);
 void matmul_wide(lks_device *device, const matmul_job &job);
 void matmul_hopper(lks_device *device, const matmul_job &job);
 

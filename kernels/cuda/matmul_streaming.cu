@@ -1,4 +1,4 @@
-/* kernels/cuda/matmul_streaming.cu: the matmul for up to 32 rows on sm_90a, with one block on each SM. A warp
+/* kernels/cuda/matmul_streaming.cu: the matmul for up to 16 rows on sm_90a, with one block on each SM. A warp
  * sums one segment of a strip of 32 weight rows. */
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/weight_stream.cuh"
@@ -10,26 +10,16 @@ using namespace streaming;
 
 constexpr uint32_t sum_pitch = strip_rows + 4;                /* spreads a fragment's stores over the banks */
 constexpr uint32_t x_tile_bytes = tile_cols * sizeof(__half); /* for each row */
+constexpr uint32_t x_stages = 3;
 constexpr uint32_t usual_ring_bytes = 160 * 1024, most_bytes = 225 * 1024, usual_x_bytes = 24 * 1024;
-constexpr uint32_t tail_bytes = 6 << 20, gap_bytes = 8 << 20; /* of the next matmul's weights */
-
-/* Blocks counts the groups of 8 rows of x. */
-__host__ __device__ constexpr uint32_t x_stages(int blocks) {
-    return blocks <= 2 ? 3 : 2;
-}
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-/* Barrier 0 is the whole block's, and the segments' follow this one. */
-constexpr uint32_t summing_barrier = 1;
-
-__device__ __forceinline__ void sync_warps(uint32_t barrier, uint32_t warps) {
-    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
-}
+constexpr uint32_t summing_barrier = 1; /* the segments' follow it */
 
 /* The warps that sum one segment bring its x through shared memory together, a window at a time. The copy
  * engine would queue it behind the weights. */
-template <uint32_t Stages> class operand_ring {
+class operand_ring {
   public:
     __device__ __forceinline__ operand_ring(const operand &x, const block_plan &plan, const role &own,
                                             uint32_t first_tile, uint32_t members)
@@ -41,12 +31,12 @@ template <uint32_t Stages> class operand_ring {
 
     __device__ __forceinline__ void start() {
 #pragma unroll
-        for (uint32_t i = 0; i < Stages - 1; i++)
+        for (uint32_t i = 0; i < x_stages - 1; i++)
             fetch();
     }
 
     __device__ __forceinline__ const uint4 *take() {
-        await_copies<Stages - 2>();
+        await_copies<x_stages - 2>();
         sync_warps(barrier, members);
         fetch();
         return reinterpret_cast<const uint4 *>(memory + stage * window_bytes);
@@ -66,7 +56,7 @@ template <uint32_t Stages> class operand_ring {
                 if (at < bytes)
                     copy_16(to + at, next + at);
         commit_copies();
-        next += bytes, left -= bytes, stage = stage + 1 == Stages ? 0 : stage + 1;
+        next += bytes, left -= bytes, stage = stage + 1 == x_stages ? 0 : stage + 1;
     }
 };
 
@@ -153,7 +143,7 @@ __device__ __forceinline__ void multiply_round(const matmul_job &job, const bloc
     matmul_part part = job.locate(first_row);
     output_share<Blocks> output = {
         job, {job, part, first_row + threadIdx.x % 32}, n_k ? own.segment : job.x.rows};
-    operand_ring<x_stages(Blocks)> operands(job.x, plan, own, part.first_x_tile + own.first_k, members);
+    operand_ring operands(job.x, plan, own, part.first_x_tile + own.first_k, members);
     float sums[2][Blocks][4] = {};
     await_earlier_kernels();
     if (n_k > 0)
@@ -182,19 +172,18 @@ __device__ __forceinline__ void multiply_round(const matmul_job &job, const bloc
 
 #endif
 
-/* Its 96 registers let the small kernel that comes next wait on the same SM. */
+/* Blocks counts the groups of 8 rows of x. Its 96 registers let the small kernel that comes next wait on the
+ * same SM. */
 template <int Blocks>
-__global__ void __launch_bounds__(Blocks <= 2 ? 32 * (max_warps + 1) : 512, 1)
-    multiply(const __grid_constant__ matmul_job job, const __grid_constant__ block_plan plan) {
+__global__ void __launch_bounds__(32 * (max_warps + 1), 1)
+    multiply(const __grid_constant__ block_plan plan, const __grid_constant__ matmul_job job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     __shared__ stage_barriers barriers[max_stages];
     start_next_kernel();
-    uint32_t warp = __shfl_sync(all_lanes, threadIdx.x / 32, 0);
+    uint32_t warp = uniform_warp();
     bool copies = warp == blockDim.x / 32 - 1;
     role own(job, plan, copies ? threadIdx.x % 32 : warp);
-    if (threadIdx.x < 2 * max_stages)
-        init_barrier(shared_address(barriers) + threadIdx.x * sizeof(uint64_t), own.n_warps);
-    weight_ring weights(job, plan, own, barriers);
+    weight_ring weights(plan, own, find_slot_bytes(job, own), barriers);
     __syncthreads();
     if (copies) {
         if (own.warp < own.n_warps)
@@ -210,32 +199,21 @@ __global__ void __launch_bounds__(Blocks <= 2 ? 32 * (max_warps + 1) : 512, 1)
 #endif
 }
 
-/* Weights that fit the ring leave the memory idle until the previous kernel ends. */
-void plan_look_ahead(block_plan &plan, const matmul_job &job, uint32_t lanes, uint32_t stages, bool fits) {
-    if (!job.next.tiles)
-        return;
-    plan.piece_bytes = round_up(ceil_div(tail_bytes, lanes * stages), 128u);
-    plan.early_turns = fits ? gap_bytes / lanes / plan.piece_bytes : 0;
-    plan.turns = ceil_div(job.next.n_segments * ceil_div(job.next.segment_bytes, plan.piece_bytes), lanes);
-}
-
 } // namespace
 
 void matmul_streaming(lks_device *device, const matmul_job &job) {
-    int x_blocks = job.x.rows <= 8 ? 1 : job.x.rows <= 16 ? 2 : 4;
     block_plan plan = {.n_strips = job.padded_rows / strip_rows};
     plan.block_strips = ceil_div(plan.n_strips, (uint32_t)device->properties.multiProcessorCount);
     uint32_t blocks = ceil_div(plan.n_strips, plan.block_strips), x_step = job.x.rows * x_tile_bytes;
     plan.window_tiles = min(job.segment_tiles, max(1u, usual_x_bytes / (job.n_segments * x_step)));
     plan.window_bytes = plan.window_tiles * x_step;
-    plan.n_windows = min(x_stages(x_blocks), ceil_div(job.segment_tiles, plan.window_tiles));
+    plan.n_windows = min(x_stages, ceil_div(job.segment_tiles, plan.window_tiles));
     uint32_t x_bytes = job.n_segments * plan.n_windows * plan.window_bytes;
     uint32_t slot_bytes = 2 * job.widest_tile, sum_bytes = job.x.rows * sum_pitch * sizeof(float);
 
     /* The strips of a grouped matmul have different columns of x. */
-    uint32_t room =
-        min(x_blocks <= 2 ? max_warps : max_warps - 1,
-            min((most_bytes - x_bytes) / (2 * slot_bytes), most_bytes / (2 * slot_bytes + sum_bytes)));
+    uint32_t room = min(
+        max_warps, min((most_bytes - x_bytes) / (2 * slot_bytes), most_bytes / (2 * slot_bytes + sum_bytes)));
     uint32_t rounds =
         ceil_div(plan.block_strips, job.parts[1].first_x_tile > 0 ? 1 : max(1u, room / job.n_segments));
     plan.members = ceil_div(plan.block_strips, rounds);
@@ -244,14 +222,8 @@ void matmul_streaming(lks_device *device, const matmul_job &job) {
     plan.ring_at = round_up(max(x_bytes, warps * sum_bytes), 128u);
     plan.ring_bytes =
         min(min(steps * stage_bytes, max(usual_ring_bytes, 2 * stage_bytes)), most_bytes - plan.ring_at);
-    uint32_t stages = min(max_stages, plan.ring_bytes / stage_bytes);
-    plan_look_ahead(plan, job, blocks * warps, stages, stages == steps);
-    launch(device,
-           x_blocks == 1   ? multiply<1>
-           : x_blocks == 2 ? multiply<2>
-                           : multiply<4>,
-           blocks, 32 * (warps + 1),
-           max((size_t)plan.ring_at + plan.ring_bytes, spreading_bytes(device, blocks)), job, plan);
+    launch(device, job.x.rows <= 8 ? multiply<1> : multiply<2>, blocks, 32 * (warps + 1),
+           max((size_t)plan.ring_at + plan.ring_bytes, spreading_bytes(device, blocks)), plan, job);
 }
 
 } // namespace lks

@@ -7,8 +7,13 @@
 
 namespace lks {
 
-constexpr uint32_t narrow_max_rows = 32; /* more rows take the wide matmul */
+/* More rows take a wide matmul. The second holds for sm_90a's own kernels. */
+constexpr uint32_t narrow_max_rows = 32, streaming_max_rows = 16;
 constexpr uint32_t wide_tile_rows = operand_row_unit;
+
+inline bool uses_hopper_code(const lks_device *device) {
+    return device->has_wgmma && !device->plain;
+}
 
 /* The Out of kernels/gpu/arithmetic.cuh, for a Layout that places the values. */
 template <class Layout> struct scaled_rows {
@@ -86,14 +91,14 @@ template <class Layout> struct scaled_rows {
 
 struct operand : scaled_rows<operand> {
     uint32_t rows;
+    bool is_narrow;
 
     static operand of(const lks_device *device) {
-        return {{static_cast<__half *>(device->operand), device->operand_scales}, device->operand_rows};
+        return {{static_cast<__half *>(device->operand), device->operand_scales},
+                device->operand_rows,
+                device->operand_rows <= (uses_hopper_code(device) ? streaming_max_rows : narrow_max_rows)};
     }
 
-    __host__ __device__ bool is_narrow() const {
-        return rows <= narrow_max_rows;
-    }
     __host__ __device__ uint32_t padded_rows() const {
         return round_up(rows, wide_tile_rows);
     }
@@ -101,9 +106,9 @@ struct operand : scaled_rows<operand> {
     /* Narrow: [32 columns][row][t][4 registers], so a lane loads two B fragments at once.
      * Wide: [64 columns][row][128 bytes], swizzled as wgmma and ldmatrix want it in shared memory. */
     __device__ size_t index(uint32_t row, uint32_t col) const {
-        uint32_t shift = is_narrow() ? 5 : 6, slab_rows = is_narrow() ? rows : padded_rows();
+        uint32_t shift = is_narrow ? 5 : 6, slab_rows = is_narrow ? rows : padded_rows();
         uint32_t in_narrow = col / 2 % 4 * 8 + col / 8 % 4 * 2 + col % 2, in_wide = col % 64 ^ row % 8 * 8;
-        return ((size_t)((col >> shift) * slab_rows + row) << shift) + (is_narrow() ? in_narrow : in_wide);
+        return ((size_t)((col >> shift) * slab_rows + row) << shift) + (is_narrow ? in_narrow : in_wide);
     }
 };
 

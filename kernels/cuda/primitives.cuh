@@ -21,6 +21,31 @@ __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
+/* wgmma swizzles addresses, so its operands start at multiples of this. */
+constexpr uint32_t swizzle_alignment = 1024;
+
+template <class Space> constexpr size_t aligned_bytes = sizeof(Space) + swizzle_alignment;
+
+template <class Space> __device__ __forceinline__ Space &aligned_space() {
+    return *reinterpret_cast<Space *>(dynamic_shared() +
+                                      -shared_address(dynamic_shared()) % swizzle_alignment);
+}
+
+/* Barrier 0 is the whole block's. */
+__device__ __forceinline__ void sync_warps(uint32_t barrier, uint32_t warps) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
+}
+
+/* Counts as one of sync_warps' warps, without waiting. */
+__device__ __forceinline__ void signal_warps(uint32_t barrier, uint32_t warps) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
+}
+
+/* The compiler knows that this is the same in every lane. */
+__device__ __forceinline__ uint32_t uniform_warp() {
+    return __shfl_sync(all_lanes, threadIdx.x / 32, 0);
+}
+
 __device__ __forceinline__ void copy_16(uint32_t shared, const void *global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
 }
@@ -94,6 +119,21 @@ __device__ __forceinline__ uint32_t bf16_pair(float first, float second) {
     uint32_t bits;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
     return bits;
+}
+
+__device__ __forceinline__ float fast_exp2(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+
+/* Multiplies a warp's rows g and g + 8. A maximum seldom rises, so most gains are 1. */
+template <uint32_t Tiles> __device__ __forceinline__ void scale_rows(float (&sums)[Tiles][4], float2 gains) {
+    if (Tiles > 2 && __all_sync(all_lanes, gains.x == 1.0f && gains.y == 1.0f))
+        return;
+#pragma unroll
+    for (auto &tile : sums)
+        tile[0] *= gains.x, tile[1] *= gains.x, tile[2] *= gains.y, tile[3] *= gains.y;
 }
 
 __device__ __forceinline__ __half2 as_halves(uint32_t bits) {

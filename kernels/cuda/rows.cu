@@ -38,7 +38,7 @@ struct chunk {
 #pragma unroll
         for (uint32_t i = 0; i < 4; i++)
             pairs[i] = as_bits(__floats2half2_rn(at[2 * i] * lift, at[2 * i + 1] * lift));
-        if (!out.is_narrow()) {
+        if (!out.is_narrow) {
             *reinterpret_cast<uint4 *>(out.values + index) = {pairs[0], pairs[1], pairs[2], pairs[3]};
             return;
         }
@@ -170,8 +170,8 @@ void tensor_rms_norm_columns(lks_device *device, lks_columns x, const float *wei
 
 void tensor_swiglu_columns(lks_device *device, lks_columns gate_up, uint32_t dim, float limit) {
     uint32_t threads = threads_for(dim, cluster_blocks);
-    if (!device->has_wgmma || device->plain || device->plan.n_rows > narrow_max_rows ||
-        threads > max_threads || !is_aligned(gate_up, dim))
+    if (!uses_hopper_code(device) || device->plan.n_rows > narrow_max_rows || threads > max_threads ||
+        !is_aligned(gate_up, dim))
         return swiglu_columns<operand>(device, gate_up, dim, limit);
     operand out = begin_operand<operand>(device, device->plan.n_rows);
     launch(device, swiglu_in_clusters, {dim3(cluster_blocks, out.rows), cluster_blocks}, threads, 0, out,

@@ -1,4 +1,4 @@
-/* kernels/cuda/softmax.cuh: what the two attention kernels share, and so their bits. A warp holds 16 pairs of
+/* kernels/cuda/softmax.cuh: what the attention kernels share, and so their bits. A warp holds 16 pairs of
  * a row and a query head, of which lane 4g + t has pairs g and g + 8. */
 #pragma once
 
@@ -10,7 +10,12 @@ namespace lks {
 
 using tensor_job = attention_job<operand>;
 
-constexpr uint32_t narrow_pairs = 16, wide_pairs = 64; /* in an item */
+constexpr uint32_t narrow_pairs = 16, wide_pairs = 64, hopper_pairs = 128; /* in an item */
+
+/* Wider values would not fit a warp's registers, so each block takes a slice of them. */
+__host__ __device__ constexpr uint32_t value_slice(uint32_t dim) {
+    return dim > 128 ? 128 : dim;
+}
 
 /* Of a row of halves in shared memory. The padding spreads ldmatrix over the banks. */
 __host__ __device__ constexpr uint32_t pitch_of(uint32_t cols) {
@@ -21,30 +26,26 @@ __host__ __device__ constexpr uint32_t pitch_of(uint32_t cols) {
  * the keys. */
 template <int Tiles> struct softmax_state {
     float maxima[2] = {no_score, no_score};
-    float totals[4] = {};
+    float totals[1][4] = {};
     float values[Tiles][4] = {};
 
-    __device__ __forceinline__ void raise(int half, float maximum) {
-        float gain = rescale(maxima[half], maximum);
-        maxima[half] = maximum;
-        totals[2 * half] *= gain;
-#pragma unroll
-        for (auto &block : values) {
-            block[2 * half] *= gain;
-            block[2 * half + 1] *= gain;
-        }
+    __device__ __forceinline__ void raise(float first, float second) {
+        float2 gains = {rescale(maxima[0], first), rescale(maxima[1], second)};
+        maxima[0] = first, maxima[1] = second;
+        scale_rows(totals, gains);
+        scale_rows(values, gains);
     }
 
     __device__ __forceinline__ void count(const uint32_t (&weights)[4]) {
-        mma(totals, weights, f16_format::ones, f16_format::ones);
+        mma(totals[0], weights, f16_format::ones, f16_format::ones);
     }
 
     __device__ __forceinline__ void fold_in(const softmax_state &part) {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            float2 state = {maxima[half], totals[2 * half]};
-            fold by(state, {part.maxima[half], part.totals[2 * half]});
-            maxima[half] = state.x, totals[2 * half] = state.y;
+            float2 state = {maxima[half], totals[0][2 * half]};
+            fold by(state, {part.maxima[half], part.totals[0][2 * half]});
+            maxima[half] = state.x, totals[0][2 * half] = state.y;
 #pragma unroll
             for (int i = 0; i < 2 * Tiles; i++) {
                 float &value = values[i / 2][2 * half + i % 2];
@@ -91,16 +92,24 @@ __device__ __forceinline__ float ceiling_of(const float (&scores)[Blocks][4], in
     return ceilf(warp_reduce<4>(best, larger{}) * scale);
 }
 
-__device__ __forceinline__ float fast_exp2(float x) {
-    float result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-    return result;
-}
-
 __device__ __forceinline__ uint32_t weights_of(const float (&scores)[4], int half, float scale,
                                                float maximum) {
     return f16_format::pair(fast_exp2(scores[2 * half] * scale - maximum),
                             fast_exp2(scores[2 * half + 1] * scale - maximum));
+}
+
+/* Turns a tile's scores into f16 weights under the new maximum. */
+template <int Tiles>
+__device__ __forceinline__ void weigh_tile(uint32_t (&weights)[4][4], softmax_state<Tiles> &part,
+                                           const float (&scores)[8][4], float scale) {
+    part.raise(fmaxf(part.maxima[0], ceiling_of(scores, 0, scale)),
+               fmaxf(part.maxima[1], ceiling_of(scores, 1, scale)));
+#pragma unroll
+    for (int f = 0; f < 4; f++) {
+#pragma unroll
+        for (int r = 0; r < 4; r++)
+            weights[f][r] = weights_of(scores[2 * f + r / 2], r % 2, scale, part.maxima[r % 2]);
+    }
 }
 
 /* A split item has one part, and folding one part into an empty state leaves it as it is. */
@@ -119,13 +128,13 @@ __device__ __forceinline__ void store_state(const tensor_job &job, const attenti
         if (pair.real && item.split) {
             size_t at = job.partial_of(item, pair);
             if (first_dim == 0)
-                job.partials.weights[at] = {whole.maxima[half], whole.totals[2 * half]};
+                job.partials.weights[at] = {whole.maxima[half], whole.totals[0][2 * half]};
 #pragma unroll
             for (int tile = 0; tile < Tiles; tile++)
                 *reinterpret_cast<float2 *>(job.partials.values + at * Dim + first_dim + 8 * tile) =
                     sums[tile];
         } else if (pair.real) {
-            job.store_every_eighth(pair.row, pair.head, first_dim, sums, whole.totals[2 * half]);
+            job.store_every_eighth(pair.row, pair.head, first_dim, sums, whole.totals[0][2 * half]);
         }
     }
 }
@@ -153,6 +162,7 @@ __device__ __forceinline__ void copy_tile(uint32_t to, const uint16_t *tile, uin
 size_t narrow_attention_bytes(uint32_t head_dim);
 void attend_narrow(lks_device *device, const tensor_job &job);
 void attend_wide(lks_device *device, const tensor_job &job);
+void attend_hopper(lks_device *device, const tensor_job &job);
 
 /* A recorded grid cannot follow the context's length, so its blocks loop. */
 inline uint32_t attention_blocks(const lks_device *device, uint32_t per_item) {

@@ -1,7 +1,7 @@
 /* kernels/cuda/wgmma.cuh: Hopper's asynchronous matrix instructions. */
 #pragma once
 
-#include "kernels/cuda/primitives.cuh"
+#include "kernels/cuda/halves.cuh"
 
 namespace lks {
 
@@ -10,9 +10,17 @@ __device__ __forceinline__ uint64_t swizzled_rows(uint32_t shared) {
     return (shared & 0x3FFFF) >> 4 | 1ull << 16 | (1024ull >> 4) << 32 | 1ull << 62;
 }
 
-/* The same memory as a matrix of 64 columns whose rows are summed over. */
+/* The same memory as a matrix whose rows are summed over, with 64 rows in each slab of 64 columns. */
 __device__ __forceinline__ uint64_t swizzled_columns(uint32_t shared) {
-    return (shared & 0x3FFFF) >> 4 | (1024ull >> 4) << 16 | (1024ull >> 4) << 32 | 1ull << 62;
+    return (shared & 0x3FFFF) >> 4 | (8192ull >> 4) << 16 | (1024ull >> 4) << 32 | 1ull << 62;
+}
+
+/* What to add to swizzled_rows of 64 rows for each 16 columns, and to swizzled_columns for each 16 rows. */
+__device__ constexpr uint32_t along_rows(uint32_t step) {
+    return step / 4 * 512 + step % 4 * 2;
+}
+__device__ constexpr uint32_t down_columns(uint32_t step) {
+    return step * 128;
 }
 
 /* A thread that has written shared memory calls this before the barrier behind which wgmmas read it. */
@@ -32,61 +40,72 @@ template <int StillRunning> __device__ __forceinline__ void await_wgmmas() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(StillRunning) : "memory");
 }
 
-#define LKS_BLOCK(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define LKS_FOUR_BLOCKS(i) LKS_BLOCK(i), LKS_BLOCK(i + 1), LKS_BLOCK(i + 2), LKS_BLOCK(i + 3)
+enum wgmma_layout { in_rows, in_columns };
 
-/* sums[64 x 128] = a[64 x 16] b[16 x 128], plus the old sums if `keep`. */
-__device__ __forceinline__ void wgmma(float (&sums)[16][4], const uint32_t (&a)[4], uint64_t b, bool keep) {
-    asm volatile("{\n"
-                 ".reg .pred keep;\n"
-                 "setp.ne.b32 keep, %69, 0;\n"
-                 "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-                 "{%64, %65, %66, %67}, %68, keep, 1, 1, 0;\n"
-                 "}"
-                 : LKS_FOUR_BLOCKS(0), LKS_FOUR_BLOCKS(4), LKS_FOUR_BLOCKS(8), LKS_FOUR_BLOCKS(12)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((uint32_t)keep));
-}
+#define LKS_SUMS_1(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define LKS_SUMS_4(i) LKS_SUMS_1(i), LKS_SUMS_1(i + 1), LKS_SUMS_1(i + 2), LKS_SUMS_1(i + 3)
+#define LKS_SUMS_8(i) LKS_SUMS_4(i), LKS_SUMS_4(i + 4)
+#define LKS_SUMS_16(i) LKS_SUMS_8(i), LKS_SUMS_8(i + 8)
+#define LKS_SUMS_32(i) LKS_SUMS_16(i), LKS_SUMS_16(i + 16)
+#define LKS_NAMES_1 "%0, %1, %2, %3"
+#define LKS_NAMES_4 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define LKS_NAMES_8                                                                                          \
+    LKS_NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LKS_NAMES_16                                                                                         \
+    LKS_NAMES_8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"           \
+                ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LKS_NAMES_32                                                                                         \
+    LKS_NAMES_16                                                                                             \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"                       \
+    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"                       \
+    ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"           \
+    ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
-/* sums[64 x 32] += a[64 x 16] b[16 x 32], with both in swizzled_rows. */
-template <class Format>
-__device__ __forceinline__ void wgmma_shared(float (&sums)[4][4], uint64_t a, uint64_t b) {
-#define LKS_WGMMA(types)                                                                                     \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." types " "                                     \
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "                  \
-                 "%16, %17, 1, 1, 1, 0, 0;"                                                                  \
-                 : LKS_FOUR_BLOCKS(0)                                                                        \
-                 : "l"(a), "l"(b))
-    if constexpr (Format::is_bf16)
-        LKS_WGMMA("bf16.bf16");
-    else
-        LKS_WGMMA("f16.f16");
-#undef LKS_WGMMA
-}
-
-/* sums[64 x 64] = a[64 x 16] b[16 x 64], plus the old sums if `keep`, with b in swizzled_columns. */
-template <class Format>
-__device__ __forceinline__ void wgmma_columns(float (&sums)[8][4], const uint32_t (&a)[4], uint64_t b,
-                                              bool keep) {
-#define LKS_WGMMA(types)                                                                                     \
+#define LKS_WGMMA_IN(types, tiles, shape, keep_name, operands, ...)                                          \
     asm volatile("{\n"                                                                                       \
                  ".reg .pred keep;\n"                                                                        \
-                 "setp.ne.b32 keep, %37, 0;\n"                                                               \
-                 "wgmma.mma_async.sync.aligned.m64n64k16.f32." types " "                                     \
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                   \
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "         \
-                 "{%32, %33, %34, %35}, %36, keep, 1, 1, 1;\n"                                               \
-                 "}"                                                                                         \
-                 : LKS_FOUR_BLOCKS(0), LKS_FOUR_BLOCKS(4)                                                    \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((uint32_t)keep))
-    if constexpr (Format::is_bf16)
-        LKS_WGMMA("bf16.bf16");
-    else
-        LKS_WGMMA("f16.f16");
-#undef LKS_WGMMA
+                 "setp.ne.b32 keep, " keep_name ", 0;\n"                                                     \
+                 "wgmma.mma_async.sync.aligned." shape ".f32." types " {" LKS_NAMES_##tiles "}, " operands   \
+                                                                                            ";\n"            \
+                                                                                            "}"              \
+                 : LKS_SUMS_##tiles(0)                                                                       \
+                 : "r"((uint32_t)keep), __VA_ARGS__, "l"(b), "n"((int)Layout))
+#define LKS_WGMMA(tiles, ...)                                                                                \
+    if constexpr (Tiles == (tiles) && Format::is_bf16)                                                       \
+        LKS_WGMMA_IN("bf16.bf16", tiles, __VA_ARGS__);                                                       \
+    else if constexpr (Tiles == (tiles))                                                                     \
+    LKS_WGMMA_IN("f16.f16", tiles, __VA_ARGS__)
+
+/* sums[64 x 8 Tiles] = a[64 x 16] b[16 x 8 Tiles], plus the old sums if `keep`. */
+template <class Format, wgmma_layout Layout, uint32_t Tiles>
+__device__ __forceinline__ void wgmma(float (&sums)[Tiles][4], const uint32_t (&a)[4], uint64_t b,
+                                      bool keep) {
+    static_assert(Tiles == 1 || Tiles == 4 || Tiles == 8 || Tiles == 16);
+    LKS_WGMMA(1, "m64n8k16", "%4", "{%5, %6, %7, %8}, %9, keep, 1, 1, %10", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+              "r"(a[3]));
+    LKS_WGMMA(4, "m64n32k16", "%16", "{%17, %18, %19, %20}, %21, keep, 1, 1, %22", "r"(a[0]), "r"(a[1]),
+              "r"(a[2]), "r"(a[3]));
+    LKS_WGMMA(8, "m64n64k16", "%32", "{%33, %34, %35, %36}, %37, keep, 1, 1, %38", "r"(a[0]), "r"(a[1]),
+              "r"(a[2]), "r"(a[3]));
+    LKS_WGMMA(16, "m64n128k16", "%64", "{%65, %66, %67, %68}, %69, keep, 1, 1, %70", "r"(a[0]), "r"(a[1]),
+              "r"(a[2]), "r"(a[3]));
+}
+
+/* The same with `a` in swizzled_rows. */
+template <class Format, wgmma_layout Layout, uint32_t Tiles>
+__device__ __forceinline__ void wgmma(float (&sums)[Tiles][4], uint64_t a, uint64_t b, bool keep) {
+    static_assert(Tiles == 4 || Tiles == 8 || Tiles == 32);
+    LKS_WGMMA(4, "m64n32k16", "%16", "%17, %18, keep, 1, 1, 0, %19", "l"(a));
+    LKS_WGMMA(8, "m64n64k16", "%32", "%33, %34, keep, 1, 1, 0, %35", "l"(a));
+    LKS_WGMMA(32, "m64n256k16", "%128", "%129, %130, keep, 1, 1, 0, %131", "l"(a));
+}
+
+/* For all warps of a warpgroup. */
+template <uint32_t Count> __device__ __forceinline__ void shrink_registers_to() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <uint32_t Count> __device__ __forceinline__ void grow_registers_to() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
 /* Keeps the compiler from widening a fragment after begin_wgmmas. */
@@ -97,11 +116,8 @@ __device__ __forceinline__ void pin_fragment(uint32_t (&a)[4]) {
 /* Keeps the compiler from reading the sums before await_wgmmas. */
 template <uint32_t Tiles> __device__ __forceinline__ void pin_sums(float (&sums)[Tiles][4]) {
 #pragma unroll
-    for (uint32_t i = 0; i < Tiles; i += 4)
-        asm volatile("" : LKS_FOUR_BLOCKS(i)::"memory");
+    for (uint32_t i = 0; i < Tiles; i++)
+        asm volatile("" : LKS_SUMS_1(i)::"memory");
 }
-
-#undef LKS_FOUR_BLOCKS
-#undef LKS_BLOCK
 
 } // namespace lks

@@ -24,7 +24,7 @@ struct index_job;
 struct arithmetic {
     const char *name;
     uint32_t version;
-    size_t element_bytes;
+    size_t element_bytes, segment_sum_bytes;
     bool rounds_to_int8;
     uint32_t thresholds[LKS_MAX_THRESHOLDS]; /* up to the first 0 */
 

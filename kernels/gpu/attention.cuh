@@ -175,8 +175,9 @@ __global__ void __launch_bounds__(LKS_MAX_HEAD_DIM / 2) merge_parts(LKS_IN_PLACE
 }
 
 template <class Out> void launch_merge(lks_device *device, const attention_job<Out> &job) {
-    launch(device, merge_parts<Out>, dim3(job.n_heads, min(job.plan.n_rows, 32u)),
-           padded_head_dim(job.head_dim) / 2, 0, job);
+    if (job.plan.merges_parts)
+        launch(device, merge_parts<Out>, dim3(job.n_heads, min(job.plan.n_rows, 32u)),
+               padded_head_dim(job.head_dim) / 2, 0, job);
 }
 
 } // namespace lks

@@ -74,7 +74,7 @@ struct step_plan {
     const lks_sampler *samplers;
     uint32_t n_rows, n_outputs, item_pairs;
     uint32_t n_items, furthest_end; /* for the grids of steps that are not recorded */
-    bool is_block;
+    bool is_block, merges_parts;
 };
 
 struct pass_kind {
@@ -91,7 +91,7 @@ struct pass_kind {
 struct graph_entry {
     pass_kind kind;
     uint32_t n_rows, n_outputs, item_pairs;
-    bool plain;
+    bool merges_parts, plain;
     uint64_t last_use;
     GPU(GraphExec_t) graph; /* NULL until the shape has been seen twice */
 };
@@ -130,12 +130,6 @@ struct allocation {
 
 struct pinned_range;
 
-/* A matrix as the runs of bytes that a matmul reads side by side. */
-struct matmul_outline {
-    const uint8_t *tiles;
-    uint32_t n_segments, segment_bytes;
-};
-
 } // namespace lks
 
 struct lks_matrix {
@@ -144,7 +138,6 @@ struct lks_matrix {
     uint32_t rows, cols;
     uint8_t *tiles;
     float *row_scales; /* these two only in `tensor` */
-    mutable lks::matmul_outline followed_by;
 };
 
 struct lks_bank {
@@ -167,14 +160,13 @@ struct lks_device {
     const char *refusal;  /* its cause, if it is ours */
     lks::allocation *allocations;
     lks_matrix *matrices;
-    const lks_matrix *last_multiplied;
     lks_bank *banks;
     uint8_t *upload;
 
     lks_limits limits;
     void *operand;
     void *queries, *draft_queries; /* apart, because each relies on its padding staying zero */
-    float *operand_scales, *partial_values, *sample_scratch;
+    float *operand_scales, *segment_sums, *partial_values, *sample_scratch;
     float2 *rotations, *partial_weights;
     lks_sample *samples; /* pinned host memory that the sampler writes */
 

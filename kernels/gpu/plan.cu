@@ -67,6 +67,16 @@ item_writer new_writer(const lks_device *device, const lks_step *step) {
     return {group, item_pairs, (uint32_t)fair_parts, step->is_block};
 }
 
+/* Blocks take the items in turn, from the last. With the short ones apart, each gets its share of the others.
+ */
+void put_short_items_first(attention_item *items, uint32_t count) {
+    for (uint32_t i = 0, n_short = 0; i < count; i++) {
+        attention_item item = items[i];
+        if (item.end_key < item.first_key + key_part)
+            items[i] = items[n_short], items[n_short++] = item;
+    }
+}
+
 bool make_room(lks_device *device, size_t bytes, lks_fault *fault) {
     if (bytes <= device->plan_capacity)
         return true;
@@ -187,6 +197,8 @@ bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
         }
         writer.add(span);
     }
+    if (step->n_rows <= graph_max_rows)
+        put_short_items_first(writer.items, writer.n_items);
     for (uint32_t i = 0; i < writer.n_split_rows; i++)
         row_plans[writer.split_rows[i].row].first_partial = writer.split_rows[i].first_partial;
     copy_array(output_rows.host(device), step->output_rows, step->n_outputs);
@@ -197,9 +209,13 @@ bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
                             masks.on(device), writer.n_items,   writer.n_split_rows,
                             n_spans};
 
-    device->plan = {header.on(device),      rows.on(device),     split_rows.on(device), spans.on(device),
-                    output_rows.on(device), samplers.on(device), step->n_rows,          step->n_outputs,
-                    writer.item_pairs,      writer.n_items,      furthest_end,          step->is_block};
+    /* A second graph for steps with nothing to merge pays only for a lone row. */
+    bool merges_parts = writer.n_split_rows > 0 || (step->n_rows > 1 && step->n_rows <= graph_max_rows);
+    device->plan = {header.on(device), rows.on(device),        split_rows.on(device),
+                    spans.on(device),  output_rows.on(device), samplers.on(device),
+                    step->n_rows,      step->n_outputs,        writer.item_pairs,
+                    writer.n_items,    furthest_end,           step->is_block,
+                    merges_parts};
     return check(GPU(MemcpyAsync)(device->plan_device, device->plan_host, bytes, GPU(MemcpyHostToDevice),
                                   device->stream),
                  "copying a step's plan", fault);

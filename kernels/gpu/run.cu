@@ -38,7 +38,8 @@ GPU(GraphExec_t) graph_for(lks_device *device, const lks_step *step, lks_pass pa
         if (!(entry.kind == kind))
             continue;
         if (entry.n_rows == step->n_rows && entry.n_outputs == step->n_outputs &&
-            entry.item_pairs == device->plan.item_pairs && entry.plain == step->path.plain) {
+            entry.item_pairs == device->plan.item_pairs && entry.merges_parts == device->plan.merges_parts &&
+            entry.plain == step->path.plain) {
             entry.last_use = ++device->clock;
             if (!entry.graph)
                 entry.graph = record(device, step, pass, model);
@@ -49,9 +50,14 @@ GPU(GraphExec_t) graph_for(lks_device *device, const lks_step *step, lks_pass pa
     }
     graph_entry *replaced = n_of_kind < graphs_per_pass ? oldest : oldest_of_kind;
     forget(replaced);
-    *replaced = {
-        kind,   step->n_rows, step->n_outputs, device->plan.item_pairs, step->path.plain, ++device->clock,
-        nullptr};
+    *replaced = {kind,
+                 step->n_rows,
+                 step->n_outputs,
+                 device->plan.item_pairs,
+                 device->plan.merges_parts,
+                 step->path.plain,
+                 ++device->clock,
+                 nullptr};
     return nullptr;
 }
 

@@ -31,6 +31,7 @@ void each_dense_scratch(const arithmetic &math, const lks_limits *limits, Visit 
     visit(&lks_device::narrow_int8, int8_bytes(math, rows, cols));
     visit(&lks_device::wide_int8, int8_bytes(math, rows, cols));
     visit(&lks_device::operand_scales, rows * sizeof(float));
+    visit(&lks_device::segment_sums, math.segment_sum_bytes);
     visit(&lks_device::queries, rows * head_cols * math.element_bytes);
     visit(&lks_device::draft_queries, rows * draft_head_cols * math.element_bytes);
     visit(&lks_device::rotations, rows * head_dim / 2 * sizeof(float2));

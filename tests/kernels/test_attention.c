@@ -343,7 +343,7 @@ static void test_attention_has_the_same_bits_in_any_chunks_and_path(void **state
             expect_same_run(&b, run_alone(&b, 0, widths[i]), single);
         for (size_t i = 0; i < (size_t)2 * b.rig.info.n_thresholds; i++)
             expect_same_run(&b, run_alone(&b, 1, b.rig.info.thresholds[i / 2] + i % 2), shorter);
-        for (size_t p = 0; p < COUNT(rig_paths); p++) {
+        for (size_t p = 0; p < rig_count_paths(&b.rig); p++) {
             b.rig.path = rig_paths[p];
             expect_same_run(&b, run_alone(&b, 1, 2), shorter);
             expect_same_run(&b, run_alone(&b, 0, 200), single);
@@ -386,6 +386,25 @@ static void test_attention_has_the_same_bits_among_other_sequences(void **state)
     }
 }
 
+/* Only a step with more pairs of a row and a head than a GPU has room for takes its largest blocks. */
+static void test_attention_has_the_same_bits_in_crowded_steps(void **state) {
+    (void)state;
+    static const shape crowded[] = {
+        {9, 3, 64, 0, false, 2}, {14, 2, 72, 0, true, 1}, {7, 1, 130, 200, false, 1}};
+    for (const shape *s = crowded; s < crowded + COUNT(crowded); s++) {
+        if (s->n_heads * s->head_dim > WIDEST_REPEATED)
+            continue;
+        bench b;
+        open_bench(&b, *s);
+        stream together[] = {
+            {.sequence = 0, .width = 330}, {.sequence = 1, .width = 280}, {.sequence = 2, .width = 3}};
+        run_streams(&b, together, N_SEQUENCES);
+        for (uint32_t i = 0; i < N_SEQUENCES; i++)
+            expect_same_run(&b, together[i], run_alone(&b, i, 16));
+        rig_close(&b.rig);
+    }
+}
+
 /* Values past the range of f16 saturate in the cache, and scores this far apart must not overflow. */
 static void test_attention_stays_finite_on_huge_inputs(void **state) {
     (void)state;
@@ -404,6 +423,7 @@ int run_attention_tests(void) {
         cmocka_unit_test(test_attention_has_the_same_bits_in_any_chunks_and_path),
         cmocka_unit_test(test_sweep_of_attention),
         cmocka_unit_test(test_attention_has_the_same_bits_among_other_sequences),
+        cmocka_unit_test(test_attention_has_the_same_bits_in_crowded_steps),
         cmocka_unit_test(test_attention_stays_finite_on_huge_inputs),
     };
     return cmocka_run_group_tests_name("attention", tests, NULL, NULL);

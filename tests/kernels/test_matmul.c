@@ -252,6 +252,24 @@ static void test_sweep_of_matmuls(void **state) {
     rig_close(&rig);
 }
 
+/* With the large sizes, a GPU's blocks each take several patches, alone and in pairs. */
+static void test_sweep_of_crowded_matmuls(void **state) {
+    (void)state;
+    const uint32_t n_rows = rig_size(5, 700), cols = rig_size(256, 1280);
+    for (size_t t = 0; t < COUNT(all_types); t++) {
+        test_rig rig;
+        problem task = open_problem(&rig, all_types[t], rig_size(20, t % 2 ? 2900 : 3000), cols, n_rows);
+        const float *x = rig_randoms(&rig, (size_t)n_rows * cols, 0, 2);
+        task.bias = rig_randoms(&rig, width_of(&task), 0, 1);
+        task.before = t % 3 ? rig_randoms(&rig, n_rows * width_of(&task), 0, 1) : NULL;
+        rig.path.plain = true;
+        const float *want = multiply(&task, x, n_rows);
+        rig.path.plain = false;
+        check_batch(&task, x, want, 0, n_rows);
+        rig_close(&rig);
+    }
+}
+
 static void test_a_nan_row_spoils_no_other(void **state) {
     (void)state;
     for (size_t t = 0; t < COUNT(all_types); t++) {
@@ -276,6 +294,7 @@ int run_matmul_tests(void) {
         cmocka_unit_test(test_extreme_codes_do_not_overflow),
         cmocka_unit_test(test_a_row_has_the_same_bits_in_any_batch_and_path),
         cmocka_unit_test(test_sweep_of_matmuls),
+        cmocka_unit_test(test_sweep_of_crowded_matmuls),
         cmocka_unit_test(test_a_nan_row_spoils_no_other),
     };
     return cmocka_run_group_tests_name("matmul", tests, NULL, NULL);

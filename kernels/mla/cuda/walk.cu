@@ -1,13 +1,11 @@
-/* kernels/mla/cuda/walk.cu: o and dq on tensor cores. A block takes one item after another: some heads of a
- * token, against all its slots. Its copies run ahead, also from one item into the next. */
-#include "kernels/cuda/latent_core.cuh"
-#include "kernels/mla/cuda/tensor.cuh"
+/* kernels/mla/cuda/walk.cu: o and dq with all warps of a block in step. It takes one item after another, and
+ * its copies run ahead, also from one item into the next. */
+#include "kernels/mla/cuda/items.cuh"
 
 namespace lks::mla {
 namespace {
 
 using namespace latent;
-static_assert(part_keys == tile_slots);
 
 template <uint32_t HeadTiles, uint32_t Stages> struct workspace : tiles<bf16_format, dim, HeadTiles, Stages> {
     union {
@@ -18,18 +16,6 @@ template <uint32_t HeadTiles, uint32_t Stages> struct workspace : tiles<bf16_for
 
 using wide = workspace<4, 2>;
 using narrow = workspace<1, 1>;
-
-/* A token has `groups` items. Rows are those of the block's queries. */
-struct item_list {
-    uint32_t first_token, groups, count;
-
-    __device__ uint32_t token(uint32_t item) const {
-        return first_token + item / groups;
-    }
-    template <class Space> __device__ uint32_t first_row(uint32_t item) const {
-        return item % groups * Space::heads;
-    }
-};
 
 /* By a warp. NULL gives zeros. */
 template <class Rows>
@@ -77,115 +63,12 @@ struct key_fetcher {
     }
 };
 
-/* A row is a head. */
-template <class Space> struct forward_item {
-    const lks_mla_job &job;
-    part_share<Space> &own;
-    uint32_t token, first_row;
-    float2 states[2];
-    float totals[Space::col_tiles][4] = {};
-
-    __device__ __forceinline__ static const uint16_t *query(const lks_mla_job &job, uint32_t token,
-                                                            uint32_t row) {
-        return row < job.n_heads ? job.q + ((size_t)token * job.n_heads + row) * job.width : nullptr;
-    }
-
-    __device__ __forceinline__ void start(uint32_t) {
-#pragma unroll
-        for (uint32_t half = 0; half < 2; half++) {
-            lks_mla_total sink = lks_mla_sink_total(&job, min(first_row + own.head(half), job.n_heads - 1));
-            states[half] = {sink.top, sink.mass};
-        }
-    }
-
-    __device__ __forceinline__ void weigh(Space &space, float (&scores)[Space::key_tiles][4],
-                                          uint64_t present, uint32_t) {
-        own.weigh(space, scores, job.scale * LKS_LOG2E, [&](uint32_t key) { return present >> key & 1; });
-    }
-
-    __device__ __forceinline__ void add_values(Space &space, uint32_t stage) {
-        fold folds[2] = {{states[0], own.states[0]}, {states[1], own.states[1]}};
-        own.sum_values(space, stage, [&](uint32_t tile, const float(&sums)[4]) {
-#pragma unroll
-            for (uint32_t i = 0; i < 4; i++)
-                totals[tile][i] = folds[i / 2].value(totals[tile][i], sums[i]);
-        });
-    }
-
-    __device__ __forceinline__ void finish() {
-#pragma unroll
-        for (uint32_t half = 0; half < 2; half++) {
-            uint32_t head = first_row + own.head(half);
-            size_t at = (size_t)token * job.n_heads + min(head, job.n_heads - 1);
-            store_sums(job.o + at * dim + own.share * Space::col_tiles * 8, head < job.n_heads, totals, half,
-                       1.0f / lks_mla_divisor(states[half].y));
-            if (head < job.n_heads && own.col(0) == 0)
-                job.lse[at] = lks_mla_lse(states[half].x, states[half].y);
-        }
-    }
-};
-
-/* The rows are those of the weights, so a lane gets both q . kv and d_o . kv of one head. */
-template <class Space> struct backward_item {
-    const lks_mla_job &job;
-    part_share<Space> &own;
-    uint32_t token, first_row;
-    float lse, delta;
-    uint16_t *weights;
-    float totals[Space::col_tiles][4] = {}; /* the second half is unused */
-
-    __device__ __forceinline__ static const uint16_t *query(const lks_mla_job &job, uint32_t token,
-                                                            uint32_t row) {
-        return vector_of_weight_row(job, token, row);
-    }
-
-    __device__ bool is_real() const {
-        return head_of_weight_row(first_row + own.head(0)) < job.n_heads;
-    }
-    __device__ size_t at() const {
-        return (size_t)token * job.n_heads +
-               min(head_of_weight_row(first_row + own.head(0)), job.n_heads - 1);
-    }
-
-    __device__ __forceinline__ void start(uint32_t first_token) {
-        lse = job.lse[at()], delta = job.deltas[at()];
-        weights = job.weights + ((size_t)(token - first_token) * job.weight_rows + first_row) * job.slots;
-    }
-
-    __device__ __forceinline__ void weigh(Space &space, float (&scores)[Space::key_tiles][4],
-                                          uint64_t present, uint32_t first_slot) {
-        present = is_real() ? present : 0;
-#pragma unroll
-        for (uint32_t n = 0; n < 2 * Space::key_tiles; n++) {
-            float &first = scores[n / 2][n % 2], &second = scores[n / 2][2 + n % 2];
-            bool is_there = present >> (own.key(n / 2) + n % 2) & 1;
-            float probability = exp2f(lks_mla_exponent(first * (job.scale * LKS_LOG2E), lse));
-            first = is_there ? lks_mla_slope(probability, second, delta, job.scale) : 0.0f;
-            second = is_there ? probability : 0.0f;
-        }
-        own.exchange(space, scores);
-        for (uint32_t n = threadIdx.x; n < Space::heads * 8; n += threads)
-            reinterpret_cast<uint4 *>(weights + (size_t)(n / 8) * job.slots + first_slot)[n % 8] =
-                reinterpret_cast<const uint4 *>(space.weights[n / 8])[n % 8];
-    }
-
-    __device__ __forceinline__ void add_values(Space &space, uint32_t stage) {
-        own.sum_values(space, stage, [&](uint32_t tile, const float(&sums)[4]) {
-            totals[tile][0] += sums[0], totals[tile][1] += sums[1];
-        });
-    }
-
-    __device__ __forceinline__ void finish() {
-        store_sums(job.dq + at() * job.width + own.share * Space::col_tiles * 8, is_real(), totals, 0, 1.0f);
-    }
-};
-
 template <class Space, class Item>
 __device__ __forceinline__ void fetch_queries(Space &space, const lks_mla_job &job, const item_list &items,
                                               uint32_t item) {
     if (item >= items.count)
         return;
-    uint32_t token = items.token(item), first_row = items.first_row<Space>(item);
+    uint32_t token = items.token(item), first_row = items.first_row(item);
 #pragma unroll 2
     for (uint32_t row = threadIdx.x / 32; row < Space::heads; row += warps)
         copy_row(space.queries, row, Item::query(job, token, first_row + row), job);
@@ -198,8 +81,7 @@ __device__ __forceinline__ void prefetch_queries(const lks_mla_job &job, const i
                                                  uint32_t item) {
     constexpr uint32_t line = 64, row_lines = dim / line;
     for (uint32_t n = threadIdx.x; item < items.count && n < Space::heads * row_lines; n += threads)
-        if (const uint16_t *row =
-                Item::query(job, items.token(item), items.first_row<Space>(item) + n / row_lines))
+        if (const uint16_t *row = Item::query(job, items.token(item), items.first_row(item) + n / row_lines))
             prefetch(row + n % row_lines * line);
 }
 
@@ -216,8 +98,9 @@ __global__ void __launch_bounds__(threads, Space::stages == 1 ? 2 : 1)
 #pragma unroll 1
     for (uint32_t index = blockIdx.x; index < items.count; index += gridDim.x) {
         prefetch_queries<Space, Item>(job, items, index + gridDim.x);
-        Item item = {job, own, items.token(index), items.first_row<Space>(index)};
-        item.start(items.first_token);
+        lane_rows rows = {items.token(index), items.first_row(index) + own.head(0)};
+        Item item(job, rows, items.first_token);
+        float sums[Space::col_tiles][4] = {};
 #pragma unroll 1
         for (uint32_t slot = 0; slot < job.slots; slot += part_keys, stage = (stage + 1) % Space::stages) {
             auto fetch_ahead = [&] {
@@ -229,53 +112,57 @@ __global__ void __launch_bounds__(threads, Space::stages == 1 ? 2 : 1)
             if (present) {
                 float scores[Space::key_tiles][4] = {};
                 own.multiply(scores, space, stage, fetch_ahead);
-                item.weigh(space, scores, present, slot);
+                item.weigh(job, scores, present, own.key(0),
+                           [&](float2 best) { return own.largest_across_warps(space, best); });
+                own.exchange(space, scores);
+                item.note_weights(job, own.weights, slot, own.share == 0);
             } else {
                 fetch_ahead();
             }
             /* Every warp has now passed a barrier since it last read the queries. */
             if (slot + part_keys == job.slots)
                 fetch_queries<Space, Item>(space, job, items, index + gridDim.x);
-            if (present)
-                item.add_values(space, stage);
+            if (present) {
+                scale_rows(sums, item.gains());
+#pragma unroll
+                for (uint32_t tile = 0; tile < Space::col_tiles; tile += 2)
+                    own.add_values(sums[tile], sums[tile + 1], space, stage, tile);
+            }
             if (Space::stages == 1) {
                 __syncthreads();
                 keys.fetch(space, 0, job, items);
             }
         }
-        item.finish();
+        Item::store(job, rows, own.share * Space::col_tiles * 8, sums,
+                    item.finish(job, rows, own.col(0) == 0));
     }
     await_copies<0>();
 }
 
-template <class Space, template <class> class Item>
-void launch_walk(queue &to, const lks_mla_job &job, batch tokens, uint32_t n_rows) {
-    uint32_t groups = ceil_div(n_rows, Space::heads), blocks = to.n_processors * (Space::stages == 1 ? 2 : 1);
-    item_list items = {tokens.first_token, groups, tokens.n_tokens * groups};
-    to.launch(walk<Space, Item<Space>>, min(items.count, blocks), threads, space_bytes<Space>, job, items);
+template <class Space, class Item> void launch_walk(queue &to, const lks_mla_job &job, batch tokens) {
+    item_list items(tokens, Item::count_rows(job), Space::heads);
+    to.launch(walk<Space, Item>, min(items.count, to.n_processors * (Space::stages == 1 ? 2 : 1)), threads,
+              space_bytes<Space>, job, items);
 }
 
-template <template <class> class Item>
-void walk_rows(queue &to, const lks_mla_job &job, batch tokens, uint32_t n_rows) {
-    bool is_wide = !job.plain && n_rows > narrow::heads && space_bytes<wide> <= to.shared_bytes;
-    (is_wide ? launch_walk<wide, Item> : launch_walk<narrow, Item>)(to, job, tokens, n_rows);
+template <class Item> void walk_items(queue &to, const lks_mla_job &job, batch tokens) {
+    if (job.plain || Item::count_rows(job) <= narrow::heads || space_bytes < wide >> to.shared_bytes)
+        launch_walk<narrow, Item>(to, job, tokens);
+    else if (!relay_items<Item>(to, job, tokens))
+        launch_walk<wide, Item>(to, job, tokens);
 }
 
 void attend(queue &to, const lks_mla_job &job) {
-    walk_rows<forward_item>(to, job, {0, job.n_tokens}, job.n_heads);
-}
-
-void find_dq(queue &to, const lks_mla_job &job, batch tokens) {
-    walk_rows<backward_item>(to, job, tokens, job.weight_rows);
+    walk_items<forward_item>(to, job, {0, job.n_tokens});
 }
 
 } // namespace
 
 bool LKS_MLA_VENDOR::find_tensor_stages(math_stages *stages) {
     cudaFuncAttributes unused;
-    if (lacks_code(cudaFuncGetAttributes(&unused, walk<narrow, forward_item<narrow>>)))
+    if (lacks_code(cudaFuncGetAttributes(&unused, walk<narrow, forward_item>)))
         return false;
-    *stages = {attend, find_dq, find_tensor_partials};
+    *stages = {attend, walk_items<backward_item>, find_tensor_partials};
     return true;
 }
 
