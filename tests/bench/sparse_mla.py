@@ -44,11 +44,28 @@ def time_passes(case: Case, operator: Any, repeats: int, **options: str) -> tupl
     return forward_time, both_time - forward_time
 
 
-def row(model: str, ratio: int, how: str, times: tuple[float, float]) -> str:
+def tflops(model: str, ratio: int, times: tuple[float, float]) -> tuple[float, float]:
     heads, chosen = MODELS[model]
     slots = WINDOW + {0: 0, 4: chosen, 128: TOKENS // 128}[ratio]
     work = 2 * TOKENS * heads * slots * 2 * DIM / 1e9
-    cells = (f"{time:.2f} | {share * work / time:.0f}" for time, share in zip(times, (1, 2.5), strict=True))
+    return work / times[0], 2.5 * work / times[1]
+
+
+def card_name() -> str:
+    return str(torch.cuda.get_device_name())
+
+
+def rates_beside_torch(model: str) -> dict[str, tuple[float, float]]:
+    case = layer_case(model, 4, [TOKENS], "cuda")
+    ours = tflops(model, 4, time_passes(case, sparse_mla, 9))
+    theirs = tflops(model, 4, time_passes(case, torch.compile(attend, fullgraph=True, dynamic=False), 3))
+    return dict(zip(("forward", "backward"), zip(ours, theirs, strict=True), strict=True))
+
+
+def row(model: str, ratio: int, how: str, times: tuple[float, float]) -> str:
+    cells = (
+        f"{time:.2f} | {rate:.0f}" for time, rate in zip(times, tflops(model, ratio, times), strict=True)
+    )
     return f"| {model} | {ratio} | {how} | {' | '.join(cells)} |"
 
 
@@ -82,7 +99,7 @@ def main() -> None:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU that PyTorch sees")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
+    print(f"{card_name()}, PyTorch {torch.__version__}\n")
     print_lengths(3)
     print()
     print_layers(args.repeats, not args.no_peer)
