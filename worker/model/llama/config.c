@@ -108,20 +108,13 @@ static void read_config_windows(const lks_settings *settings, variant kind, lks_
         window = lks_setting_flag(settings, "use_sliding_window", false) ? window : 0;
     if (kind == QWEN2 || kind == QWEN3)
         first = lks_setting_count(settings, "max_window_layers", DEFAULT_FIRST_WINDOW_LAYER, 0, UINT32_MAX);
-    const json_t *types = lks_setting(settings, "layer_types");
-    if (types && json_array_size(types) != config->n_layers)
-        lks_settings_refuse(settings, LKS_EFORMAT, "layer_types has %zu entries for %u layers",
-                            json_array_size(types), config->n_layers);
+    bool slides[LKS_LLAMA_MAX_LAYERS];
+    bool is_listed = lks_llama_read_layer_types(settings, config->n_layers, "sliding_attention", slides);
     for (uint32_t i = 0; i < config->n_layers; i++) {
-        const char *type = json_string_value(json_array_get(types, i));
-        bool slides = types ? type && strcmp(type, "sliding_attention") == 0 : i >= first;
-        if (types && !slides && (!type || strcmp(type, "full_attention") != 0))
-            lks_settings_refuse(settings, LKS_EUNSUPPORTED, "layer type \"%.40s\" is not supported",
-                                type ? type : "");
-        if (types && slides && window == 0)
+        if (is_listed && slides[i] && window == 0)
             lks_settings_refuse(settings, LKS_EFORMAT, "layer %u is sliding_attention, but no window is set",
                                 i);
-        config->windows[i] = slides ? window : 0;
+        config->windows[i] = (is_listed ? slides[i] : i >= first) ? window : 0;
     }
 }
 
@@ -154,18 +147,11 @@ static void read_config_json(const lks_settings *whole, const lks_settings *sett
 static void read_gguf_windows(const lks_source *source, const lks_settings *settings,
                               lks_llama_config *config) {
     uint32_t window = lks_setting_count(settings, "attention.sliding_window", 0, 0, UINT32_MAX);
-    lks_buffer pattern = {0};
-    char key[64];
-    snprintf(key, sizeof key, "%s.attention.sliding_window_pattern", config->architecture);
-    if (settings->problem->code == LKS_OK && lks_gguf_doubles(source, key, &pattern, settings->problem)) {
-        size_t count = pattern.size / sizeof(double);
-        if (count != 0 && count != config->n_layers)
-            lks_settings_refuse(settings, LKS_EFORMAT, "%s has %zu entries for %u layers", key, count,
-                                config->n_layers);
-        for (uint32_t i = 0; i < config->n_layers; i++)
-            config->windows[i] = i < count && ((const double *)pattern.data)[i] == 0 ? 0 : window;
-    }
-    lks_buffer_free(&pattern);
+    bool slides[LKS_LLAMA_MAX_LAYERS];
+    memset(slides, true, sizeof slides);
+    lks_llama_read_layer_flags(source, settings, config, "attention.sliding_window_pattern", false, slides);
+    for (uint32_t i = 0; i < config->n_layers; i++)
+        config->windows[i] = slides[i] ? window : 0;
 }
 
 static void require_head_dim(const lks_settings *settings, const char *key, uint32_t head_dim) {

@@ -46,4 +46,12 @@ bool lks_llama_read_headless_config(const lks_source *source, const char *archit
 void lks_llama_read_hybrid(const lks_source *source, const lks_settings *settings, lks_llama_config *config);
 void lks_llama_read_mixture(const lks_source *source, const lks_settings *settings, lks_llama_config *config);
 
+/* Each leaves its array alone if the file has no such list, which the first returns false for. The other
+ * layers of config.json's list must be full_attention. `name` is a GGUF key after the architecture. */
+bool lks_llama_read_layer_types(const lks_settings *settings, uint32_t n_layers, const char *marked_type,
+                                bool *is_marked);
+void lks_llama_read_layer_flags(const lks_source *source, const lks_settings *settings,
+                                const lks_llama_config *config, const char *name, bool may_be_longer,
+                                bool *flags);
+
 #endif

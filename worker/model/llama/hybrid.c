@@ -1,8 +1,4 @@
 /* The settings that Qwen3.5 and 3.6 add. Missing keys have the values of transformers, or of llama.cpp. */
-#include <stdio.h>
-#include <string.h>
-
-#include "worker/format/gguf_value.h"
 #include "worker/model/llama/config.h"
 
 #define USUAL_INTERVAL 4
@@ -14,20 +10,6 @@ static void space_evenly(const lks_settings *settings, lks_llama_config *config)
         config->is_recurrent[i] = (i + 1) % interval != 0;
 }
 
-static void read_layer_types(const lks_settings *settings, lks_llama_config *config) {
-    const json_t *types = lks_setting(settings, "layer_types");
-    if (types && json_array_size(types) != config->n_layers)
-        lks_settings_refuse(settings, LKS_EFORMAT, "layer_types has %zu entries for %u layers",
-                            json_array_size(types), config->n_layers);
-    for (uint32_t i = 0; types && i < config->n_layers; i++) {
-        const char *type = json_string_value(json_array_get(types, i));
-        config->is_recurrent[i] = type && strcmp(type, "linear_attention") == 0;
-        if (!config->is_recurrent[i] && (!type || strcmp(type, "full_attention") != 0))
-            lks_settings_refuse(settings, LKS_EUNSUPPORTED, "layer type \"%.40s\" is not supported",
-                                type ? type : "");
-    }
-}
-
 /* Returns how many elements of a head RoPE turns. */
 static uint32_t read_config_json(const lks_settings *settings, lks_llama_config *config) {
     lks_recurrent_shape *shape = &config->recurrence;
@@ -36,26 +18,9 @@ static uint32_t read_config_json(const lks_settings *settings, lks_llama_config 
     shape->key_dim = lks_setting_count(settings, "linear_key_head_dim", 128, 1, LKS_MAX_RECURRENT_DIM);
     shape->value_dim = lks_setting_count(settings, "linear_value_head_dim", 128, 1, LKS_MAX_RECURRENT_DIM);
     shape->conv_taps = lks_setting_count(settings, "linear_conv_kernel_dim", 4, 1, LKS_MAX_CONV_TAPS);
-    read_layer_types(settings, config);
+    lks_llama_read_layer_types(settings, config->n_layers, "linear_attention", config->is_recurrent);
     double share = lks_rope_turned_share(settings, USUAL_TURNED_SHARE);
     return (uint32_t)(config->head_dim * fmin(share, 2));
-}
-
-/* The list also counts the MTP layers, which come last. */
-static void read_recurrent_layers(const lks_source *source, const lks_settings *settings,
-                                  lks_llama_config *config) {
-    lks_buffer list = {0};
-    char key[64];
-    snprintf(key, sizeof key, "%s.attention.recurrent_layers", config->architecture);
-    if (settings->problem->code == LKS_OK && lks_gguf_doubles(source, key, &list, settings->problem)) {
-        size_t count = list.size / sizeof(double);
-        if (count != 0 && count < config->n_layers)
-            lks_settings_refuse(settings, LKS_EFORMAT, "%s has %zu entries for %u layers", key, count,
-                                config->n_layers);
-        for (uint32_t i = 0; i < config->n_layers && i < count; i++)
-            config->is_recurrent[i] = ((const double *)list.data)[i] != 0;
-    }
-    lks_buffer_free(&list);
 }
 
 static uint32_t read_gguf(const lks_source *source, const lks_settings *settings, lks_llama_config *config) {
@@ -72,7 +37,9 @@ static uint32_t read_gguf(const lks_source *source, const lks_settings *settings
     shape->is_tiled = true;
     config->n_mtp_layers = lks_setting_count(settings, "nextn_predict_layers", 0, 0, config->n_layers - 1);
     config->n_layers -= config->n_mtp_layers;
-    read_recurrent_layers(source, settings, config);
+    /* The list also counts the MTP layers, which come last. */
+    lks_llama_read_layer_flags(source, settings, config, "attention.recurrent_layers", true,
+                               config->is_recurrent);
     return lks_setting_count(settings, "rope.dimension_count", config->head_dim, 0, UINT32_MAX);
 }
 
