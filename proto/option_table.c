@@ -54,6 +54,8 @@ const lks_flag lks_flags[] = {
     FLAG("api-key", "KEY", NAME, ENGINE | CONTROL, api_key, 0, 0, "the key that requests must carry"),
     FLAG("max-queue", "N", COUNT, DAEMONS, max_queue, 1, MAX_TOKENS,
          "requests that may wait; more get a 503 (default 4096)"),
+    FLAG("drain-timeout", "SECONDS", COUNT, DAEMONS, drain_timeout, 0, 86400,
+         "after SIGTERM, give running requests this long to finish (default 0)"),
     FLAG("name", "NAME", NAME, DAEMONS, name, 0, 0, "the model's name in replies (default: MODEL)"),
     FLAG("private", NULL, SWITCH, LKS_ON(DAEMON), is_private, 0, 0,
          "report readiness on standard output, and stop when standard input ends"),

@@ -101,8 +101,9 @@ typedef struct {
     int64_t port;       /* -1: no TCP; 0: any free port */
     const char *host;   /* NULL: loopback */
     const char *api_key;
-    uint32_t max_queue; /* sequences that may wait beyond `parallel` */
-    const char *name;   /* the model as the user named it, for /v1/models and status; NULL: `model` */
+    uint32_t max_queue;     /* sequences that may wait beyond `parallel` */
+    uint32_t drain_timeout; /* seconds; 0: SIGTERM stops at once */
+    const char *name;       /* the model as the user named it, for /v1/models and status; NULL: `model` */
     /* lockstepd --private belongs to the process that started it:
      * - It stops cleanly when its standard input reaches its end, also while loading. That is a pipe or a
      *   socket from the owner, so it covers SIGKILL. Workers must inherit neither it nor standard output.
