@@ -9,7 +9,7 @@
 #define UNKNOWN UINT64_MAX
 
 typedef struct {
-    const char *marker, *mount, *limit_file, *anonymous_key;
+    const char *marker, *mount, *limit_file, *anonymous_key, *shared_key;
 } cgroup_version;
 
 static FILE *open_in(const char *folder, const char *name) {
@@ -39,6 +39,13 @@ static void tighten(lks_host_memory *memory, uint64_t limit, uint64_t available)
     memory->available = available < memory->available ? available : memory->available;
 }
 
+/* Shared memory, such as a tmpfs or another daemon's arena, is listed as page cache but cannot be dropped. */
+static uint64_t read_used(const char *folder, const cgroup_version *version) {
+    uint64_t anonymous = read_number(folder, "memory.stat", version->anonymous_key);
+    uint64_t shared = read_number(folder, "memory.stat", version->shared_key);
+    return (anonymous == UNKNOWN ? 0 : anonymous) + (shared == UNKNOWN ? 0 : shared);
+}
+
 /* Any ancestor may hold the limit, and a container sees its own group at the mount point. */
 static void walk_up(lks_host_memory *memory, const char *root, const cgroup_version *version, char *group) {
     for (char *cut = group + strcspn(group, "\n"); cut; cut = strrchr(group, '/')) {
@@ -46,16 +53,18 @@ static void walk_up(lks_host_memory *memory, const char *root, const cgroup_vers
         *cut = '\0';
         snprintf(folder, sizeof folder, "%s%s%s", root, version->mount, group);
         uint64_t limit = read_number(folder, version->limit_file, "");
-        uint64_t used = read_number(folder, "memory.stat", version->anonymous_key);
-        if (limit != UNKNOWN)
-            tighten(memory, limit, used == UNKNOWN ? limit : used < limit ? limit - used : 0);
+        /* Past memory.high a group is slowed and not killed, so it bounds only the defaults. */
+        uint64_t high = read_number(folder, "memory.high", ""), ceiling = high < limit ? high : limit;
+        uint64_t used = read_used(folder, version);
+        if (ceiling != UNKNOWN)
+            tighten(memory, limit, used < ceiling ? ceiling - used : 0);
     }
 }
 
 lks_host_memory lks_host_memory_read(const char *root) {
     static const cgroup_version versions[] = {
-        {"::", "/sys/fs/cgroup", "memory.max", "anon "},
-        {":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss "},
+        {"::", "/sys/fs/cgroup", "memory.max", "anon ", "shmem "},
+        {":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss ", "total_shmem "},
     };
     uint64_t total = read_number(root, "proc/meminfo", "MemTotal:");
     uint64_t available = read_number(root, "proc/meminfo", "MemAvailable:");

@@ -220,9 +220,15 @@ static void test_the_tightest_cgroup_counts(void **state) {
     write_below(root, "sys/fs/cgroup/a/memory.max", "9000\n");
     write_below(root, "sys/fs/cgroup/a/memory.stat", "anon_thp 5\nanon 1000\nfile 7000\n");
     expect_room(root, 9000, 8000);
+    write_below(root, "sys/fs/cgroup/a/memory.stat", "anon 1000\nfile 7000\nshmem 2000\nshmem_thp 5\n");
+    expect_room(root, 9000, 6000);
+    write_below(root, "sys/fs/cgroup/a/memory.high", "5000\n");
+    expect_room(root, 9000, 2000);
     write_below(root, "proc/self/cgroup", "5:cpu:/a\n4:memory:/seen/from/outside\n");
     write_below(root, "sys/fs/cgroup/memory/memory.limit_in_bytes", "700\n");
     expect_room(root, 700, 700);
+    write_below(root, "sys/fs/cgroup/memory/memory.stat", "shmem 1\ntotal_rss 100\ntotal_shmem 200\n");
+    expect_room(root, 700, 400);
     assert_int_equal(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
 }
 
