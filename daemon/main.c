@@ -9,6 +9,8 @@
 #include <unistd.h>
 
 #include "daemon/api/api.h"
+#include "daemon/drain.h"
+#include "daemon/orphans.h"
 #include "proto/log.h"
 #include "proto/paths.h"
 #include "proto/private.h"
@@ -20,6 +22,8 @@ typedef struct {
     lks_options options;
     lks_api api;
     uv_signal_t signals[LKS_COUNT(stop_signals)];
+    lks_drain drain;
+    lks_orphan_reaper reaper;
     uv_poll_t owner; /* standard input of a private daemon */
     bool watches_owner;
     uv_work_t preparation;
@@ -37,6 +41,7 @@ static void stop(void *context) {
     if (self->api.is_stopping)
         return;
     self->api.is_stopping = true;
+    lks_drain_close(&self->drain);
     lks_http_stop(self->api.server);
     lks_engine_stop(self->api.engine);
     if (self->watches_owner)
@@ -56,12 +61,17 @@ static void fail(void *context, const lks_error *error) {
 }
 
 static void on_signal(uv_signal_t *handle, int number) {
-    (void)number;
-    stop(handle->data);
+    supervisor *self = handle->data;
+    if (number == SIGTERM && self->options.drain_timeout > 0 && self->api.model)
+        lks_drain_begin(&self->drain, &self->api);
+    else
+        stop(self);
 }
 
 /* The handlers outlast the stop, so that a second signal cannot cut it short. */
 static void catch_signals(supervisor *self) {
+    sigset_t caught;
+    sigemptyset(&caught);
     for (size_t i = 0; i < LKS_COUNT(stop_signals); i++) {
         struct sigaction before;
         sigaction(stop_signals[i], NULL, &before);
@@ -70,7 +80,10 @@ static void catch_signals(supervisor *self) {
         if (stop_signals[i] != SIGHUP || before.sa_handler != SIG_IGN) /* as under nohup */
             uv_signal_start(&self->signals[i], on_signal, stop_signals[i]);
         uv_unref((uv_handle_t *)&self->signals[i]);
+        sigaddset(&caught, stop_signals[i]);
     }
+    sigprocmask(SIG_UNBLOCK, &caught, NULL); /* as PID 1, `lockstep serve` has held them back */
+    lks_orphan_reaper_open(&self->reaper, &self->loop);
 }
 
 static void release_signals(supervisor *self) {
@@ -78,6 +91,7 @@ static void release_signals(supervisor *self) {
         uv_close((uv_handle_t *)&self->signals[i], NULL);
         signal(stop_signals[i], SIG_IGN);
     }
+    lks_orphan_reaper_close(&self->reaper);
     uv_run(&self->loop, UV_RUN_DEFAULT);
 }
 

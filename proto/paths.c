@@ -29,11 +29,16 @@ static const char *usable_xdg_folder(void) {
     return S_ISDIR(info.st_mode) && info.st_uid == geteuid() && access(folder, W_OK) == 0 ? folder : NULL;
 }
 
+/* A container with a read-only root still has a /dev/shm, and sockets take none of its space. */
+static const char *shared_folder(void) {
+    return access("/tmp", W_OK) != 0 && access("/dev/shm", W_OK) == 0 ? "/dev/shm" : "/tmp";
+}
+
 bool lks_runtime_folder(char *path, size_t size, lks_error *err) {
     const char *xdg = usable_xdg_folder();
     char own_name[32];
     snprintf(own_name, sizeof own_name, "lockstep-%u", (unsigned)geteuid());
-    if (!join(path, size, xdg ? xdg : "/tmp", xdg ? "lockstep" : own_name, err))
+    if (!join(path, size, xdg ? xdg : shared_folder(), xdg ? "lockstep" : own_name, err))
         return false;
     struct stat info;
     if ((mkdir(path, 0700) != 0 && errno != EEXIST) || lstat(path, &info) != 0)

@@ -9,8 +9,8 @@
 #define LKS_PATH_BYTES 4096
 #define LKS_SOCKET_PATH_BYTES 108 /* with the NUL */
 
-/* $XDG_RUNTIME_DIR/lockstep, else /tmp/lockstep-UID. Creates it with mode 0700, and refuses one that is a
- * link, is another user's or is open to others. */
+/* $XDG_RUNTIME_DIR/lockstep, else lockstep-UID in /tmp, or in /dev/shm if /tmp is read-only. Creates it with
+ * mode 0700, and refuses one that is a link, is another user's or is open to others. */
 bool lks_runtime_folder(char *path, size_t size, lks_error *err);
 /* lockstep.sock in the runtime folder. */
 bool lks_default_socket(char *path, size_t size, lks_error *err);

@@ -38,6 +38,7 @@ static bool dispatch(const lks_options *options, lks_error *err) {
 }
 
 int main(int argc, char **argv) {
+    lks_signals_obey_as_init();
     fill_closed_streams();
     lks_log_setup("lockstep", LKS_LOG_INFO);
     if (argc < 2) {

@@ -5,10 +5,12 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/session.h"
+#include "client/cli/signals.h"
 
 /* Returns only if it fails. */
 static void become(const char *program, const lks_options *flags, lks_error *err) {
     char **argv = lks_options_daemon_argv(flags, program);
+    lks_signals_hold_for_daemon();
     if (argv)
         execv(program, argv);
     lks_error_set(err, LKS_EIO, "cannot run %s: %s", program, strerror(errno));

@@ -6,6 +6,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define SIGNAL_STATUS 128 /* plus the number: how a shell reports a death by signal */
+
+static const int stop_signals[] = {SIGINT, SIGTERM, SIGHUP};
 static lks_cancel raised = {-1};
 static volatile sig_atomic_t interrupted, ending_signal;
 
@@ -33,16 +36,36 @@ static void note_signal(int number) {
     lks_cancel_raise(raised);
 }
 
+static void handle(int number, void (*handler)(int)) {
+    struct sigaction before, action = {.sa_handler = handler};
+    if (sigaction(number, NULL, &before) == 0 && before.sa_handler != SIG_IGN) /* as under nohup */
+        sigaction(number, &action, NULL);
+}
+
+static void end_as_if_killed(int number) {
+    _exit(SIGNAL_STATUS + number);
+}
+
+void lks_signals_obey_as_init(void) {
+    for (size_t i = 0; getpid() == 1 && i < LKS_COUNT(stop_signals); i++)
+        handle(stop_signals[i], end_as_if_killed);
+}
+
+void lks_signals_hold_for_daemon(void) {
+    sigset_t held;
+    sigemptyset(&held);
+    for (size_t i = 0; getpid() == 1 && i < LKS_COUNT(stop_signals); i++)
+        sigaddset(&held, stop_signals[i]);
+    sigprocmask(SIG_BLOCK, &held, NULL);
+}
+
 bool lks_signals_catch(lks_cancel *cancel, lks_error *err) {
-    static const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
     if (raised.fd < 0 && !lks_cancel_open(&raised, err))
         return false;
     prepare_to_cut_output();
-    for (size_t i = 0; i < LKS_COUNT(numbers); i++) {
-        struct sigaction before, action = {.sa_handler = note_signal};
-        if (sigaction(numbers[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN) /* as under nohup */
-            sigaction(numbers[i], &action, NULL);
-    }
+    for (size_t i = 0; i < LKS_COUNT(stop_signals); i++)
+        handle(stop_signals[i], note_signal);
+    handle(SIGPIPE, note_signal);
     signal(SIGXFSZ, SIG_IGN); /* The write fails instead, and its file is removed. */
     *cancel = raised;
     return true;
@@ -62,5 +85,6 @@ void lks_signals_resend(void) {
     if (number) {
         signal(number, SIG_DFL);
         raise(number);
+        end_as_if_killed(number); /* PID 1 survives that. */
     }
 }

@@ -12,4 +12,9 @@ bool lks_signals_forgive_interrupt(void);
 /* Dies of the signal that was caught, if any, so that the shell sees why. */
 void lks_signals_resend(void);
 
+/* The kernel drops the signals that PID 1 has no handler for. This lets them end it, as in a download. */
+void lks_signals_obey_as_init(void);
+/* An exec removes those handlers, so until lockstepd has its own, the signals are kept pending. */
+void lks_signals_hold_for_daemon(void);
+
 #endif

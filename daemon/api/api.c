@@ -37,6 +37,14 @@ static void health(lks_api *api, lks_http_exchange *exchange) {
     lks_reply_json(exchange, &body);
 }
 
+/* For a liveness probe, which must not end a daemon that is loading, draining or replacing a worker. */
+static void report_life(lks_api *api, lks_http_exchange *exchange) {
+    (void)api;
+    lks_buffer body = {0};
+    lks_buffer_puts(&body, "{\"status\":\"alive\"}");
+    lks_reply_json(exchange, &body);
+}
+
 static void write_model(const lks_api *api, lks_buffer *out) {
     lks_buffer_puts(out, "{\"id\":");
     lks_write_text(out, api->model->name);
@@ -80,7 +88,7 @@ static void report_metrics(lks_api *api, lks_http_exchange *exchange) {
     lks_engine_status status;
     lks_buffer body = {0};
     lks_engine_get_status(api->engine, &status);
-    status.ready &= api->model != NULL;
+    status.ready &= api->model && !api->is_draining;
     lks_write_metrics(&body, &api->metrics, &status,
                       api->options->name ? api->options->name : api->options->model);
     if (body.failed)
@@ -123,6 +131,7 @@ static const route routes[] = {
     {"/v1/models", .needs_model = true, .is_polled = true, .answer = list_models},
     {"/v1/models/", .needs_model = true, .answer = describe_model},
     {"/health", .needs_model = true, .is_public = true, .is_polled = true, .answer = health},
+    {"/live", .is_public = true, .is_polled = true, .answer = report_life},
     {"/metrics", .is_polled = true, .answer = report_metrics},
     {"/tokenize", .is_post = true, .needs_model = true, .dialect = &lks_tokenize_dialect},
     {"/detokenize", .is_post = true, .needs_model = true, .dialect = &lks_detokenize_dialect},
@@ -175,6 +184,8 @@ static void on_request(void *context, lks_http_exchange *exchange) {
                          "%s takes %s, not %s", found->path, found->is_post ? "POST" : "GET", method);
     else if (found->needs_model && !api->model)
         lks_reply_status(exchange, 503, LKS_RETRY_HEADER, "the model is still loading");
+    else if (found->needs_model && api->is_draining)
+        lks_reply_status(exchange, 503, LKS_RETRY_HEADER, "the daemon is draining, and takes no new request");
     else if (found->dialect && is_queue_full(api))
         lks_reply_status(exchange, 503, LKS_RETRY_HEADER,
                          "the limit of %zu waiting requests is reached (--max-queue)", most_waiting(api));

@@ -17,7 +17,7 @@ typedef struct {
     lks_engine *engine;
     const lks_served_model *model; /* NULL while loading */
     time_t started;
-    bool is_stopping;
+    bool is_draining, is_stopping;
     void *context;
     void (*stop)(void *context); /* a client has asked the daemon to stop */
 

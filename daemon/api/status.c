@@ -243,7 +243,7 @@ void lks_api_write_status(const lks_api *api, lks_buffer *out) {
     lks_buffer_puts(out, "{");
     put_text(out, "version", LKS_VERSION);
     put_count(out, "pid", (uint64_t)getpid());
-    put_text(out, "state", api->model && status.ready ? "ready" : "loading");
+    put_text(out, "state", api->is_draining ? "draining" : api->model && status.ready ? "ready" : "loading");
     put_memory(out, getpid());
     put_address(out, lks_http_get_address(api->server));
     put_model(out, api->model, api->options->model);

@@ -35,6 +35,7 @@ struct lks_http_exchange {
     lks_http_state state;
     uint64_t since; /* when the state's timeout began */
     bool is_woken, is_surplus, is_reading, peer_ended;
+    bool is_awaited; /* it was busy when the server began to drain */
 
     llhttp_t parser;
     lks_buffer input; /* received and not yet parsed */
@@ -72,7 +73,7 @@ struct lks_http_server {
     LIST_HEAD(, lks_http_exchange) connections;
     TAILQ_HEAD(, lks_http_exchange) woken;
     unsigned n_connections, n_woken;
-    bool stopping;
+    bool draining, stopping;
     uint64_t stopped_at;
     char read_space[64 << 10];
 };

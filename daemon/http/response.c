@@ -35,7 +35,7 @@ static void write_head(lks_http_connection *connection, int status, const char *
     struct tm utc;
     time_t now = time(NULL);
     strftime(date, sizeof date, "%a, %d %b %Y %H:%M:%S GMT", gmtime_r(&now, &utc));
-    connection->keep_alive &= !connection->server->stopping;
+    connection->keep_alive &= !connection->server->draining && !connection->server->stopping;
     lks_buffer_printf(&connection->pending,
                       "HTTP/1.1 %d %s\r\nDate: %s\r\nConnection: %s\r\nX-Content-Type-Options: nosniff\r\n"
                       "X-Request-Id: %s\r\nRequest-Id: %s\r\n%s",

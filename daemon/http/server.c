@@ -242,6 +242,23 @@ const lks_http_address *lks_http_get_address(const lks_http_server *server) {
     return &server->address;
 }
 
+static bool is_busy(const lks_http_connection *connection) {
+    return connection->begun_at != 0 || connection->pending.size > 0 || connection->sending.size > 0;
+}
+
+void lks_http_drain(lks_http_server *server) {
+    server->draining = true;
+    for (lks_http_connection *each = LIST_FIRST(&server->connections); each; each = LIST_NEXT(each, all))
+        each->is_awaited = is_busy(each);
+}
+
+unsigned lks_http_count_awaited(const lks_http_server *server) {
+    unsigned count = 0;
+    for (lks_http_connection *each = LIST_FIRST(&server->connections); each; each = LIST_NEXT(each, all))
+        count += each->is_awaited && is_busy(each);
+    return count;
+}
+
 void lks_http_stop(lks_http_server *server) {
     if (!server || server->stopping)
         return;

@@ -70,6 +70,10 @@ typedef struct {
 } lks_http_address;
 
 const lks_http_address *lks_http_get_address(const lks_http_server *server);
+/* Goes on listening, but each response that begins from now on closes its connection. */
+void lks_http_drain(lks_http_server *server);
+/* The connections that were busy at lks_http_drain and still are, with a request or with unsent output. */
+unsigned lks_http_count_awaited(const lks_http_server *server);
 /* Stops listening and removes the socket. Responses under way get linger_ms to end, and then the server's
  * handles close. Accepts NULL, and may be called twice. */
 void lks_http_stop(lks_http_server *server);

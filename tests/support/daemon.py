@@ -13,7 +13,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -129,12 +129,13 @@ class Daemon:
         *flags: Argument,
         env: Environment | None = None,
         wait: bool = True,
+        launcher: Sequence[Argument] = (),
     ) -> None:
         # Not pytest's tmp_path: a socket's path holds only 107 bytes.
         self.folder = Path(tempfile.mkdtemp(prefix="lks-"))
         self.socket = self.folder / "socket"
         self._final_log: str | None = None
-        command = [programs.lockstep, "serve", model, "--socket", self.socket, *flags]
+        command = [*launcher, programs.lockstep, "serve", model, "--socket", self.socket, *flags]
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
                 [str(word) for word in command],
