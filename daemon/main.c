@@ -285,11 +285,13 @@ int main(int argc, char **argv) {
         lks_log(LKS_LOG_ERROR, "%s", error.text);
         return LKS_EXIT_USAGE;
     }
+    int status = EXIT_SUCCESS;
     if (self.options.help)
         lks_options_print_help(LKS_COMMAND_DAEMON, stdout);
     else if (self.options.version)
         puts("lockstepd " LKS_VERSION);
     else
-        return serve(&self);
-    return EXIT_SUCCESS;
+        status = serve(&self);
+    lks_options_free(&self.options);
+    return status;
 }

@@ -1,6 +1,7 @@
 add_library(lks_base STATIC buffer.c error.c log.c utf8.c vocabulary.c)
 
-add_library(lks_options STATIC options.c option_table.c option_values.c option_worker.c paths.c private.c)
+add_library(lks_options STATIC
+  config.c config_line.c options.c option_help.c option_table.c option_values.c option_worker.c paths.c private.c)
 target_link_libraries(lks_options PUBLIC lks_base)
 
 # nng's own CMake package asks for mbedtls on some systems, though the shared library does not need it.

@@ -51,7 +51,7 @@ const lks_flag lks_flags[] = {
          "the Unix socket (default: $XDG_RUNTIME_DIR/lockstep/lockstep.sock)"),
     FLAG("port", "N", INTEGER, DAEMONS, port, 0, 65535, "also listen on TCP; 0 takes any free port"),
     FLAG("host", "HOST", NAME, DAEMONS, host, 0, 0, "the address for --port (default 127.0.0.1)"),
-    FLAG("api-key", "KEY", NAME, ENGINE | CONTROL, api_key, 0, 0, "the key that requests must carry"),
+    FLAG("api-key", "KEY", NAME, ENGINE | CONTROL, api_key, 0, 0, "the key that requests must carry (default: $" LKS_API_KEY_VARIABLE ")"),
     FLAG("max-queue", "N", COUNT, DAEMONS, max_queue, 1, MAX_TOKENS,
          "requests that may wait; more get a 503 (default 4096)"),
     FLAG("drain-timeout", "SECONDS", COUNT, DAEMONS, drain_timeout, 0, 86400,
@@ -94,12 +94,21 @@ const lks_flag lks_flags[] = {
          "as --parallel, but lowered if memory needs it (default 64)"),
     FLAG("log-level", "error|warn|info|debug", LEVEL, ENGINE, log_level, 0, 0, "what the daemon prints"),
 
+    FLAG("config", "FILE", NAME, EVERY & ~LKS_ON(RM), config_path, 0, 0,
+         "read the model and flags from lines of key = value; the command line wins"),
     FLAG("help", NULL, SWITCH, EVERY, help, 0, 0, "print this help"),
     FLAG("version", NULL, SWITCH, EVERY, version, 0, 0, "print the version"),
 };
 
 const size_t lks_n_flags = LKS_COUNT(lks_flags);
-_Static_assert(LKS_COUNT(lks_flags) <= 64, "lks_options.given has a bit for each flag");
+_Static_assert(LKS_COUNT(lks_flags) <= LKS_MAX_FLAGS, "lks_options.given has a bit for each flag");
+
+const lks_flag *lks_flag_find(const char *name, size_t length) {
+    for (size_t i = 0; i < lks_n_flags; i++)
+        if (strlen(lks_flags[i].name) == length && memcmp(lks_flags[i].name, name, length) == 0)
+            return &lks_flags[i];
+    return NULL;
+}
 
 #define COMMAND(name, arguments, takes_model, takes_prompt, summary)                                         \
     { name, "lockstep " name, arguments, summary, takes_model, takes_prompt }

@@ -6,6 +6,7 @@
 #include "proto/options.h"
 
 #define LKS_ON(command) (1u << LKS_COMMAND_##command)
+#define LKS_MAX_FLAGS 64 /* lks_options.given has a bit for each */
 
 typedef enum {
     LKS_FLAG_SWITCH,  /* bool, takes no value */
@@ -42,6 +43,12 @@ extern const lks_flag lks_flags[];
 extern const size_t lks_n_flags;
 extern const lks_command_row lks_commands[LKS_COMMAND_NONE + 1];
 
+static inline bool lks_flag_belongs(const lks_flag *flag, lks_command command) {
+    return flag->commands >> command & 1;
+}
+
+/* The flag called name[0, length), or NULL. */
+const lks_flag *lks_flag_find(const char *name, size_t length);
 /* Reads the digits that text starts with, and points *end past them. */
 bool lks_read_whole(const char *text, const char **end, uint64_t *value);
 bool lks_worker_list_add(lks_worker_list *list, const char *text, lks_error *err);

@@ -3,9 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/option_table.h"
+#include "proto/config.h"
 
-#define HELP_COLUMN 26
 #define MAX_WORDS 4 /* the command, a model, a prompt, and one too many */
 
 typedef struct {
@@ -37,30 +36,27 @@ const char *lks_command_title(lks_command command) {
     return lks_commands[command].title;
 }
 
-static const lks_flag *find_flag(const char *name, size_t length) {
-    for (size_t i = 0; i < lks_n_flags; i++)
-        if (strlen(lks_flags[i].name) == length && memcmp(lks_flags[i].name, name, length) == 0)
-            return &lks_flags[i];
-    return NULL;
-}
-
-static bool belongs(const lks_flag *flag, lks_command command) {
-    return flag->commands >> command & 1;
+static const lks_flag *flag_named(const char *name) {
+    return lks_flag_find(name, strlen(name));
 }
 
 static bool was_given(const lks_options *options, const lks_flag *flag) {
     return options->given >> (flag - lks_flags) & 1;
 }
 
+/* --help, --version and --config are for the program that they are given to. */
+static bool reaches_daemon(const lks_flag *flag) {
+    return lks_flag_belongs(flag, LKS_COMMAND_DAEMON) && !lks_flag_belongs(flag, LKS_COMMAND_NONE);
+}
+
 bool lks_options_given(const lks_options *options, const char *name) {
-    const lks_flag *flag = find_flag(name, strlen(name));
+    const lks_flag *flag = flag_named(name);
     return flag && was_given(options, flag);
 }
 
 bool lks_is_engine_flag(const char *name) {
-    const lks_flag *flag = find_flag(name, strlen(name));
-    return flag && belongs(flag, LKS_COMMAND_DAEMON) && belongs(flag, LKS_COMMAND_RUN) &&
-           !belongs(flag, LKS_COMMAND_NONE);
+    const lks_flag *flag = flag_named(name);
+    return flag && reaches_daemon(flag) && lks_flag_belongs(flag, LKS_COMMAND_RUN);
 }
 
 static bool set_flag(lks_options *options, const lks_flag *flag, const char *value, lks_error *err) {
@@ -75,8 +71,8 @@ static bool refuse_flag(const lks_options *options, const char *name, lks_error 
 }
 
 bool lks_options_set(lks_options *options, const char *name, const char *value, lks_error *err) {
-    const lks_flag *flag = find_flag(name, strlen(name));
-    if (!flag || !belongs(flag, options->command))
+    const lks_flag *flag = flag_named(name);
+    if (!flag || !lks_flag_belongs(flag, options->command))
         return refuse_flag(options, name, err);
     return set_flag(options, flag, value, err);
 }
@@ -90,7 +86,7 @@ static bool looks_like_flag(const char *argument) {
 static bool read_flag(lks_options *options, int argc, char *const *argv, int *at, lks_error *err) {
     const char *argument = strcmp(argv[*at], "-h") == 0 ? "--help" : argv[*at];
     size_t length = strcspn(argument, "=");
-    const lks_flag *flag = argument[1] == '-' ? find_flag(argument + 2, length - 2) : NULL;
+    const lks_flag *flag = argument[1] == '-' ? lks_flag_find(argument + 2, length - 2) : NULL;
     if (!flag)
         return lks_fail(err, LKS_EINVAL, "unknown flag %.*s", (int)length, argument);
     const char *value = argument[length] ? argument + length + 1 : NULL;
@@ -135,13 +131,25 @@ static bool read_arguments(lks_options *options, int argc, char *const *argv, wo
     return true;
 }
 
+/* Where the config file names a model or a daemon, the one word of `run` is its prompt. */
+static bool names_model(const lks_options *options, const word_list *words) {
+    return words->count > (size_t)lks_commands[options->command].takes_prompt;
+}
+
 static bool place_words(lks_options *options, const word_list *words, lks_error *err) {
     const lks_command_row *command = &lks_commands[options->command];
     size_t used = 0;
     if (command->takes_model && !options->connect) {
-        if (words->count == 0 || !*words->items[0])
+        const lks_setting *configured = lks_config_find(options->config, NULL);
+        if (configured && !names_model(options, words))
+            options->model = configured->value;
+        else if (words->count > 0 && *words->items[0])
+            options->model = words->items[used++];
+        else if (options->config)
+            return lks_fail(err, LKS_EINVAL, "%s needs a model, and %s names none", command->title,
+                            options->config_path);
+        else
             return lks_fail(err, LKS_EINVAL, "%s needs a model", command->title);
-        options->model = words->items[used++];
     }
     if (command->takes_prompt && used < words->count)
         options->prompt = words->items[used++];
@@ -163,16 +171,69 @@ static bool works_with_connect(const lks_options *options, const lks_flag *flag)
                    field == offsetof(lks_options, graphs);
     bool is_width = field == offsetof(lks_options, draft_width) ||
                     (field == offsetof(lks_options, draft) && lks_drafts_are_off(options));
-    return !belongs(flag, LKS_COMMAND_DAEMON) || field == offsetof(lks_options, api_key) ||
+    return !reaches_daemon(flag) || field == offsetof(lks_options, api_key) ||
            (is_path && options->command == LKS_COMMAND_LOGITS) ||
            (is_width && options->command == LKS_COMMAND_RUN);
 }
 
-static bool check_together(const lks_options *options, lks_error *err) {
+/* One file serves every command, so what does not apply is passed over, where a flag would be refused. */
+static bool applies(const lks_options *typed, const lks_options *changed, const lks_flag *flag) {
+    if (!lks_flag_belongs(flag, typed->command) || was_given(typed, flag))
+        return false;
+    if (flag->offset == offsetof(lks_options, draft_width) && lks_drafts_are_off(typed))
+        return false;
+    return !changed->connect || works_with_connect(changed, flag);
+}
+
+static void apply_setting(lks_options *options, const lks_options *typed, const lks_setting *setting) {
+    lks_options changed = *options;
+    if (!setting->flag || setting->is_off || !set_flag(&changed, setting->flag, setting->value, NULL) ||
+        !applies(typed, &changed, setting->flag))
+        return;
+    if (setting->flag->offset == offsetof(lks_options, api_key))
+        changed.given = options->given;
+    *options = changed;
+}
+
+static bool apply_config(lks_options *options, const word_list *words, lks_error *err) {
+    if (!lks_config_load(&options->config, options->config_path, err))
+        return false;
+    const lks_options typed = *options;
+    const lks_config *config = options->config;
+    /* It comes first, because it decides which of the others apply. */
+    const lks_setting *connect = lks_config_find(config, flag_named("connect"));
+    if (connect && !names_model(options, words) && !options->socket)
+        apply_setting(options, &typed, connect);
+    for (const lks_setting *setting = config->settings; setting < config->settings + config->count; setting++)
+        if (setting != connect)
+            apply_setting(options, &typed, setting);
+    return true;
+}
+
+/* A private daemon wants only the key that its owner gives it, whatever environment it has inherited. */
+static bool read_key_variable(lks_options *options, lks_error *err) {
+    const char *key = secure_getenv(LKS_API_KEY_VARIABLE);
+    if (!key || !*key || options->api_key || options->is_private ||
+        !lks_flag_belongs(flag_named("api-key"), options->command))
+        return true;
+    options->api_key = key;
+    return !strpbrk(key, "\r\n") || lks_fail(err, LKS_EINVAL, LKS_API_KEY_VARIABLE " holds a line end");
+}
+
+/* typed has only what the command line says, so that a key of the config file is named with its line. */
+static bool refuse_alone(const lks_options *options, const lks_options *typed, const char *name,
+                         const char *needs, lks_error *err) {
+    const lks_setting *setting = lks_config_find(options->config, flag_named(name));
+    if (setting && !lks_options_given(typed, name))
+        return lks_fail(err, LKS_EINVAL, "%s:%u: %s needs %s", options->config_path, setting->line, name, needs);
+    return lks_fail(err, LKS_EINVAL, "--%s needs %s", name, needs);
+}
+
+static bool check_together(const lks_options *options, const lks_options *typed, lks_error *err) {
     for (const lks_flag *flag = lks_flags; flag < lks_flags + lks_n_flags; flag++) {
         if (!was_given(options, flag))
             continue;
-        if (!belongs(flag, options->command))
+        if (!lks_flag_belongs(flag, options->command))
             return refuse_flag(options, flag->name, err);
         if (options->connect && !works_with_connect(options, flag))
             return lks_fail(err, LKS_EINVAL, "--%s cannot be used with --connect%s", flag->name,
@@ -181,11 +242,11 @@ static bool check_together(const lks_options *options, lks_error *err) {
                                 : "");
     }
     if (options->host && options->port < 0)
-        return lks_fail(err, LKS_EINVAL, "--host needs --port");
+        return refuse_alone(options, typed, "host", "--port", err);
     if (options->kv_dir_size && !options->kv_dir)
-        return lks_fail(err, LKS_EINVAL, "--kv-dir-size needs --kv-dir");
+        return refuse_alone(options, typed, "kv-dir-size", "--kv-dir", err);
     if (options->draft_width && lks_drafts_are_off(options))
-        return lks_fail(err, LKS_EINVAL, "--draft-width needs a drafter, and --draft is off");
+        return refuse_alone(options, typed, "draft-width", "a drafter, and --draft is off", err);
     if (options->is_private && !options->socket)
         return lks_fail(err, LKS_EINVAL, "--private needs --socket");
     if (options->command == LKS_COMMAND_LOGITS && (!options->ids || !options->out))
@@ -205,39 +266,17 @@ bool lks_options_parse(lks_options *options, lks_command command, int argc, char
         return lks_fail(err, LKS_EINVAL, "no command given");
     if (options->is_private && !lks_options_given(options, "log-level"))
         options->log_level = LKS_LOG_WARN;
-    return place_words(options, &words, err) && check_together(options, err);
+    const lks_options typed = *options;
+    bool ok = (!options->config_path || apply_config(options, &words, err)) && read_key_variable(options, err) &&
+              place_words(options, &words, err) && check_together(options, &typed, err);
+    if (!ok)
+        lks_options_free(options);
+    return ok;
 }
 
-static void print_row(FILE *stream, const char *left, const char *right) {
-    if (strlen(left) < HELP_COLUMN - 1)
-        fprintf(stream, "  %-*s%s\n", HELP_COLUMN, left, right);
-    else
-        fprintf(stream, "  %s\n  %*s%s\n", left, HELP_COLUMN, "", right);
-}
-
-void lks_options_print_help(lks_command command, FILE *stream) {
-    const lks_command_row *row = &lks_commands[command];
-    char left[96];
-    fprintf(stream, "%s: %s\n\nUsage: %s%s%s [FLAGS]\n\n", row->title, row->summary, row->title,
-            *row->arguments ? " " : "", row->arguments);
-    for (int other = 0; command == LKS_COMMAND_NONE && other < LKS_COMMAND_DAEMON; other++) {
-        snprintf(left, sizeof left, "%s %s", lks_commands[other].name, lks_commands[other].arguments);
-        print_row(stream, left, lks_commands[other].summary);
-    }
-    for (const lks_flag *flag = lks_flags; flag < lks_flags + lks_n_flags; flag++) {
-        snprintf(left, sizeof left, "--%s %s", flag->name, flag->value ? flag->value : "");
-        if (belongs(flag, command))
-            print_row(stream, left, flag->help);
-    }
-    if (command == LKS_COMMAND_PULL || command == LKS_COMMAND_RM)
-        fputs("\nMODEL is owner/name[:quant] on the Hugging Face hub.\n", stream);
-    else if (command == LKS_COMMAND_NONE || (row->takes_model && command != LKS_COMMAND_DAEMON))
-        fputs("\nMODEL is a GGUF file, a Hugging Face folder, or owner/name[:quant] on the hub.\n", stream);
-    if (command == LKS_COMMAND_RUN || command == LKS_COMMAND_SERVE || command == LKS_COMMAND_CHECK ||
-        command == LKS_COMMAND_BENCH)
-        fputs("So is the PATH of --draft. Drafts change the speed, and never the answer.\n", stream);
-    if (command == LKS_COMMAND_NONE)
-        fputs("`lockstep COMMAND --help` lists a command's flags.\n", stream);
+void lks_options_free(lks_options *options) {
+    lks_config_free(options->config);
+    options->config = NULL;
 }
 
 static size_t add_word(lks_buffer *words, const char *word) {
@@ -249,7 +288,7 @@ char **lks_options_daemon_argv(const lks_options *options, const char *program) 
     lks_buffer words = {0};
     size_t count = add_word(&words, program);
     for (const lks_flag *flag = lks_flags; flag < lks_flags + lks_n_flags; flag++)
-        if (was_given(options, flag) && belongs(flag, LKS_COMMAND_DAEMON))
+        if (was_given(options, flag) && reaches_daemon(flag))
             count += lks_flag_write(flag, options, &words);
     count += add_word(&words, "--");
     count += add_word(&words, options->model);

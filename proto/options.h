@@ -1,5 +1,5 @@
 /* proto/options.h: the command line of lockstep and lockstepd. One table parses the flags, prints --help and
- * writes the flags that start a daemon. Strings are borrowed from the arguments. */
+ * writes the flags that start a daemon. Strings are borrowed from the arguments, the environment and the config file. */
 #ifndef LKS_PROTO_OPTIONS_H
 #define LKS_PROTO_OPTIONS_H
 
@@ -15,6 +15,9 @@
 #define LKS_MAX_LIST 16
 #define LKS_DEFAULT_PARALLEL 64
 #define LKS_DEFAULT_MAX_QUEUE 4096
+#define LKS_API_KEY_VARIABLE "LOCKSTEP_API_KEY"
+
+typedef struct lks_config lks_config;
 
 typedef enum {
     LKS_COMMAND_RUN,
@@ -75,6 +78,8 @@ typedef struct {
     bool help, version; /* when either is set, the rest may be incomplete */
     const char *model;  /* for lockstepd, always a local path */
     const char *prompt;
+    const char *config_path;
+    lks_config *config; /* what that file says; copies of the options borrow it */
 
     /* The engine. */
     lks_worker_list workers; /* none: the best device found */
@@ -100,6 +105,8 @@ typedef struct {
     const char *socket; /* NULL: lks_default_socket */
     int64_t port;       /* -1: no TCP; 0: any free port */
     const char *host;   /* NULL: loopback */
+    /* A key from the config file or the environment does not count as given, so that it never reaches a
+     * daemon's arguments, which every user can read. */
     const char *api_key;
     uint32_t max_queue;     /* sequences that may wait beyond `parallel` */
     uint32_t drain_timeout; /* seconds; 0: SIGTERM stops at once */
@@ -139,9 +146,12 @@ static inline uint32_t lks_most_parallel(const lks_options *options) {
 
 void lks_options_init(lks_options *options, lks_command command);
 /* Initializes options and reads argv[1, argc). With LKS_COMMAND_NONE, the first word names the command.
+ * What they leave open comes from the file of --config, if any.
  * Failure is wrong usage: print err->text and exit with LKS_EXIT_USAGE. */
 bool lks_options_parse(lks_options *options, lks_command command, int argc, char *const *argv,
                        lks_error *err);
+/* Releases the config file after a successful parse, and with it the strings that came from there. */
+void lks_options_free(lks_options *options);
 /* Sets one flag of options->command, named without its dashes. value is NULL for a flag that takes none. */
 bool lks_options_set(lks_options *options, const char *name, const char *value, lks_error *err);
 bool lks_options_given(const lks_options *options, const char *name);

@@ -52,6 +52,7 @@ int main(int argc, char **argv) {
         return LKS_EXIT_USAGE;
     }
     bool ok = dispatch(&options, &err);
+    lks_options_free(&options);
     lks_signals_resend();
     if (!ok)
         lks_log(LKS_LOG_ERROR, "%s", err.text);

@@ -11,7 +11,8 @@
 static void become(const char *program, const lks_options *flags, lks_error *err) {
     char **argv = lks_options_daemon_argv(flags, program);
     lks_signals_hold_for_daemon();
-    if (argv)
+    /* A key that is not among the arguments must still reach the daemon. */
+    if (argv && (!flags->api_key || setenv(LKS_API_KEY_VARIABLE, flags->api_key, 1) == 0))
         execv(program, argv);
     lks_error_set(err, LKS_EIO, "cannot run %s: %s", program, strerror(errno));
     free((void *)argv);
