@@ -3,6 +3,7 @@ add_subdirectory(hub)
 pkg_check_modules(CURL REQUIRED IMPORTED_TARGET GLOBAL libcurl>=7.66)
 pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 set(system_libraries PkgConfig::CURL PkgConfig::JANSSON Threads::Threads ${CMAKE_DL_LIBS})
+set(system_flags "-lcurl -ljansson -lpthread -ldl") # the same, for programs built elsewhere
 
 # What the library and the command share.
 add_library(lks_client STATIC lib/calls.c lib/cancel.c lib/endpoint.c lib/generate.c lib/http.c lib/json.c
@@ -14,9 +15,8 @@ target_link_libraries(lks_public PRIVATE lks_client)
 
 add_library(liblockstep SHARED $<TARGET_OBJECTS:lks_public>)
 target_link_libraries(liblockstep PRIVATE lks_client)
-target_include_directories(liblockstep INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_options(liblockstep PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/lib/exports.map)
-set_target_properties(liblockstep PROPERTIES OUTPUT_NAME lockstep VERSION 1.0.0 SOVERSION 1
+set_target_properties(liblockstep PROPERTIES OUTPUT_NAME lockstep EXPORT_NAME lockstep VERSION 1.0.0 SOVERSION 1
                       LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/lib/exports.map)
 
 # The archive holds one prelinked object, in which every symbol but the public ones is local.
@@ -28,17 +28,13 @@ add_custom_command(
   DEPENDS lks_public $<TARGET_OBJECTS:lks_public> lks_client lks_options lks_base
   COMMAND_EXPAND_LISTS VERBATIM)
 add_library(liblockstep_static STATIC lockstep.o)
-target_link_libraries(liblockstep_static INTERFACE ${system_libraries})
-target_include_directories(liblockstep_static INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
-set_target_properties(liblockstep_static PROPERTIES OUTPUT_NAME lockstep LINKER_LANGUAGE C
+target_link_libraries(liblockstep_static INTERFACE "$<BUILD_INTERFACE:${system_libraries}>"
+                      "$<INSTALL_INTERFACE:${system_flags}>")
+set_target_properties(liblockstep_static PROPERTIES OUTPUT_NAME lockstep EXPORT_NAME static LINKER_LANGUAGE C
                       ARCHIVE_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 
-# It finds its way from where it is installed, so --prefix may differ from the configured one.
-file(RELATIVE_PATH include_from_pc ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-configure_file(lib/lockstep.pc.in lockstep.pc @ONLY)
-install(TARGETS liblockstep liblockstep_static COMPONENT library)
-install(FILES lockstep.h TYPE INCLUDE COMPONENT library)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/lockstep.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig COMPONENT library)
+lks_install_library(lockstep TARGETS liblockstep liblockstep_static COMPONENT library
+                    DESCRIPTION "Streams text and logits from a Lockstep daemon" STATIC_NEEDS "${system_flags}")
 
 add_executable(lockstep
   cli/main.c cli/facts.c cli/io.c cli/seeded_ids.c cli/session.c cli/signals.c

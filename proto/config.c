@@ -11,7 +11,7 @@
 
 /* ---- Keys ---- */
 
-static bool is_key(const lks_flag *flag) {
+bool lks_is_config_key(const lks_flag *flag) {
     return !lks_flag_belongs(flag, LKS_COMMAND_NONE) && flag->commands != LKS_ON(DAEMON);
 }
 
@@ -44,7 +44,7 @@ static size_t slips(const char *typed, const char *known) {
 static bool refuse_key(const char *typed, lks_error *err) {
     const char *nearest = MODEL_KEY;
     for (const lks_flag *flag = lks_flags; flag < lks_flags + lks_n_flags; flag++)
-        if (is_key(flag) && slips(typed, flag->name) < slips(typed, nearest))
+        if (lks_is_config_key(flag) && slips(typed, flag->name) < slips(typed, nearest))
             nearest = flag->name;
     if (slips(typed, nearest) > (strlen(typed) + 1) / 2)
         return lks_fail(err, LKS_EINVAL, "unknown key '%s'; a key is model or the name of a flag", typed);
@@ -55,7 +55,7 @@ static bool find_key(const char *key, const lks_flag **flag, lks_error *err) {
     *flag = lks_flag_find(key, strlen(key));
     if (!*flag)
         return strcmp(key, MODEL_KEY) == 0 || refuse_key(key, err);
-    return is_key(*flag) || lks_fail(err, LKS_EINVAL, "--%s works only on the command line", key);
+    return lks_is_config_key(*flag) || lks_fail(err, LKS_EINVAL, "--%s works only on the command line", key);
 }
 
 /* ---- Values ---- */

@@ -18,6 +18,8 @@ struct lks_config {
     size_t count;
 };
 
+/* False for the flags that work only on the command line. */
+bool lks_is_config_key(const lks_flag *flag);
 /* Reads text[0, size), which may hold any bytes, and checks every value. An error starts with "name:line: ".
  * The caller owns *out, which borrows nothing and is NULL on failure. */
 bool lks_config_parse(lks_config **out, const char *name, const char *text, size_t size, lks_error *err);

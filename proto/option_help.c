@@ -2,6 +2,18 @@
 #include "proto/option_table.h"
 
 #define HELP_COLUMN 26
+#define ANY_MODEL "MODEL is a GGUF file, a Hugging Face folder, or owner/name[:quant] on the hub.\n"
+
+const char *lks_command_notes(lks_command command) {
+    if (command == LKS_COMMAND_PULL || command == LKS_COMMAND_RM)
+        return "MODEL is owner/name[:quant] on the Hugging Face hub.\n";
+    if (command == LKS_COMMAND_RUN || command == LKS_COMMAND_SERVE || command == LKS_COMMAND_CHECK ||
+        command == LKS_COMMAND_BENCH)
+        return ANY_MODEL "So is the PATH of --draft. Drafts change the speed, and never the answer.\n";
+    if (command == LKS_COMMAND_NONE || (lks_commands[command].takes_model && command != LKS_COMMAND_DAEMON))
+        return ANY_MODEL;
+    return "";
+}
 
 static void print_row(FILE *stream, const char *left, const char *right) {
     if (strlen(left) < HELP_COLUMN - 1)
@@ -24,13 +36,8 @@ void lks_options_print_help(lks_command command, FILE *stream) {
         if (lks_flag_belongs(flag, command))
             print_row(stream, left, flag->help);
     }
-    if (command == LKS_COMMAND_PULL || command == LKS_COMMAND_RM)
-        fputs("\nMODEL is owner/name[:quant] on the Hugging Face hub.\n", stream);
-    else if (command == LKS_COMMAND_NONE || (row->takes_model && command != LKS_COMMAND_DAEMON))
-        fputs("\nMODEL is a GGUF file, a Hugging Face folder, or owner/name[:quant] on the hub.\n", stream);
-    if (command == LKS_COMMAND_RUN || command == LKS_COMMAND_SERVE || command == LKS_COMMAND_CHECK ||
-        command == LKS_COMMAND_BENCH)
-        fputs("So is the PATH of --draft. Drafts change the speed, and never the answer.\n", stream);
+    if (*lks_command_notes(command))
+        fprintf(stream, "\n%s", lks_command_notes(command));
     if (command == LKS_COMMAND_NONE)
         fputs("`lockstep COMMAND --help` lists a command's flags.\n", stream);
 }

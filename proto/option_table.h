@@ -47,6 +47,8 @@ static inline bool lks_flag_belongs(const lks_flag *flag, lks_command command) {
     return flag->commands >> command & 1;
 }
 
+/* Whole lines about a command's arguments, or "". */
+const char *lks_command_notes(lks_command command);
 /* The flag called name[0, length), or NULL. */
 const lks_flag *lks_flag_find(const char *name, size_t length);
 /* Reads the digits that text starts with, and points *end past them. */

@@ -225,7 +225,8 @@ static bool refuse_alone(const lks_options *options, const lks_options *typed, c
                          const char *needs, lks_error *err) {
     const lks_setting *setting = lks_config_find(options->config, flag_named(name));
     if (setting && !lks_options_given(typed, name))
-        return lks_fail(err, LKS_EINVAL, "%s:%u: %s needs %s", options->config_path, setting->line, name, needs);
+        return lks_fail(err, LKS_EINVAL, "%s:%u: %s needs %s", options->config_path, setting->line, name,
+                        needs);
     return lks_fail(err, LKS_EINVAL, "--%s needs %s", name, needs);
 }
 
@@ -267,8 +268,9 @@ bool lks_options_parse(lks_options *options, lks_command command, int argc, char
     if (options->is_private && !lks_options_given(options, "log-level"))
         options->log_level = LKS_LOG_WARN;
     const lks_options typed = *options;
-    bool ok = (!options->config_path || apply_config(options, &words, err)) && read_key_variable(options, err) &&
-              place_words(options, &words, err) && check_together(options, &typed, err);
+    bool ok = (!options->config_path || apply_config(options, &words, err)) &&
+              read_key_variable(options, err) && place_words(options, &words, err) &&
+              check_together(options, &typed, err);
     if (!ok)
         lks_options_free(options);
     return ok;

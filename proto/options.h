@@ -1,5 +1,6 @@
 /* proto/options.h: the command line of lockstep and lockstepd. One table parses the flags, prints --help and
- * writes the flags that start a daemon. Strings are borrowed from the arguments, the environment and the config file. */
+ * writes the flags that start a daemon. Strings are borrowed from the arguments, the environment and the
+ * config file. */
 #ifndef LKS_PROTO_OPTIONS_H
 #define LKS_PROTO_OPTIONS_H
 

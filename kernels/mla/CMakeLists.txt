@@ -11,7 +11,6 @@ endforeach()
 
 add_library(lockstep_mla SHARED api.c)
 target_link_libraries(lockstep_mla PRIVATE lks_mla_cpu)
-target_include_directories(lockstep_mla INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_options(lockstep_mla PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(lockstep_mla PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
@@ -39,7 +38,7 @@ if(SKBUILD) # A wheel cannot hold links.
   install(TARGETS lockstep_mla DESTINATION lockstep_mla)
   install(FILES lockstep_mla.h DESTINATION lockstep_mla)
 else()
-  set_target_properties(lockstep_mla PROPERTIES VERSION 1.0.0 SOVERSION 1 INSTALL_RPATH_USE_LINK_PATH ON)
-  install(TARGETS lockstep_mla COMPONENT mla)
-  install(FILES lockstep_mla.h TYPE INCLUDE COMPONENT mla)
+  set_target_properties(lockstep_mla PROPERTIES EXPORT_NAME mla VERSION 1.0.0 SOVERSION 1 INSTALL_RPATH_USE_LINK_PATH ON)
+  lks_install_library(lockstep_mla TARGETS lockstep_mla COMPONENT mla
+                      DESCRIPTION "Deterministic sparse attention, forward and backward")
 endif()
