@@ -81,7 +81,7 @@ static bool keep_value(const lks_config_line *line, lks_setting *setting, lks_er
     lks_flag_kind kind = setting->flag ? setting->flag->kind : LKS_FLAG_NAME;
     const char *home = "", *value = line->value;
     if (kind == LKS_FLAG_WORKER || kind == LKS_FLAG_SIZE || kind == LKS_FLAG_COUNTS)
-        lks_remove_spaces(line->value);
+        lks_tidy_spaces(line->value);
     if (kind == LKS_FLAG_ON_OFF)
         value = as_on_off(value);
     if (kind == LKS_FLAG_NAME && strncmp(value, "~/", 2) == 0 && strcmp(line->key, "api-key") != 0) {

@@ -20,10 +20,15 @@ static char *skip_spaces(char *text) {
     return text;
 }
 
-void lks_remove_spaces(char *text) {
-    for (char *from = skip_spaces(text); *from; from = skip_spaces(from + 1))
-        *text++ = *from;
-    *text = '\0';
+void lks_tidy_spaces(char *text) {
+    static const char punctuation[] = ",:=+-";
+    char *to = text;
+    for (char *from = text, *next; *(next = skip_spaces(from)); from = next + 1) {
+        if (next != from && to != text && !strchr(punctuation, to[-1]) && !strchr(punctuation, *next))
+            *to++ = ' ';
+        *to++ = *next;
+    }
+    *to = '\0';
 }
 
 /* A # starts a comment only after white space, so that a path or a key may hold one. */

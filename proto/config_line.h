@@ -13,7 +13,7 @@ typedef struct {
 
 /* text has no line end. It is cut in place, and line->value points into it. */
 bool lks_config_line_split(char *text, lks_config_line *line, lks_error *err);
-/* Removes all white space in place. */
-void lks_remove_spaces(char *text);
+/* Removes the white space around punctuation in place. Between two words it leaves one plain space. */
+void lks_tidy_spaces(char *text);
 
 #endif

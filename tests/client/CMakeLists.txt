@@ -1,4 +1,5 @@
 lks_add_test(test_options SOURCES test_options.c LIBRARIES lks_options)
+lks_add_test(test_config SOURCES test_config.c LIBRARIES lks_options)
 lks_add_test(test_client_parts SOURCES test_client_parts.c LIBRARIES lks_client)
 
 # A program of a library user's, which test_library.py runs.
