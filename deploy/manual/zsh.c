@@ -30,12 +30,13 @@ static void write_flag(FILE *out, const lks_flag *flag) {
         lks_offers offers = lks_offers_for(flag);
         const char *paths = offers.files ? "_files" : offers.folders ? "_directories" : "";
         fprintf(out, ":%s:", flag->name);
-        if (*offers.words && *paths)
-            fprintf(out, "{compadd %s; %s}", offers.words, paths);
-        else if (*offers.words)
-            fprintf(out, "{compadd %s}", offers.words);
-        else
+        if (*offers.words) {
+            fputs("{compadd ", out);
+            write_text(out, offers.words);
+            fprintf(out, "; %s}", paths);
+        } else {
             fputs(paths, out);
+        }
     }
     fputc('\'', out);
 }
@@ -59,7 +60,8 @@ static void write_words(FILE *out, lks_command command) {
 }
 
 void lks_write_zsh_completion(FILE *out) {
-    fprintf(out, "%s_lockstep_arguments() {\n    case $1 in\n", head);
+    /* Without the first line, zsh would put back the words that _arguments drops before a command's name. */
+    fprintf(out, "%s_lockstep_arguments() {\n    compstate[restore]=\n    case $1 in\n", head);
     for (int command = 0; command <= LKS_COMMAND_NONE; command++) {
         const lks_command_row *row = &lks_commands[command];
         fprintf(out, "    %s) _arguments -S", *row->name ? row->name : row->title);

@@ -55,8 +55,7 @@ static void test_every_spelling_means_the_same(void **state) {
         "model = a b\nkv-size = 16G\ngraphs = off\nworker = cpu,layers=0-3\n",
         "\xEF\xBB\xBFmodel=a b\r\nkv-size=16GB\r\n\r\ngraphs=OFF\r\nworker=cpu,layers=0-3",
         "  model\t=  a b \t\r kv-size = 16 GiB \r\tgraphs = false\r worker = cpu, layers = 0 - 3\r",
-        "# one\n; two\nmodel = \"a b\" # it's\nkv_size: '16 gb'\nGraphs: no # three\nWORKER: "
-        "cpu,layers=0-3\n",
+        "# a\n; b\nmodel = \"a b\" # it's\nkv_size: '16 gb'\nGraphs: no # c\nWORKER: cpu,layers=0-3\n",
         "--model a b\n--kv-size=16384M\n--graphs 0\n--worker cpu,layers=0-3\n",
         "model\xC2\xA0= a b\xC2\xA0\nkv-size = 16\xC2\xA0GiB\ngraphs = off\nworker = cpu,layers=0-3\n",
     };

@@ -1,5 +1,7 @@
 """What `cmake --install` and `cpack` make of the build under test."""
 
+import os
+import pty
 import re
 import shutil
 import subprocess
@@ -129,11 +131,30 @@ def test_fish_offers_the_flags_of_each_command(prefix, flags):
 
 @needs("zsh")
 def test_zsh_is_given_the_flags_of_each_command(prefix, flags):
-    script = '_arguments() { print -rl -- "$@" }; read_file() { source $1 }; read_file $1 >/dev/null'
+    script = 'typeset -A compstate; _arguments() { print -rl -- "$@" }; source $1 >/dev/null'
     for title, wanted in flags.items():
         call = f"{script}; _lockstep_arguments {title.split()[-1]}"
         reply = output("zsh", "-f", "-c", call, "zsh", prefix / "share/zsh/site-functions/_lockstep")
         assert set(re.findall(r"^\*?(--[a-z-]+)", reply, re.MULTILINE)) == wanted
+
+
+@needs("zsh")
+def test_zsh_completes_on_a_terminal(prefix, tmp_path):
+    (tmp_path / "model.gguf").touch()
+    (tmp_path / ".zshrc").write_text(
+        f"fpath=({prefix}/share/zsh/site-functions $fpath); autoload compinit; compinit -u -D\n"
+        'lockstep() { [[ $1 == ls ]] || { print -r -- "$@" >completed; exit } }\n'
+    )
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(terminal, "r+b", buffering=0) as screen:
+        keys.write(b"lockstep ser\tmo\t--math=t\t--worker cu\t\n")
+        options = {
+            "cwd": tmp_path,
+            "env": {**os.environ, "ZDOTDIR": str(tmp_path)},
+            "start_new_session": True,
+        }
+        subprocess.run(["zsh", "-d", "-i"], stdin=screen, stdout=screen, timeout=60, check=True, **options)
+    assert (tmp_path / "completed").read_text() == "serve model.gguf --math=tensor --worker cuda:0\n"
 
 
 def test_the_services_config_is_valid_with_every_example(prefix, lockstep, tmp_path):
