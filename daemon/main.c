@@ -160,8 +160,8 @@ static void announce(supervisor *self) {
             drafter, address->socket, url);
     lks_buffer_free(&workers);
     if (address->host[0] && !address->loopback && !self->options.api_key)
-        lks_log(LKS_LOG_WARN, "anyone who can reach %s port %u can use or stop the daemon; see --api-key",
-                address->host, address->port);
+        lks_log(LKS_LOG_WARN, "anyone who can reach %s port %u can use%s the daemon; see --api-key",
+                address->host, address->port, self->options.drain_timeout > 0 ? "" : " or stop");
 }
 
 static void prepare_model(uv_work_t *work) {

@@ -105,7 +105,14 @@ static void send_page(lks_api *api, lks_http_exchange *exchange) {
         lks_reply_status(exchange, 404, "", "the page has no file %.200s", lks_http_path(exchange));
 }
 
+/* A router passes on every path, so any of its clients could cut off the requests that draining protects. */
 static void stop(lks_api *api, lks_http_exchange *exchange) {
+    if (api->options->drain_timeout > 0 && lks_http_is_tcp(exchange)) {
+        lks_reply_status(
+            exchange, 403, "",
+            "a daemon with --drain-timeout is stopped by a signal or through its socket, not over TCP");
+        return;
+    }
     api->stop(api->context);
     lks_buffer body = {0};
     lks_buffer_printf(&body, "{\"pid\":%d}", (int)getpid());

@@ -87,6 +87,13 @@ def test_a_drain_is_cut_short(rig, cause):
     assert ("has passed: ending 1 unfinished request" in daemon.log()) == (cause == "time")
 
 
+def test_it_is_not_stopped_over_tcp(rig, lockstep):
+    daemon = rig.serve("--worker=cpu", "--drain-timeout", 600, "--port", 0)
+    refused = lockstep("stop", "--connect", f"127.0.0.1:{daemon.status()['port']}", status=1)
+    assert "--drain-timeout is stopped by a signal or through its socket" in refused.stderr
+    assert daemon.get("/health").status == 200
+
+
 def test_an_idle_connection_is_not_waited_for(rig):
     daemon = rig.serve("--worker=cpu", "--drain-timeout", 600)
     with contextlib.closing(daemon.connect()) as idle:
