@@ -92,7 +92,8 @@ def test_the_defaults_follow_the_cgroup(programs, model):
     limit = 96 << 20
     setup = f"""cd /sys/fs/cgroup
         echo {limit} | tee memory.max > memory/memory.limit_in_bytes
-        echo 150000 100000 > cpu.max; echo 150000 > cpu/cpu.cfs_quota_us; echo 100000 > cpu/cpu.cfs_period_us"""
+        echo 150000 100000 > cpu.max
+        echo 150000 > cpu/cpu.cfs_quota_us; echo 100000 > cpu/cpu.cfs_period_us"""
     with confined(programs, model, "--parallel", 1024, setup=setup) as (daemon, _):
         status = daemon.status()
         assert status["workers"][0]["threads"] == 1
