@@ -30,7 +30,6 @@ set(CPACK_DEBIAN_MAIN_PACKAGE_SUGGESTS "lockstep-cuda, lockstep-hip")
 set(CPACK_DEBIAN_MAIN_PACKAGE_CONTROL_EXTRA ${here}/conffiles ${here}/postinst ${here}/prerm ${here}/triggers)
 
 set(CPACK_DEBIAN_MLA_DESCRIPTION "liblockstep_mla: DeepSeek V4's sparse attention, forward and backward.")
-set(CPACK_DEBIAN_MLA_PACKAGE_CONTROL_EXTRA ${here}/triggers)
 
 # The CUDA runtime is linked in, and it loads the driver, which is the machine's owner's to choose.
 set(CPACK_DEBIAN_CUDA_DESCRIPTION "The worker for NVIDIA GPUs. It needs their driver, but no CUDA toolkit.")
