@@ -33,6 +33,10 @@ spec:
             - --policy=cache_aware
             # With the default of 64, one daemon has a whole batch more than another before the cache gives way.
             - --balance-abs-threshold=16
+            # Retries may go to the same dead daemon until its breaker opens, which by default is too late.
+            - --retry-max-retries=5
+            - --cb-failure-threshold=2
+            - --cb-timeout-duration-secs=10
             - --health-check-interval-secs=5
           env:
             - name: NAMESPACE

@@ -53,6 +53,12 @@ def test_a_drain_ends_before_the_kill():
         assert 0 < drain < int(service["stop_grace_period"].removesuffix("s"))
 
 
+def test_a_dead_daemons_breaker_opens_while_a_request_has_tries_left():
+    """test_router.py notices the lack only in those runs in which the router happens to insist."""
+    flags = flag_values(container("Deployment")["args"])
+    assert int(flags["--cb-failure-threshold"]) < int(flags["--retry-max-retries"])
+
+
 def test_the_routers_image_has_the_release_that_is_tested():
     (pin,) = re.findall(r"vllm-router==\S+", (DEPLOY / "containers/Containerfile.router").read_text())
     assert pin in (DEPLOY.parent / "tests/requirements-clients.txt").read_text().splitlines()

@@ -174,3 +174,12 @@ def test_draining_a_daemon_loses_no_request_at_all(fleet):
         assert fleet.call(CHAT, question(TOPICS[0]))["choices"] == expected
     assert held.text == expected[0]["message"]["content"]
     assert held.daemon.process.wait(60) == 0
+
+
+def test_the_router_finishes_its_streams_after_sigterm(fleet):
+    with held_stream(fleet, TOPICS[0]) as held:
+        fleet.router.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            fleet.router.wait(0.5)
+    assert held.text == held.daemon.call(CHAT, question(TOPICS[0]))["choices"][0]["message"]["content"]
+    assert fleet.router.wait(60) == 0
