@@ -7,7 +7,7 @@
 namespace lks {
 namespace {
 
-constexpr uint32_t threads = 32 * (math_warps + 1), max_stages = 8, add_threads = 128, add_rows = 4;
+constexpr uint32_t threads = 32 * (math_warps + 1), add_threads = 128, add_rows = 4;
 
 struct split_plan {
     float *sums; /* [segment][row of x][padded weight row] */
@@ -15,6 +15,8 @@ struct split_plan {
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+constexpr uint32_t max_stages = 8;
 
 /* A stage has two halves of x, and then a tile for each warp. */
 template <uint32_t XRows> struct split_block {

@@ -14,11 +14,9 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from bench.peer import Peer
-from bench.suite import CPU_ROWS, DECODE_TOKENS, DFLASH, GPU_ROWS, KNOWN_CARDS, Limits, Model, Row
+from bench.suite import COLUMNS, CPU_ROWS, DECODE_TOKENS, DFLASH, GPU_ROWS, KNOWN_CARDS, Limits, Model, Row
 from support import random_gguf
 from support.daemon import Daemon, Programs
-
-COLUMNS = ("machine", "model", "work", "Lockstep", "peer", "its best setting", "ratio", "of the limit")
 
 
 def output_of(*command: object) -> str:
@@ -63,7 +61,7 @@ class Comparison:
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         self.args, self.folder, self.programs = args, folder, Programs(args.build_dir.resolve())
         self.notes: list[str] = []
-        self.machine = ""
+        self.machine, self.has_failed = "", False
 
     @property
     def limits(self) -> Limits:
@@ -121,6 +119,15 @@ class Comparison:
         read = decode["weight_gb_per_second"] + decode.get("kv_gb_per_second", 0)
         return decode["tokens_per_second"], limits.gb_per_second and read / limits.gb_per_second
 
+    def theirs(self, peer: Peer, row: Row) -> tuple[float, str]:
+        """A peer that fails costs only its own figure."""
+        try:
+            return peer.best(row) or (0, "")
+        except RuntimeError as error:
+            print(error, file=sys.stderr)
+            self.has_failed = True
+            return 0, "FAILED"
+
     def show(
         self,
         model: str,
@@ -148,7 +155,7 @@ class Comparison:
         peer = Peer(args.peer, self.file(model), rows, args.repeats, flags)
         for row in rows:
             ours, share = self.ours(row, reports)
-            theirs, setting = peer.best(row) or (0, "")
+            theirs, setting = self.theirs(peer, row)
             unit = " steps" * row.is_cost
             ratio = theirs and (theirs / ours if row.is_cost else ours / theirs)
             self.show(
@@ -234,6 +241,7 @@ def main() -> None:
     print("", *comparison.notes, sep="\n")
     if not comparison.machine:
         sys.exit("no row was chosen")
+    sys.exit(comparison.has_failed)
 
 
 if __name__ == "__main__":

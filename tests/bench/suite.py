@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+COLUMNS = ("machine", "model", "work", "Lockstep", "peer", "its best setting", "ratio", "of the limit")
 DECODE_TOKENS = 128
 VERIFIED_ROWS = 16
 
