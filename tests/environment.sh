@@ -8,6 +8,10 @@ install_test_packages() {
     need libcmocka-dev has_library cmocka
     need g++ has_command c++
     need python3-venv has_venv
+    need dpkg-dev has_command dpkg-shlibdeps
+    need file has_command file
+    need zsh has_command zsh
+    need fish has_command fish
     install_build_packages
 }
 
