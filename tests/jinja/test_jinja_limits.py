@@ -82,6 +82,12 @@ RUNAWAYS = [
         id="calls",
         marks=slow,
     ),
+    pytest.param(
+        "{% set t = ('ab',) * 1000000 %}{% for i in range(100000) %}{{ ''.startswith(t) }}{% endfor %}",
+        "steps",
+        id="many prefixes",
+        marks=slow,
+    ),
     pytest.param(DOUBLED + "{{ x == y }}", "steps", id="comparing a doubled list", marks=slow),
     pytest.param(DOUBLED + "{{ x|tojson }}", "limit", id="printing a doubled list", marks=slow),
     pytest.param("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "nesting", id="recursion"),

@@ -5,7 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#ifdef __SANITIZE_ADDRESS__
+#ifndef __has_feature
+#define __has_feature(feature) 0 /* gcc */
+#endif
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
 /* A block for each allocation lets the sanitizer see overruns, and uses after a region's end. */
 enum { BLOCK_BYTES = 0 };
 #else

@@ -61,7 +61,7 @@ static jvalue make_mapping(jcontext *c, const jcall *call) {
 
 static jvalue raise_exception(jcontext *c, const jcall *call) {
     const jtext *message = lks_j_to_text(c, call->given[0]);
-    if (!message->size)
+    if (lks_j_byte_at(message, 0) == '\0')
         lks_j_invalid(c, "the template refused the request");
     lks_j_fail_verbatim(c, message->bytes,
                         (int)(message->size < sizeof c->err->text ? message->size : sizeof c->err->text));

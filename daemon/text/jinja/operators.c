@@ -37,7 +37,10 @@ static int64_t integer_operation(jcontext *c, joperator operation, int64_t a, in
     return result;
 }
 
-static double float_division(joperator operation, double a, double b) {
+static double float_division(jcontext *c, joperator operation, double a, double b) {
+    /* fmod takes a round for each bit between the two exponents. */
+    if (isfinite(a) && isfinite(b) && fabs(a) > fabs(b))
+        lks_j_spend(c, (uint64_t)(logb(a) - logb(b)) / 4);
     double rest = fmod(a, b);
     double quotient = (a - rest) / b;
     if (rest != 0 && (rest < 0) != (b < 0)) {
@@ -66,7 +69,7 @@ static double float_operation(jcontext *c, joperator operation, double a, double
             lks_j_unsupported(c, "%g ** %g is not a finite real number", a, b);
         return pow(a, b);
     default:
-        return float_division(operation, a, b);
+        return float_division(c, operation, a, b);
     }
 }
 

@@ -35,7 +35,8 @@ static int shortest_digits(double real, char digits[NUMBER_BYTES]) {
 
 static void write_float(jcontext *c, double real, bool untrusted) {
     static const char zeros[] = "0000000000000000";
-    lks_j_spend(c, FLOAT_STEPS);
+    /* A subnormal number is tried with every count of digits. */
+    lks_j_spend(c, fpclassify(real) == FP_SUBNORMAL ? DBL_DIG * FLOAT_STEPS : FLOAT_STEPS);
     if (signbit(real) && !isnan(real))
         lks_j_write_word(c, "-", untrusted);
     if (!isfinite(real)) {

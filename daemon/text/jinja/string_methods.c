@@ -184,6 +184,7 @@ static const jtext *search_window(jcontext *c, const jcall *call, int64_t *first
 }
 
 static bool has_affix(jcontext *c, const jtext *text, const jtext *affix, int side) {
+    lks_j_spend(c, 1);
     if (!text || affix->size > text->size)
         return false;
     jtext end = {.bytes = text->bytes + (side == J_RIGHT ? text->size - affix->size : 0),
