@@ -11,6 +11,7 @@ typedef struct {
     lks_error *err;
     lks_matcher *matcher;
     lks_marked_buffer normalized[2], rewritten[LKS_MAX_STEPS];
+    size_t room; /* that is left for those */
     lks_bpe_scratch bpe;
     lks_buffer ids;
 } encoder;
@@ -35,7 +36,8 @@ static bool pre_tokenize(void *context, lks_slice piece) {
             stage next = {state, i + 1, first ? word.text.data : NULL};
             return lks_step_split(step, state->matcher, word.text, pre_tokenize, &next, state->err);
         }
-        if (!lks_step_rewrite(step, state->matcher, first, &word, &state->rewritten[i], state->err))
+        if (!lks_step_rewrite(step, state->matcher, first, &word, &state->rewritten[i], &state->room,
+                              state->err))
             return false;
     }
     return lks_bpe_encode(&state->tokenizer->bpe, word.text, &state->bpe, &state->ids) ||
@@ -65,7 +67,8 @@ static bool encode_raw(encoder *state, lks_marked gap, bool first) {
     const lks_tokenizer *tokenizer = state->tokenizer;
     if (tokenizer->added_normalized.nodes.size == 0)
         gap.marks = NULL; /* nothing later reads them */
-    return lks_steps_rewrite(&tokenizer->normalizer, state->matcher, &gap, state->normalized, state->err) &&
+    return lks_steps_rewrite(&tokenizer->normalizer, state->matcher, &gap, state->normalized, &state->room,
+                             state->err) &&
            encode_around(state, &tokenizer->added_normalized, gap, first, encode_normalized);
 }
 
@@ -119,7 +122,8 @@ bool lks_tokenizer_encode(const lks_tokenizer *tokenizer, const char *text, size
     encoder state = {.tokenizer = tokenizer,
                      .parse_control = options->parse_control,
                      .err = err,
-                     .matcher = lks_matcher_open()};
+                     .matcher = lks_matcher_open(),
+                     .room = lks_room_for_steps(size)};
     char *marks = NULL;
     bool ok = (state.matcher || lks_tokenizer_no_memory(err)) && mark_untrusted(options, size, &marks, err) &&
               encode_around(&state, &tokenizer->added_raw, (lks_marked){whole, marks}, true, encode_raw);

@@ -83,7 +83,8 @@ static bool compile(lks_pattern *pattern, lks_error *err) {
         int status = 0;
         PCRE2_SIZE offset = 0;
         pattern->code = pcre2_compile((PCRE2_SPTR)translated.data, translated.size,
-                                      PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE, &status, &offset, NULL);
+                                      PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C,
+                                      &status, &offset, NULL);
         ok = pattern->code || fail_with_reason(pattern, LKS_EFORMAT, status, err);
     }
     if (ok) /* Where the system forbids JIT, the interpreter finds the same matches. */

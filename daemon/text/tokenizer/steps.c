@@ -67,14 +67,22 @@ static void prepend(const lks_step *step, bool first, lks_marked in, lks_marked_
     lks_marked_copy(out, in);
 }
 
+static bool fits(const lks_marked_buffer *out, size_t room, lks_error *err) {
+    return out->text.size <= room ||
+           lks_fail(err, LKS_EUNSUPPORTED,
+                    "the tokenizer's normalizer or pre-tokenizer makes a text over 100 times as long");
+}
+
 static bool replace(const lks_step *step, lks_matcher *matcher, lks_marked in, lks_marked_buffer *out,
-                    lks_error *err) {
+                    size_t room, lks_error *err) {
     lks_match match = {0};
     for (size_t at = 0; lks_pattern_next(step->pattern, matcher, in.text, &match, err); at = match.end) {
         lks_marked_copy(out, lks_marked_part(in, at, match.start));
         if (!match.found)
             return true;
         lks_marked_put(out, lks_slice_of_buffer(&step->text), lks_marked_part(in, match.start, match.end));
+        if (!fits(out, room, err))
+            return false;
     }
     return false;
 }
@@ -88,14 +96,14 @@ static void spell_bytes(lks_slice in, lks_buffer *out) {
 }
 
 bool lks_step_rewrite(const lks_step *step, lks_matcher *matcher, bool first, lks_marked *text,
-                      lks_marked_buffer *out, lks_error *err) {
+                      lks_marked_buffer *out, size_t *room, lks_error *err) {
     if (text->text.size == 0)
         return true;
     lks_buffer_truncate(&out->text, 0);
     lks_buffer_truncate(&out->marks, 0);
     if (step->kind == LKS_STEP_NORMAL_FORM && !lks_normal_form(*text, step->compatible, step->composed, out))
         return lks_tokenizer_no_memory(err);
-    if (step->kind == LKS_STEP_REPLACE && !replace(step, matcher, *text, out, err))
+    if (step->kind == LKS_STEP_REPLACE && !replace(step, matcher, *text, out, *room, err))
         return false;
     if (step->kind == LKS_STEP_PREPEND)
         prepend(step, first, *text, out);
@@ -103,14 +111,17 @@ bool lks_step_rewrite(const lks_step *step, lks_matcher *matcher, bool first, lk
         spell_bytes(text->text, &out->text);
     if (out->text.failed || out->marks.failed)
         return lks_tokenizer_no_memory(err);
+    if (!fits(out, *room, err))
+        return false;
+    *room -= out->text.size;
     *text = (lks_marked){lks_slice_of_buffer(&out->text), text->marks ? out->marks.data : NULL};
     return true;
 }
 
 bool lks_steps_rewrite(const lks_steps *list, lks_matcher *matcher, lks_marked *text,
-                       lks_marked_buffer scratch[2], lks_error *err) {
+                       lks_marked_buffer scratch[2], size_t *room, lks_error *err) {
     for (size_t i = 0; i < list->count; i++)
-        if (!lks_step_rewrite(&list->steps[i], matcher, true, text, &scratch[i % 2], err))
+        if (!lks_step_rewrite(&list->steps[i], matcher, true, text, &scratch[i % 2], room, err))
             return false;
     return true;
 }

@@ -50,13 +50,20 @@ bool lks_steps_digits(lks_steps *list, bool one_by_one, lks_error *err);
 bool lks_steps_byte_level(lks_steps *list, bool add_space, bool split_like_gpt2, lks_error *err);
 void lks_steps_free(lks_steps *list);
 
+/* The bytes that all steps together may write for a text of this size. Each can multiply its input, so a
+ * few hundred bytes of tokenizer.json could otherwise fill the memory. Real pipelines write about 3 times
+ * the text. */
+static inline size_t lks_room_for_steps(size_t size) {
+    return (64 << 10) + 128 * size;
+}
+
 /* Applies any step but a split to *text, which then points into out. `first` says that it starts the whole
- * text. */
+ * text. What it writes is taken from *room. */
 bool lks_step_rewrite(const lks_step *step, lks_matcher *matcher, bool first, lks_marked *text,
-                      lks_marked_buffer *out, lks_error *err);
+                      lks_marked_buffer *out, size_t *room, lks_error *err);
 /* Applies a list without splits. *text may then point into scratch. */
 bool lks_steps_rewrite(const lks_steps *list, lks_matcher *matcher, lks_marked *text,
-                       lks_marked_buffer scratch[2], lks_error *err);
+                       lks_marked_buffer scratch[2], size_t *room, lks_error *err);
 
 /* Passes each piece of a split to `take`, in order, and stops when that fails. No piece is empty. */
 typedef bool lks_piece_taker(void *context, lks_slice piece);

@@ -93,6 +93,7 @@ static void collect_stop_ids(lks_tokenizer *tokenizer, const lks_buffer *from_co
 static bool index_added_tokens(lks_tokenizer *tokenizer, lks_error *err) {
     const lks_token_table *table = &tokenizer->table;
     lks_marked_buffer scratch[2] = {0};
+    size_t room = lks_room_for_steps(table->spellings.size);
     lks_matcher *matcher = lks_matcher_open();
     bool ok = matcher || lks_tokenizer_no_memory(err);
     for (int32_t id = 0; ok && id < (int32_t)table->count; id++) {
@@ -103,7 +104,8 @@ static bool index_added_tokens(lks_tokenizer *tokenizer, lks_error *err) {
             continue;
         bool normalized = traits & LKS_TRAIT_NORMALIZED;
         lks_added_set *set = normalized ? &tokenizer->added_normalized : &tokenizer->added_raw;
-        ok = (!normalized || lks_steps_rewrite(&tokenizer->normalizer, matcher, &pattern, scratch, err)) &&
+        ok = (!normalized ||
+              lks_steps_rewrite(&tokenizer->normalizer, matcher, &pattern, scratch, &room, err)) &&
              (lks_added_put(set, table, id, pattern.text) || lks_tokenizer_no_memory(err));
     }
     lks_matcher_close(matcher);
