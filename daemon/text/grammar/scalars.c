@@ -8,6 +8,9 @@
 #include "daemon/text/grammar/pattern.h"
 #include "daemon/text/json_write.h"
 
+#define BYTES_A_VALUE 16
+#define BYTES_A_UNIT_OF_WORK 256
+
 /* ---- Numbers ---- */
 
 /* The tightest bound that is itself allowed. `inward` is the infinity at the other end. */
@@ -135,15 +138,31 @@ static size_t count_characters(const json_t *string) {
     return count;
 }
 
+/* About the bytes that it takes to compare the value, or to write it. */
+static size_t measure_value(const json_t *value) {
+    json_t *object = (json_t *)value; /* jansson's iterators only read, but are not const */
+    size_t bytes = BYTES_A_VALUE + json_string_length(value);
+    for (size_t i = 0; i < json_array_size(value); i++)
+        bytes += measure_value(json_array_get(value, i));
+    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
+        bytes += strlen(json_object_iter_key(at)) + measure_value(json_object_iter_value(at));
+    return bytes;
+}
+
 /* `source` is the list that the value came from, if any. */
 static bool meets_terms(lks_compiler *compiler, const lks_terms *terms, const json_t *value,
                         const json_t *source) {
+    /* References can bring one long value here again and again. */
+    const size_t length_cost = measure_value(value) / BYTES_A_UNIT_OF_WORK;
+    if (!lks_spend(compiler, length_cost * terms->count))
+        return false;
     for (size_t i = 0; i < terms->count; i++) {
         const json_t *constant = json_object_get(terms->schemas[i], "const"),
                      *list = lks_field(terms->schemas[i], "enum");
         if ((constant && !lks_values_equal(constant, value)) ||
             (list && list != source &&
-             !(lks_spend(compiler, json_array_size(list)) && lks_list_holds(list, value))))
+             !(lks_spend(compiler, json_array_size(list) * (1 + length_cost)) &&
+               lks_list_holds(list, value))))
             return false;
     }
     refuse_beside_list(compiler, terms, lks_type_of(value));
@@ -175,7 +194,7 @@ lks_rule lks_compile_listed(lks_compiler *compiler, const lks_terms *terms, unsi
     size_t n_values = constant ? 1 : json_array_size(list), count = 0;
     lks_buffer *texts = lks_spend(compiler, 10 * n_values) ? calloc(n_values + 1, sizeof *texts) : NULL;
     bool has_memory = texts != NULL;
-    for (size_t i = 0; texts && i < n_values; i++) {
+    for (size_t i = 0; texts && i < n_values && lks_spend(compiler, 0); i++) {
         const json_t *value = constant ? constant : json_array_get(list, i);
         if (!(lks_type_of(value) & types) || !meets_terms(compiler, terms, value, constant ? NULL : list))
             continue;
