@@ -18,8 +18,8 @@ typedef struct {
     void (*write_seeds)(void); /* for a format that only C code writes; otherwise NULL */
 } fuzz_target;
 
-extern const fuzz_target disk_target, gguf_target, http_target, jinja_target, message_target, reply_target,
-    request_target, safetensors_target, schema_target, tokenizer_target;
+extern const fuzz_target config_target, disk_target, gguf_target, http_target, jinja_target, message_target,
+    reply_target, request_target, safetensors_target, schema_target, tokenizer_target;
 
 /* ---- check.c ---- */
 

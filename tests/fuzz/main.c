@@ -14,8 +14,8 @@ int LLVMFuzzerInitialize(const int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 static const fuzz_target *const targets[] = {
-    &disk_target,  &gguf_target,    &http_target,        &jinja_target,  &message_target,
-    &reply_target, &request_target, &safetensors_target, &schema_target, &tokenizer_target};
+    &config_target, &disk_target,    &gguf_target,        &http_target,   &jinja_target,    &message_target,
+    &reply_target,  &request_target, &safetensors_target, &schema_target, &tokenizer_target};
 static const fuzz_target *chosen;
 
 static const char *value_of(char **arguments, int count, const char *flag) {

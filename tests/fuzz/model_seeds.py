@@ -41,13 +41,17 @@ def gguf() -> Iterator[bytes]:
     yield from map(_gguf_model, [*SPECS, replace(SMALL, tokenizer=True, types=("Q8_0",))])
     drafter = _gguf(tiny_drafters.gguf_metadata(SMALL, DRAFT), tiny_drafters.tensors(SMALL, DRAFT, "gguf"))
     yield sections(_gguf_model(SMALL), drafter)
-    yield sections(_gguf_model(SMALL), _gguf_model(SMALL))
+    yield sections(*[_gguf_model(replace(SMALL, tokenizer=True))] * 2)
     yield _gguf(tiny_v4.gguf_metadata(V4, "ds4"), tiny_v4.gguf_tensors(V4, "ds4"))
     v4 = _gguf(tiny_v4.gguf_metadata(V4), tiny_v4.gguf_tensors(V4))
     for kind in ("dspark", "mtp"):
         arguments = (V4, kind, "llama.cpp")
         yield sections(v4, _gguf(tiny_v4_drafters.settings(*arguments), tiny_v4_drafters.tensors(*arguments)))
-    for model, more in [("llama", {"scores": [-1.0] * 10}), ("gpt2", {"pre": "qwen2", "merges": ["a b"]})]:
+    kinds: dict[str, dict[str, Any]] = {
+        "llama": {"scores": [-1.0] * 10},
+        "gpt2": {"pre": "qwen2", "merges": ["a b"]},
+    }
+    for model, more in kinds.items():
         types = Typed("i", [2, 3, 3, 6, 1, 1, 1, 1, 1, 4])
         keys = {"model": model, "tokens": PIECES, "token_type": types, "bos_token_id": 1, **more}
         metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
@@ -71,7 +75,7 @@ def safetensors() -> Iterator[bytes]:
     templates = {
         "chat_template": [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
     }
-    generation = {"eos_token_id": [1, 2], "top_k": -1, "temperature": float("nan")}
+    generation = {"eos_token_id": [1, 2], "top_k": -1, "length_penalty": float("nan")}
     yield sections(small, "", "", {"weight_map": {"x": "shard.safetensors"}}, generation, templates)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -124,4 +128,4 @@ def tokenizer() -> Iterator[bytes]:
         families.add_token(file, "b a", normalized=True, lstrip=True, single_word=number == 1)
         file["post_processor"] = families.template(file, ["<s>"], [])
         config = {"bos_token": "<s>", "added_tokens_decoder": {"2": {"content": "</s>", "special": True}}}
-        yield sections("ab <s> b a é\n12", file, config, {"eos_token": {"content": "</s>"}})
+        yield sections("ab <s> b a é\u0301\u0323\n12", file, config, {"eos_token": {"content": "</s>"}})

@@ -19,6 +19,7 @@ MODEL_SOURCES = ["worker/format/*.c", "worker/model/**/*.c", "worker/draft/**/*.
 # For each target: its seeds, the sources whose string literals are its words, and further words.
 # lockstep-fuzz adds the seeds of the formats that only C code writes.
 TARGETS: dict[str, tuple[Callable[[], Iterable[bytes]], list[str], list[str]]] = {
+    "config": (text_seeds.config, ["proto/config*.c", "proto/option*.c"], [" = ", "16 GiB", "\u00a0", " # "]),
     "disk": (list, ["daemon/disk/format.c"], []),
     "gguf": (model_seeds.gguf, [*MODEL_SOURCES, "daemon/text/tokenizer/load_gguf.c"], []),
     "http": (text_seeds.http, ["daemon/http/*.c", "daemon/api/access.c"], ["\r\n", "0\r\n\r\n"]),

@@ -1,6 +1,7 @@
-"""Seeds for the targets that read templates, schemas, replies and requests, mostly the other tests' cases."""
+"""Seeds for the targets that read text, mostly the other tests' cases."""
 
 import importlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,12 +32,30 @@ def _table(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
+def _uses_of_builtins() -> Iterator[str]:
+    """One for each row of the interpreter's tables, so that a new builtin gets a seed by itself."""
+    forms = {
+        "string_methods.c": ["s.{}({})"],
+        "methods.c": ["d.{}({})", "s.split('a').{}({})"],
+        "loop.c": ["loop.{}({})"],
+        "tests.c": ["l|select('{}', {})|list"],
+        "*_filters.c": ["s|{}({})", "l|{}({})|list", "l[1]|{}({})"],
+    }
+    for pattern, expressions in forms.items():
+        source = "".join(
+            path.read_text() for path in (families.TESTS.parent / "daemon/text/jinja").glob(pattern)
+        )
+        for name, n_required in re.findall(r'\{"([^"]+)", \w+, (?:"[^"]*"|NULL), (\d)', source):
+            for expression in expressions:
+                use = expression.format(name, ", ".join(["'b'"] * int(n_required)))
+                yield "{% for x in l %}{{ " + use + " }}{% endfor %}"
+
+
 def jinja() -> Iterator[bytes]:
     cases = "jinja.test_jinja_language"
     yield from map(sections, _table(cases, "RENDERS").values())
     yield from (sections(source) for source, *_ in _table(cases, "FAILS"))
-    for expression in ("s|center", "l|map('int')|unique|sum", "'{:>9.2f}'.format(l[1])", "s.rsplit('a', 1)"):
-        yield sections("{{ " + expression + " }}")
+    yield from map(sections, _uses_of_builtins())
     messages = [conversations.ASK, conversations.CALLING, conversations.RESULT]
     for template in TEMPLATES.values():
         yield sections(template, {"messages": messages, "tools": conversations.TOOLS[:1]})
@@ -45,6 +64,7 @@ def jinja() -> Iterator[bytes]:
 def schema() -> Iterator[bytes]:
     for case in _table("serving.test_constraints", "SCHEMAS").values():
         yield sections(case, '{"a":[1,')
+    yield sections({"allOf": [{"enum": [1, "a", {"b": [2.0]}]}, {"enum": [{"b": [2]}]}]})
 
 
 def reply() -> Iterator[bytes]:
@@ -52,7 +72,8 @@ def reply() -> Iterator[bytes]:
         yield f"{style}@{write(CALLS)}".encode()
         yield f"{style}A<think>\nhm\n</think>\n\nSo:\n{write(CALLS[:1])}".encode()
         yield f"{style}Sa {write(CALLS[1:])} aab".encode()
-    yield b'1@<tool_call>{"arguments": "{\\"n\\": 1}", "name": "set"}\n{"name": "run", "command": "\\ud83d\\ude00"}'
+    yield b'1@<tool_call>{"arguments": "{\\"n\\": 1}", "name": "set"}'
+    yield b'1@<tool_call>{"name": "run", "command": "\\ud83d\\ude00"}'
 
 
 def _bodies() -> list[list[dict[str, Any]]]:
@@ -90,6 +111,7 @@ def _bodies() -> list[list[dict[str, Any]]]:
         ],
         [
             {"input": items, "instructions": "i", "tools": [{"type": "function", **function}, custom]},
+            {"input": "Hi", "tools": [{"type": "custom", "name": "run"}], "stream": True},
             {"input": "Hi", "text": {"format": form}, "reasoning": {"effort": "low"}, "stream": True},
         ],
         [messages | {"max_tokens": 99, "stream": True}, messages | {"tool_choice": {"type": "any"}}],
@@ -116,6 +138,14 @@ def request() -> Iterator[bytes]:
 
 def http() -> Iterator[bytes]:
     yield b"GET /a?b HTTP/1.1\r\nHost: localhost \r\nX-Request-Id: a\r\n\r\nHEAD http://a/b HTTP/1.0\r\n\r\n"
-    yield b"POST /key HTTP/1.1\r\nAuthorization: Bearer key\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n{}"
+    yield b"POST /key HTTP/1.1\r\nAuthorization: Bearer key\r\n\r\n"
+    yield b"POST / HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n{}"
     yield b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n2;a=b\r\n{}\r\n0\r\nHost: b\r\n\r\n"
+    yield b"POST / HTTP/1.1\r\nContent-Length: 99999999\r\n\r\n"
     yield b"GET / HTTP/1.1\r\nHost: a\r\nOrigin: http://a\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n"
+
+
+def config() -> Iterator[bytes]:
+    yield b"model = a/b:Q4_K_M # note\nctx: 8K\n--kv-size 1.5 GiB\ngraphs=no\napi_key = 'a#b'\nport = 0\n"
+    yield b"model=~/m\nworker = cuda:0, layers = 0-3\nworker = cpu,roles=draft\ndraft-width = auto\n"
+    yield b"; note\nconnect = default\ntemperature = 0.5\njson\ndepth = 1, 2k\nlog-level = warn\n"

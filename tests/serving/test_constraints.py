@@ -364,6 +364,13 @@ def test_speculation_and_company_change_no_constrained_token(stages, flags):
             },
             "too large",
         ),
+        (
+            {
+                "$defs": {"long": {"const": "a" * 1_000_000}},
+                "anyOf": [{"$ref": "#/$defs/long", "maxLength": i} for i in range(1000)],
+            },
+            "too large",
+        ),
         (string(pattern="^((a?){300}){3000}$"), "too many ways"),
     ],
 )

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from tokenizer.corpus import mixed_text
-from tokenizer.families import add_token, byte_level, metaspace, sequence, split, template, trained
+from tokenizer.families import add_token, byte_level, metaspace, replace, sequence, split, template, trained
 from tokenizer.tool import Refused, from_json
 
 SMALL = {
@@ -146,3 +146,13 @@ def test_an_exponential_pattern_fails_and_does_not_hang(tool):
     tool.open(from_json(SMALL | {"pre_tokenizer": split("(a|aa)+b$")}))
     with pytest.raises(Refused, match="match limit exceeded"):
         tool.encode("a" * 200 + "ba")
+
+
+@pytest.mark.parametrize("when", ["opening", "encoding"])
+def test_replacements_that_multiply_fail_and_do_not_fill_the_memory(tool, when):
+    file = SMALL | {"normalizer": sequence("normalizer", *[replace("a", "a" * 100)] * 8)}
+    if when == "opening":
+        file["added_tokens"] = [{"id": 3, "content": "ba", "normalized": True}]
+    with pytest.raises(Refused, match="over 100 times as long"):
+        tool.open(from_json(file))
+        tool.encode("a")

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "daemon/disk/file.h"
 #include "tests/fuzz/fuzz.h"
@@ -64,6 +65,12 @@ static void write_seeds(void) {
     lks_buffer_append(&seed, &time, sizeof time);
     lks_buffer_puts(&seed, DIVIDER);
     lks_buffer_append(&seed, file, sizeof file);
+    write_seed(&seed);
+    /* As a later release would write it: no mutation finds the prelude's checksum. */
+    enum { AT_VERSION = 8, AT_PRELUDE_SUM = 16 };
+    char *prelude = seed.data + seed.size - sizeof file;
+    prelude[AT_VERSION]++;
+    memcpy(prelude + AT_PRELUDE_SUM, &(uint64_t){XXH3_64bits(prelude, AT_PRELUDE_SUM)}, sizeof(uint64_t));
     write_seed(&seed);
     lks_buffer_free(&seed);
 }
