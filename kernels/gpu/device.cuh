@@ -137,7 +137,7 @@ struct lks_matrix {
     lks_type type;
     uint32_t rows, cols;
     uint8_t *tiles;
-    float *row_scales; /* these two only in `tensor` */
+    float *row_scales; /* only in `tensor` */
 };
 
 struct lks_bank {
@@ -240,7 +240,8 @@ inline void refuse(lks_device *device, const char *reason) {
 }
 
 /* From sm_90 on, a kernel starts while its predecessor still runs. Until it has called
- * await_earlier_kernels, it may read only weights and the step's plan, and write nothing. */
+ * await_earlier_kernels, it may read only weights, the step's plan and KV rows that the step does not write,
+ * and write nothing. */
 template <class... Parameters, class... Arguments>
 void launch(lks_device *device, void (*kernel)(Parameters...), launch_grid grid, uint32_t threads,
             size_t shared_bytes, const Arguments &...arguments) {
