@@ -13,7 +13,5 @@ typedef struct {
 /* A match starts at the text's first character, and anything may follow it unless it ends in $. On failure,
  * *flaw names what cannot be enforced. */
 lks_rule lks_regex_rule(lks_grammar *grammar, lks_regex pattern, const char **flaw);
-/* The pattern for a schema's `format`, which is empty if any text will do, or NULL. */
-const char *lks_format_pattern(const char *format);
 
 #endif

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "daemon/text/grammar/compiler.h"
+#include "daemon/text/grammar/formats.h"
 #include "daemon/text/grammar/numbers.h"
 #include "daemon/text/grammar/pattern.h"
 #include "daemon/text/json_write.h"
