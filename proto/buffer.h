@@ -4,12 +4,17 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 typedef struct {
     char *data; /* NULL until the first append, then always followed by a NUL */
     size_t size, capacity;
     bool failed; /* stays set once memory ran out, so a run of appends needs one check */
 } lks_buffer;
+
+/* A buffer that holds an array of `type`. */
+#define LKS_ITEMS(buffer, type) ((type *)(void *)(buffer).data)
+#define LKS_N_ITEMS(buffer, type) ((uint32_t)((buffer).size / sizeof(type)))
 
 /* Adds `size` unwritten bytes and returns the first, or NULL. It may move data. */
 void *lks_buffer_extend(lks_buffer *buffer, size_t size);

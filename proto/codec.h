@@ -38,10 +38,6 @@ struct lks_record {
     size_t n_fields, size;
 };
 
-/* The items of a BLOB or LIST. */
-#define LKS_ITEMS(buffer, type) ((type *)(void *)(buffer).data)
-#define LKS_N_ITEMS(buffer, type) ((uint32_t)((buffer).size / sizeof(type)))
-
 /* Replaces the contents of out. Fails if memory ran out, here or earlier in one of value's buffers. */
 bool lks_codec_encode(lks_buffer *out, uint32_t kind, const lks_record *record, const void *value,
                       lks_error *err);

@@ -3,7 +3,6 @@
 #include <string.h>
 #include <strings.h>
 
-#include "proto/codec.h"
 #include "worker/draft/taps.h"
 #include "worker/draft/vocabulary.h"
 

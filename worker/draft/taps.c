@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "proto/codec.h"
 #include "worker/format/gguf_value.h"
 
 /* Appends doubles. NaN stands for what is no number. */

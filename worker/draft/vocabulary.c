@@ -1,10 +1,8 @@
 #include "worker/draft/vocabulary.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
-#include "proto/codec.h"
 #include "worker/format/identity.h"
 #include "worker/format/text.h"
 

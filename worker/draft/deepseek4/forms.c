@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "proto/codec.h"
 #include "worker/model/deepseek4/config.h"
 
 #define OFFICIAL_HEAD ".hc_head_fn", ".hc_head_base", ".hc_head_scale", ".norm.weight"
