@@ -43,7 +43,7 @@ void lks_odds_note(lks_odds *odds, uint32_t streak, bool was_right) {
 }
 
 /* A class without a record is taken to do somewhat better than the one before it. */
-double lks_odds_chance(const lks_odds *odds, uint32_t streak) {
+static double chance_of(const lks_odds *odds, uint32_t streak) {
     size_t at = class_of(streak);
     double shared = 0;
     for (size_t i = 0; i <= at; i++) {
@@ -61,7 +61,7 @@ void lks_record_fade(lks_record_of_guesses *record) {
 }
 
 bool lks_is_hopeful(const lks_odds *odds, uint32_t streak) {
-    return lks_odds_chance(odds, streak) >= FAIR_CHANCE;
+    return chance_of(odds, streak) >= FAIR_CHANCE;
 }
 
 /* ---- Widths ---- */
@@ -116,7 +116,7 @@ uint32_t lks_choose_width(const lks_pace *pace, lks_draft_price price, const lks
     most = MIN(most, lks_spare_rows(pace) / n_drafting);
     double best = LEAST_GAIN, chance = 1, expected = 0;
     for (uint32_t width = 1; width <= most && chance > NEGLIGIBLE_CHANCE; width++) {
-        chance *= lks_odds_chance(odds, streak + width - 1);
+        chance *= chance_of(odds, streak + width - 1);
         expected += chance;
         double gain = (1 + expected * n_drafting / at.n_streams) / cycle_cost(&at, n_drafting, width);
         if (gain > best) {

@@ -21,7 +21,6 @@ typedef struct {
 } lks_odds;
 
 void lks_odds_note(lks_odds *odds, uint32_t streak, bool was_right);
-double lks_odds_chance(const lks_odds *odds, uint32_t streak);
 /* For a record that may be out of date. */
 void lks_record_fade(lks_record_of_guesses *record);
 

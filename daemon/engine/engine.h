@@ -232,11 +232,9 @@ typedef struct {
     void (*write_masks)(void *context, uint32_t *drafts, uint32_t n_drafts, uint32_t *masks);
 } lks_request_events;
 
-/* Says whether submit would accept these: LKS_EINVAL, LKS_ECONTEXT, or LKS_EUNAVAILABLE before `ready` and
- * once stopping, or while workers that it needs keep failing to start. During an ordinary replacement,
- * requests are accepted and wait. */
-bool lks_engine_check(const lks_engine *engine, const lks_request_params *params, lks_error *err);
-/* Copies params and all that they point to. Requests submitted in one turn of the loop start together. */
+/* Copies params and all that they point to. Requests submitted in one turn of the loop start together.
+ * Refuses them with LKS_EINVAL, LKS_ECONTEXT, or LKS_EUNAVAILABLE before `ready` and once stopping, or while
+ * workers that they need keep failing to start. During an ordinary replacement, requests wait. */
 bool lks_engine_submit(lks_engine *engine, const lks_request_params *params, lks_request_events events,
                        lks_request **out, lks_error *err);
 /* Ends the request and its handle: no callback follows, not even `done`. Inside `done` it does nothing. */

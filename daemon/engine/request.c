@@ -2,6 +2,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "daemon/engine/internal.h"
 #include "daemon/kv/key.h"
@@ -46,7 +47,7 @@ static bool check_prompt(const lks_engine_model *model, const lks_request_params
     return true;
 }
 
-bool lks_engine_check(const lks_engine *engine, const lks_request_params *params, lks_error *err) {
+static bool check_request(const lks_engine *engine, const lks_request_params *params, lks_error *err) {
     if (engine->is_stopping || !engine->is_ready)
         return lks_fail(err, LKS_EUNAVAILABLE,
                         engine->is_stopping ? "the daemon is stopping" : "the model is still loading");
@@ -68,10 +69,6 @@ bool lks_engine_check(const lks_engine *engine, const lks_request_params *params
 
 /* ---- Admission ---- */
 
-static uint32_t smaller(uint32_t a, uint32_t b) {
-    return a < b ? a : b;
-}
-
 void lks_request_free(lks_request *request) {
     lks_buffer_free(&request->tokens);
     lks_buffer_free(&request->stop_tokens);
@@ -83,12 +80,12 @@ void lks_request_free(lks_request *request) {
 static void take_settings(lks_request *request, const lks_request_params *params) {
     const lks_engine *engine = request->engine;
     uint32_t n_prompt = (uint32_t)params->n_prompt, vocab = engine->model.vocab;
-    request->max_tokens = smaller(params->max_tokens, engine->model.context - n_prompt);
+    request->max_tokens = MIN(params->max_tokens, engine->model.context - n_prompt);
     request->prompt_rows = params->prompt_rows;
     request->settings = (lks_job){
         .sampling = params->sampling,
         .logprobs = params->logprobs,
-        .n_top = smaller(params->n_top, vocab),
+        .n_top = MIN(params->n_top, vocab),
         .logits = params->logits,
     };
     lks_sampling *sampling = &request->settings.sampling;
@@ -146,7 +143,7 @@ static bool copy_lists(lks_request *request, const lks_request_params *params, l
 bool lks_engine_submit(lks_engine *engine, const lks_request_params *params, lks_request_events events,
                        lks_request **out, lks_error *err) {
     *out = NULL;
-    if (!lks_engine_check(engine, params, err))
+    if (!check_request(engine, params, err))
         return false;
     lks_request *request = calloc(1, sizeof *request);
     if (!request)

@@ -68,11 +68,6 @@ static inline uint32_t lks_seats_of(const lks_layout *layout, uint32_t worker, u
     return n_seats;
 }
 
-/* None without a drafter. */
-static inline lks_segments lks_drafter_segment(const lks_layout *layout) {
-    return layout->has_drafter ? (layout->all_segments + 1) >> 1 : 0;
-}
-
 /* Steps under way in a lane: one for each stage, and one that waits. */
 static inline uint32_t lks_lane_depth(const lks_lane *lane) {
     return lane->n_stages + 1;

@@ -47,9 +47,10 @@ static void test_every_lane_ends_with_the_drafter(void **state) {
         expect_lanes(&now, cases[i].flags, cases[i].lanes);
         assert_int_equal(now.layout.has_drafter, cases[i].hosts != 0);
         assert_int_equal(now.layout.drafter_reads_features, cases[i].hosts != 0);
+        lks_segments drafter_segment = now.layout.has_drafter ? (now.layout.all_segments + 1) >> 1 : 0;
         for (uint32_t w = 0; w < now.layout.n_workers; w++) {
             const lks_layout_worker *worker = &now.layout.workers[w];
-            bool has_segment = worker->segments & lks_drafter_segment(&now.layout);
+            bool has_segment = worker->segments & drafter_segment;
             EXPECT(worker->has_drafter == (cases[i].hosts >> w & 1) && worker->has_drafter == has_segment,
                    "%s: worker %u", cases[i].flags, w);
         }

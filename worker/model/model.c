@@ -144,13 +144,6 @@ const lks_source *lks_model_files(const lks_model *model) {
     return model->source;
 }
 
-size_t lks_model_page_bytes(const lks_model *model, lks_layer_range layers) {
-    size_t bytes = 0;
-    for (uint32_t i = 0; i < layers.count; i++)
-        bytes += model->layers[layers.first + i].page_bytes;
-    return bytes;
-}
-
 const lks_limits *lks_model_limits(const lks_model *model) {
     return &model->limits;
 }

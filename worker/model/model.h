@@ -98,8 +98,6 @@ bool lks_model_read_vocabulary(const lks_model *model, lks_vocabulary *out, lks_
 /* Only until lks_model_load. */
 const lks_source *lks_model_files(const lks_model *model);
 
-/* The bytes that some layers take of a page. */
-size_t lks_model_page_bytes(const lks_model *model, lks_layer_range layers);
 /* What it needs of the device's scratch memory, but for a capacity. */
 const lks_limits *lks_model_limits(const lks_model *model);
 /* The most device memory that lks_model_load takes besides weights. */

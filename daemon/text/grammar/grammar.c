@@ -128,7 +128,7 @@ static bool is_live(const lks_grammar *grammar, const lks_node *node) {
 }
 
 /* An automaton enters only live rules, so whatever it has taken can be completed. */
-bool lks_can_match(lks_grammar *grammar, lks_rule rule) {
+static bool can_match(lks_grammar *grammar, lks_rule rule) {
     bool has_changed = true;
     for (unsigned pass = 0; has_changed && pass < MOST_PASSES; pass++) {
         has_changed = false;
@@ -146,7 +146,7 @@ bool lks_grammar_finish(lks_grammar *grammar, lks_rule root, lks_error *err) {
         return lks_fail(err, LKS_ENOMEM, "out of memory for the schema");
     if (grammar->is_full)
         return lks_fail(err, LKS_EUNSUPPORTED, "the schema is too large: it needs over %d rules", MOST_NODES);
-    if (!lks_can_match(grammar, root))
+    if (!can_match(grammar, root))
         return lks_fail(err, LKS_EINVAL, "the schema allows no value that can be written");
     grammar->root = root;
     return true;

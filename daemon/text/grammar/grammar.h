@@ -62,8 +62,6 @@ lks_rule lks_chain(lks_grammar *grammar, const lks_rule *rules, size_t count);
 lks_rule lks_declare(lks_grammar *grammar);
 void lks_define(lks_grammar *grammar, lks_rule declared, lks_rule rule);
 
-/* Whether any text matches the rule, as far as it is defined. */
-bool lks_can_match(lks_grammar *grammar, lks_rule rule);
 bool lks_grammar_finish(lks_grammar *grammar, lks_rule root, lks_error *err);
 void lks_grammar_free(lks_grammar *grammar);
 

@@ -10,20 +10,20 @@ jdict *lks_j_dict(jcontext *c) {
     return lks_j_duplicate(c, &(jdict){.position = c->position}, sizeof(jdict));
 }
 
-bool lks_j_hashable(jcontext *c, jvalue key) {
+static bool is_hashable(jcontext *c, jvalue key) {
     if (key.kind != J_TUPLE)
         return key.kind != J_LIST && key.kind != J_DICT && key.kind != J_KEYS && key.kind != J_ITEMS;
     bool hashable = true;
     lks_j_enter(c);
     lks_j_spend(c, key.list->count);
     for (size_t i = 0; hashable && i < key.list->count; i++)
-        hashable = lks_j_hashable(c, key.list->items[i]);
+        hashable = is_hashable(c, key.list->items[i]);
     lks_j_leave(c);
     return hashable;
 }
 
 void lks_j_need_hashable(jcontext *c, jvalue key) {
-    if (!lks_j_hashable(c, key))
+    if (!is_hashable(c, key))
         lks_j_invalid(c, "this %s cannot be a key", lks_j_kind_name(key.kind));
 }
 

@@ -138,7 +138,6 @@ jlist *lks_j_iterate(jcontext *c, jvalue value);
 
 /* dict.c */
 jdict *lks_j_dict(jcontext *c);
-bool lks_j_hashable(jcontext *c, jvalue key);
 void lks_j_need_hashable(jcontext *c, jvalue key);
 jvalue *lks_j_dict_find(jcontext *c, const jdict *dict, jvalue key); /* NULL if it is not there */
 void lks_j_dict_set(jcontext *c, jdict *dict, jvalue key, jvalue value);

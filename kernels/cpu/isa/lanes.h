@@ -14,7 +14,6 @@
 #define LKS_WARP_LANES 32 /* the chains of a long sum, as a GPU would have them */
 
 typedef float lks_lanes __attribute__((vector_size(32)));
-typedef uint32_t lks_word_lanes __attribute__((vector_size(32)));
 typedef lks_lanes lks_loose_lanes __attribute__((aligned(1), may_alias));
 
 LKS_INLINE lks_lanes lks_lanes_load(const void *from) {
