@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <strings.h>
+#include <sys/param.h>
 
 #include "proto/config_line.h"
 
@@ -15,10 +16,6 @@ bool lks_is_config_key(const lks_flag *flag) {
     return !lks_flag_belongs(flag, LKS_COMMAND_NONE) && flag->commands != LKS_ON(DAEMON);
 }
 
-static size_t least(size_t a, size_t b) {
-    return a < b ? a : b;
-}
-
 /* The letters to add, drop or change to make one word the other. */
 static size_t edit_distance(const char *typed, const char *known) {
     size_t row[LKS_MAX_KEY_BYTES], length = strlen(typed);
@@ -29,7 +26,7 @@ static size_t edit_distance(const char *typed, const char *known) {
         for (size_t i = 1; i <= length; i++) {
             size_t changed = diagonal + (typed[i - 1] != *known);
             diagonal = row[i];
-            row[i] = least(changed, least(row[i], row[i - 1]) + 1);
+            row[i] = MIN(changed, MIN(row[i], row[i - 1]) + 1);
         }
     }
     return row[length];
@@ -38,7 +35,7 @@ static size_t edit_distance(const char *typed, const char *known) {
 /* A key that is part of what was typed, as in ctx-size, is near however much was added. */
 static size_t slips(const char *typed, const char *known) {
     size_t distance = edit_distance(typed, known);
-    return strstr(typed, known) ? least(distance, 2) : distance;
+    return strstr(typed, known) ? MIN(distance, 2) : distance;
 }
 
 static bool refuse_key(const char *typed, lks_error *err) {

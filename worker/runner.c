@@ -134,7 +134,7 @@ static bool run_batch(lks_runner *runner, bool drafter_joins, lks_error *err) {
         lks_expert_store_begin(experts, step);
     for (uint32_t first = 0; first == 0 || first < n_outputs; first += most) {
         lks_fault fault = {0};
-        select_outputs(runner, first, n_outputs - first < most ? n_outputs - first : most, &pass);
+        select_outputs(runner, first, MIN(n_outputs - first, most), &pass);
         if (!session->backend->run(session->device, &pass, drafter_joins ? pass_and_read : lks_model_pass,
                                    drafter_joins ? (void *)runner : session->model, runner->samples, &fault))
             return lks_session_fail(&fault, err);

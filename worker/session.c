@@ -14,10 +14,6 @@ _Static_assert(LKS_PAGE_ROWS == LKS_KV_PAGE_ROWS && LKS_CHECKPOINT_ROWS == LKS_K
                    LKS_THRESHOLDS == LKS_MAX_THRESHOLDS,
                "proto/job.h must agree with the kernels");
 
-static uint64_t smaller(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
-}
-
 bool lks_session_fail(const lks_fault *fault, lks_error *err) {
     lks_code code = fault->status == LKS_STATUS_NO_MEMORY     ? LKS_ENOMEM
                     : fault->status == LKS_STATUS_UNSUPPORTED ? LKS_EUNSUPPORTED
@@ -59,16 +55,13 @@ void lks_session_describe_device(const lks_session *session, lks_device_message 
 
 /* Returns the row budget. The context is not final yet, so the capacity is an upper bound. */
 static uint32_t choose_capacity(lks_session *session, const lks_open_message *request, uint32_t limit) {
-    session->context = request->context ? (uint32_t)smaller(request->context, limit) : limit;
+    session->context = request->context ? MIN(request->context, limit) : limit;
     uint32_t chunk = request->chunk ? request->chunk : session->info.default_rows;
-    uint32_t rows = (uint32_t)smaller(chunk, (uint64_t)request->parallel * session->context);
-    session->capacity = (lks_model_capacity){
-        /* Decodes may pass the budget, and a block of drafts cannot be cut. */
-        .max_rows = MAX(MAX(rows, request->parallel), LKS_MAX_DRAFTS + 1),
-        .max_outputs = OUTPUTS_PER_RUN,
-    };
-    if (session->capacity.max_outputs > session->capacity.max_rows)
-        session->capacity.max_outputs = session->capacity.max_rows;
+    uint32_t rows = (uint32_t)MIN(chunk, (uint64_t)request->parallel * session->context);
+    /* Decodes may pass the budget, and a block of drafts cannot be cut. */
+    uint32_t max_rows = MAX(MAX(rows, request->parallel), LKS_MAX_DRAFTS + 1);
+    session->capacity =
+        (lks_model_capacity){.max_rows = max_rows, .max_outputs = MIN(OUTPUTS_PER_RUN, max_rows)};
     return rows;
 }
 

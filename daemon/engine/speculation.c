@@ -35,7 +35,7 @@ void lks_speculation_describe(lks_engine *engine) {
                                             [LKS_DRAFTER_MTP] = "mtp"};
         model->drafter = kinds[drafter->kind];
         model->drafter_name = drafter->name;
-        model->most_drafts = drafter->most_drafts < LKS_MAX_DRAFTS ? drafter->most_drafts : LKS_MAX_DRAFTS;
+        model->most_drafts = MIN(drafter->most_drafts, LKS_MAX_DRAFTS);
     } else {
         model->drafter = default_source(engine) == LKS_FROM_NGRAM ? "ngram" : "off";
         model->most_drafts = default_source(engine) == LKS_FROM_NGRAM ? LKS_MAX_DRAFTS : 0;
@@ -92,9 +92,7 @@ static uint32_t count_guesses(const lks_request *request, uint32_t *streak) {
         return LKS_MAX_DRAFTS;
     }
     *streak = drafts->streak;
-    return n_done >= n_scripted                   ? 0
-           : n_scripted - n_done < LKS_MAX_DRAFTS ? n_scripted - n_done
-                                                  : LKS_MAX_DRAFTS;
+    return n_done >= n_scripted ? 0 : MIN(n_scripted - n_done, LKS_MAX_DRAFTS);
 }
 
 static uint32_t guess(const lks_request *request, uint32_t ahead) {
@@ -148,8 +146,7 @@ bool lks_drafts_open(lks_request *request, const lks_request_params *params) {
     if (drafts->source == LKS_FROM_NGRAM)
         return lks_ngram_open(&drafts->ngram, (uint32_t)params->n_prompt,
                               (uint32_t)params->n_prompt + request->max_tokens);
-    size_t n_scripted =
-        params->n_draft_tokens < request->max_tokens ? params->n_draft_tokens : request->max_tokens;
+    size_t n_scripted = MIN(params->n_draft_tokens, request->max_tokens);
     return lks_buffer_append(&drafts->script, params->draft_tokens, n_scripted * sizeof(uint32_t));
 }
 

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/param.h>
 #include <sys/random.h>
 #include <time.h>
 
@@ -16,10 +17,6 @@
 #define NEAR_PAGE_EDGE 60
 
 _Static_assert(NEIGHBOUR_TOKENS <= LKS_CHECK_LEAST_TOKENS, "a neighbour fits the shortest check");
-
-static uint32_t smaller(uint32_t a, uint32_t b) {
-    return a < b ? a : b;
-}
 
 static uint64_t divide_up(uint64_t a, uint64_t b) {
     return b ? (a + b - 1) / b : 0;
@@ -40,7 +37,7 @@ static bool plan_neighbours(lks_prover *prover, uint64_t *seed, lks_error *err) 
         return lks_out_of_memory(err);
     for (uint32_t i = 0; i < count; i++) {
         uint32_t n_prompt = i < LKS_CROWD && i % 8 == 1 ? NEAR_PAGE_EDGE + i / 8 : 1 + i % 5;
-        uint32_t n_rows = smaller(n_prompt + NEIGHBOUR_TOKENS - 1, prover->long_one.n_rows);
+        uint32_t n_rows = MIN(n_prompt + NEIGHBOUR_TOKENS - 1, prover->long_one.n_rows);
         char name[24];
         snprintf(name, sizeof name, "neighbour %u", i);
         prover->neighbours[prover->n_neighbours++] =
@@ -54,7 +51,7 @@ static bool run_replies(lks_prover *prover, uint64_t *seed, lks_error *err) {
                                             {"greedy loop", "sampled loop"}};
     for (size_t i = 0; i < 4; i++) {
         bool loops = i / 2, sampled = i % 2;
-        uint32_t n_rows = smaller(loops ? LOOP_ROWS : REPLY_ROWS, prover->long_one.n_rows);
+        uint32_t n_rows = MIN(loops ? LOOP_ROWS : REPLY_ROWS, prover->long_one.n_rows);
         lks_reference *reference = &(loops ? prover->loops : prover->replies)[sampled];
         *reference = plan(names[loops][sampled], n_rows, n_rows - REPLY_PROMPT, sampled, seed);
         reference->loops = loops;
@@ -75,7 +72,7 @@ static bool check_alive(const lks_reference *reference, lks_error *err) {
 
 bool lks_prover_open(lks_prover *prover, lks_session *session, const lks_options *flags, uint32_t n_rows,
                      lks_error *err) {
-    uint32_t short_rows = smaller(n_rows, SHORT_ROWS);
+    uint32_t short_rows = MIN(n_rows, SHORT_ROWS);
     uint64_t seed = flags->seed < 0 ? 0 : (uint64_t)flags->seed;
     *prover = (lks_prover){.session = session,
                            .flags = *flags,
@@ -83,7 +80,7 @@ bool lks_prover_open(lks_prover *prover, lks_session *session, const lks_options
                            .first = session->facts};
     if (getrandom(&prover->salt, sizeof prover->salt, 0) < 0)
         prover->salt = (uint64_t)time(NULL) << 20;
-    prover->long_one = plan("long", n_rows, smaller(LONG_DECODED_ROWS, n_rows / 2), false, &seed);
+    prover->long_one = plan("long", n_rows, MIN(LONG_DECODED_ROWS, n_rows / 2), false, &seed);
     prover->short_ones[0] = plan("greedy", short_rows, short_rows / 5, false, &seed);
     prover->short_ones[1] = plan("sampled", short_rows, short_rows / 5, true, &seed);
     return plan_neighbours(prover, &seed, err) && lks_reference_run(&prover->short_ones[0], session, err) &&
@@ -160,8 +157,8 @@ static bool try_subject(lks_prover *prover, const lks_path *path, lks_reference 
         return lks_try_cache(prover, path->method, reference, verdict, err);
     lks_trial trial = {reference, path->way};
     const lks_facts *facts = &prover->session->facts;
-    trial.way.chunk = smaller(trial.way.chunk, facts->chunk);
-    trial.way.threads = smaller(trial.way.threads, facts->threads);
+    trial.way.chunk = MIN(trial.way.chunk, facts->chunk);
+    trial.way.threads = MIN(trial.way.threads, facts->threads);
     if (path->requests > 0)
         return try_together(prover, &trial, path->requests, verdict, err);
     return lks_trials_run(&trial, 1, prover->session, &verdict->comparison, err);
