@@ -1,5 +1,4 @@
 /* POST /v1/messages and POST /v1/messages/count_tokens, as Anthropic's API has them. */
-#include <string.h>
 
 #include "daemon/api/dialogue.h"
 #include "daemon/api/writing.h"

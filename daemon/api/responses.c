@@ -1,6 +1,5 @@
 /* POST /v1/responses. Each part of the reply is one output item. */
 #include <stdio.h>
-#include <time.h>
 
 #include "daemon/api/dialogue.h"
 #include "daemon/api/writing.h"
@@ -133,8 +132,8 @@ static void write_final_response(lks_call *call) {
     }
     lks_buffer_printf(
         &call->out,
-        "],\"usage\":{\"input_tokens\":%zu,\"input_tokens_details\":{\"cached_tokens\":%zu,\"cache_write_"
-        "tokens\":0},"
+        "],\"usage\":{\"input_tokens\":%zu,"
+        "\"input_tokens_details\":{\"cached_tokens\":%zu,\"cache_write_tokens\":0},"
         "\"output_tokens\":%zu,\"output_tokens_details\":{\"reasoning_tokens\":%zu},\"total_tokens\":%zu}}",
         usage.prompt, usage.cached, usage.generated, usage.reasoning, usage.prompt + usage.generated);
 }

@@ -7,9 +7,8 @@
 
 #include "daemon/disk/format.h"
 
-#define LKS_DISK_STALE_MS                                                                                    \
-    ((uint64_t)24 * 3600 * 1000) /* After this long unused, length protects no entry.                        \
-                                  */
+/* After this long unused, length protects no entry. */
+#define LKS_DISK_STALE_MS ((uint64_t)24 * 3600 * 1000)
 #define LKS_DISK_MAX_EXPECTED 65536
 
 typedef enum {

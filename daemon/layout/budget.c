@@ -262,7 +262,7 @@ uint64_t lks_most_handoff_bytes(const lks_demand *demand, const lks_layout *layo
     return total;
 }
 
-/* Returns the bytes of all the hand-off buffers. Their offsets count from the first, for now. */
+/* Returns the bytes of all the hand-off buffers. Their offsets count from the first until place_in_arena. */
 static uint64_t size_lanes(const lks_demand *demand, lks_layout *layout) {
     uint64_t total = 0;
     for (lks_lane *lane = layout->lanes; lane < layout->lanes + layout->n_lanes; lane++) {

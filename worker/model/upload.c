@@ -1,6 +1,5 @@
 #include "worker/model/upload.h"
 
-#include "worker/format/identity.h"
 #include "worker/model/chunk.h"
 #include "worker/model/crew.h"
 

@@ -10,9 +10,8 @@
 #define DECODED_ROWS 12
 #define GREEDY_ROWS 262 /* its decoding crosses the page and attention edges at 256 */
 #define SAMPLED_ROWS 15
-#define SMALL_MODEL_BYTES                                                                                    \
-    ((uint64_t)512 << 20) /* for each token: a CPU gets through the long sequence too                        \
-                           */
+/* Of weights for each token: a CPU gets through the long sequence too. */
+#define SMALL_MODEL_BYTES ((uint64_t)512 << 20)
 #define SPLIT_CHUNK 100
 
 enum { GREEDY, SAMPLED, LONG, N_SEQUENCES };

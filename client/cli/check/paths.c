@@ -1,6 +1,5 @@
 #include "client/cli/check/paths.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "proto/job.h"

@@ -1,6 +1,5 @@
 #include "daemon/text/grammar/characters.h"
 
-#include <string.h>
 #include <sys/param.h>
 #include <utf8proc.h>
 

@@ -1,6 +1,5 @@
 /* Checks a schema's keywords, and gathers the schemas that apply to one value. */
 #include <math.h>
-#include <string.h>
 #include <sys/param.h>
 
 #include "daemon/text/grammar/compiler.h"

@@ -1,8 +1,6 @@
 /* Equality, order, membership and sorting. Where a byte came from plays no part in them. */
 #include "daemon/text/jinja/value.h"
 
-#include <math.h>
-
 /* The sign of a - b, exactly, or NaN. */
 static double compare_numbers(jvalue a, jvalue b) {
     if (lks_j_is_integer(a) && lks_j_is_integer(b))

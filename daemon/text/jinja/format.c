@@ -1,7 +1,6 @@
 /* `format % values` and `format.format(values)`. */
 #include "daemon/text/jinja/print.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>

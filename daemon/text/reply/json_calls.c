@@ -1,6 +1,5 @@
 /* Calls whose arguments are a JSON object. The same states read the object around them, which has the name.
  * They forgive what models get wrong: commas, braces, and quotes, line ends and escapes within strings. */
-#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>

@@ -1,6 +1,5 @@
 /* Reads the vocabulary and the merges of a tokenizer.json in place. */
 #include <ctype.h>
-#include <stdlib.h>
 
 #include "daemon/text/tokenizer/json.h"
 

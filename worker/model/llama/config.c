@@ -1,11 +1,9 @@
 #include "worker/model/llama/config.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "kernels/backend.h"
-#include "worker/format/gguf_value.h"
 
 #define MAX_WIDTH (1u << 20)
 #define MAX_HEADS 1024
