@@ -7,13 +7,9 @@ import pytest
 
 from engine.engine_rig import run_alone, worker_flags
 from support.tiny_drafters import DraftSpec, write_drafter
-from support.tiny_hybrid import Hybrid
-from support.tiny_models import Spec, token_ids, write_gguf
+from support.tiny_models import SMALL_HYBRID, token_ids, write_gguf
 
-SMALL = Hybrid(key_heads=1, heads=2, key_dim=16, shared_ffn=32)
-DENSE = Spec(
-    "qwen3_5", layers=4, hidden=32, ffn=32, heads=2, kv_heads=1, context=4096, hybrid=SMALL, tokenizer=True
-)
+DENSE = replace(SMALL_HYBRID, hybrid=replace(SMALL_HYBRID.hybrid, shared_ffn=32), tokenizer=True)
 MIXTURE = replace(DENSE, family="qwen3_5_moe", layers=2, types=("Q8_0", "F16", "Q4_0"))
 SLIDING = DraftSpec(window=24, sliding_layers=(0,))
 MAY_BE_SKIPPED = {"1 thread", "2 threads", "all threads", "graphs on", "graphs off", "plain code"}

@@ -11,6 +11,7 @@ from oracle.cases import DROP, edit_config
 from oracle.logits import run_logits
 from support import gguf_writer, tiny_models, tiny_v4, v4_weights
 from support.gguf_writer import Tensor, Typed
+from support.random_flash import FLASH
 
 SPEC = tiny_v4.Spec(
     ratios=(0, 4, 128),
@@ -159,23 +160,6 @@ def test_a_tied_head_is_the_embedding(bits, tmp_path):
     assert bits(write_official(tmp_path, {"tie_word_embeddings": True}, {"head.weight": DROP})) == copied
 
 
-FLASH = tiny_v4.Spec(
-    ratios=(0, 0, *[4, 128] * 20, 4),
-    hash_layers=3,
-    hidden=4096,
-    vocab=129280,
-    context=2**20,
-    heads=64,
-    head_dim=512,
-    q_rank=1024,
-    groups=8,
-    group_rank=1024,
-    index_heads=64,
-    index_chosen=512,
-    experts=256,
-    chosen=6,
-    ffn=2048,
-)
 PRO = replace(
     FLASH,
     ratios=(128, 128, *[4, 128] * 29, 4),

@@ -56,7 +56,7 @@ def edit_config(folder: Path, changes: Mapping[str, Any]) -> Path:
     return folder
 
 
-_LLAMA3 = {
+LLAMA3_SCALING = {
     "rope_type": "llama3",
     "factor": 8.0,
     "low_freq_factor": 1.0,
@@ -100,15 +100,17 @@ CASES = {
     "llama-linear-old-key": Case(
         Spec(), config={"rope_scaling": {"type": "linear", "factor": 2.5}}, fault=_UNSCALED
     ),
-    "llama3-tied": Case(Spec(tied=True, rope_theta=5e5, rope_scaling=_LLAMA3), fault=_UNSCALED),
+    "llama3-tied": Case(Spec(tied=True, rope_theta=5e5, rope_scaling=LLAMA3_SCALING), fault=_UNSCALED),
     "llama3-new-keys": Case(
         Spec(),
-        config={**_OLD_ROPE_KEYS, "rope_parameters": {**_LLAMA3, "rope_theta": 500}},
-        fault={"rope_parameters": _LLAMA3},
+        config={**_OLD_ROPE_KEYS, "rope_parameters": {**LLAMA3_SCALING, "rope_theta": 500}},
+        fault={"rope_parameters": LLAMA3_SCALING},
     ),
     "llama3-long": Case(
         Spec(
-            context=4096, rope_theta=5e5, rope_scaling={**_LLAMA3, "original_max_position_embeddings": 1024}
+            context=4096,
+            rope_theta=5e5,
+            rope_scaling={**LLAMA3_SCALING, "original_max_position_embeddings": 1024},
         ),
         fault=_UNSCALED,
         tokens=2100,

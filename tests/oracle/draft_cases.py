@@ -6,6 +6,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+from oracle.cases import LLAMA3_SCALING
 from support.tiny_drafters import DraftSpec
 from support.tiny_models import Spec
 
@@ -40,18 +41,10 @@ class DraftCase:
     draft: DraftSpec
 
 
-_LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 96,
-}
-
 CASES = {
     # The target's RoPE scaling must not reach the drafter, whose taps are the default ones.
     "llama": DraftCase(
-        Spec(layers=6, tied=True, rope_theta=5e5, rope_scaling=_LLAMA3),
+        Spec(layers=6, tied=True, rope_theta=5e5, rope_scaling=LLAMA3_SCALING),
         DraftSpec(layers=3, rope_theta=500.0, sharpness=2),
     ),
     # As in published drafters, K and V have the target's shape, so the target's own pass stores them.

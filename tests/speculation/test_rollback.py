@@ -1,25 +1,16 @@
 """After a rejected draft, a model with a seat has the logits of a run that never drafted, at each edge."""
 
+from dataclasses import replace
+
 import pytest
 
 from engine.engine_rig import run_alone, worker_flags
 from support import tiny_models
 from support.daemon import Daemon
-from support.tiny_hybrid import Hybrid
 from support.tiny_v4 import Spec, write_gguf
 
 SPEC = Spec(ratios=(0, 4, 128, 4), hash_layers=1, hidden=32, vocab=97, heads=2, index_heads=4, ffn=32)
-HYBRID = tiny_models.Spec(
-    "qwen3_5",
-    layers=4,
-    hidden=32,
-    ffn=32,
-    heads=2,
-    kv_heads=1,
-    vocab=SPEC.vocab,
-    context=4096,
-    hybrid=Hybrid(key_heads=1, heads=2, key_dim=16),
-)
+HYBRID = replace(tiny_models.SMALL_HYBRID, vocab=SPEC.vocab)
 TOKENS = 3100
 FOLLOWING = 140  # Enough to pool every row that a rejected one could have spoilt.
 SAMPLING = {"temperature": 1.5, "seed": 3}

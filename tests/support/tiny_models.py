@@ -94,6 +94,18 @@ class Spec:
         return self.family.endswith("_moe")
 
 
+SMALL_HYBRID = Spec(
+    "qwen3_5",
+    layers=4,
+    hidden=32,
+    ffn=32,
+    heads=2,
+    kv_heads=1,
+    context=4096,
+    hybrid=Hybrid(key_heads=1, heads=2, key_dim=16),
+)
+
+
 def _random_bytes(seed: int, name: str, count: int) -> NDArray[np.uint8]:
     words = np.random.PCG64([seed, zlib.crc32(name.encode())]).random_raw((count + 7) // 8)
     return np.asarray(words).view(np.uint8)[:count]
