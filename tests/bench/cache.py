@@ -276,8 +276,7 @@ def main() -> None:
             limit_time(args.patience)
             bench.attempt(name, parts[name], bench)
         limit_time(0)
-    print(f"\n{bench.failures} failures in {time.monotonic() - began:.0f} s")
-    sys.exit(bench.failures > 0)
+    bench.finish(began)
 
 
 if __name__ == "__main__":

@@ -202,8 +202,7 @@ def main() -> None:
     began, bench = time.monotonic(), Bench(args)
     print(TABLE_HEAD, flush=True)
     bench.measure()
-    print(f"\n{bench.failures} failures in {time.monotonic() - began:.0f} s")
-    sys.exit(bench.failures > 0)
+    bench.finish(began)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """A benchmark made of parts, each of which prints as it goes and may fail without ending the others."""
 
 import signal
+import sys
+import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 TABLE_HEAD = "| what | result |\n| --- | --- |"
 
@@ -32,3 +34,8 @@ class Parts:
             self.failures += 1
             traceback.print_exc()
             show(name, f"FAILED: {str(error)[:200]!r}")
+
+    def finish(self, began: float) -> NoReturn:
+        """`began` is on the monotonic clock."""
+        print(f"\n{self.failures} failures in {time.monotonic() - began:.0f} s")
+        sys.exit(self.failures > 0)

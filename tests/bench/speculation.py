@@ -285,8 +285,7 @@ def main() -> None:
             bench.random_weights(file_type)
     if args.real_model and "edit" in args.parts:
         bench.run("ngram on an editing prompt", bench.edit)
-    print(f"\n{bench.failures} failures in {time.monotonic() - began:.0f} s")
-    sys.exit(bench.failures > 0)
+    bench.finish(began)
 
 
 if __name__ == "__main__":
