@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from engine.engine_rig import Rig, open_rig
 from support import real_model as real_model_source
 from support.daemon import Daemon, Programs, run_program
 from support.gpus import nvidia_gpus
@@ -91,6 +92,13 @@ def serve(programs: Programs) -> Iterator[Callable[..., Daemon]]:
             return daemons.enter_context(Daemon(programs, *args, **options))
 
         yield start
+
+
+@pytest.fixture
+def rig(programs: Programs, tmp_path: Path) -> Iterator[Rig]:
+    """A tiny model, and programs whose "cuda" worker is pretended. Some folders have a rig of their own."""
+    with open_rig(programs, tmp_path) as opened:
+        yield opened
 
 
 @pytest.fixture(scope="session", params=["cpu", "cuda:0"])

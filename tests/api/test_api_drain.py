@@ -7,17 +7,11 @@ import time
 
 import pytest
 
-from engine.engine_rig import SPEC, open_rig
+from engine.engine_rig import SPEC
 from support.daemon import read_events
 
 COMPLETIONS = "/v1/completions"
 REQUEST = {"prompt": [5, 6], "max_tokens": 20, "ignore_eos": True, "temperature": 0}
-
-
-@pytest.fixture
-def rig(programs, tmp_path):
-    with open_rig(programs, tmp_path) as opened:
-        yield opened
 
 
 def begin_draining(daemon):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from engine.engine_rig import open_rig, run_alone, run_together, wait_for, worker_flags, worker_pid
+from engine.engine_rig import open_rig, outputs, run_alone, run_together, wait_for, worker_flags, worker_pid
 from support import tiny_models
 from support.daemon import Daemon
 from support.tiny_hybrid import Hybrid
@@ -19,13 +19,9 @@ from support.tiny_v4 import Spec, write_gguf
 SPEC = Spec(
     ratios=(0, 4, 128), hash_layers=1, hidden=32, heads=2, index_heads=4, ffn=32, context=8192, tokenizer=True
 )
-HYBRID = tiny_models.Spec(
-    "qwen3_5",
+HYBRID = replace(
+    tiny_models.SMALL_HYBRID,
     layers=3,
-    hidden=32,
-    ffn=32,
-    heads=2,
-    kv_heads=1,
     vocab=SPEC.vocab,
     context=8192,
     tokenizer=True,
@@ -88,10 +84,6 @@ def parted(prompt, n_same, shift=1):
 
 def ask(prompt, max_tokens=3, salt="", **fields):
     return {"ids": prompt, "max_tokens": max_tokens, "cache_salt": salt, **fields}
-
-
-def outputs(reply):
-    return reply["tokens"], reply["digests"]
 
 
 def hits(daemon, cold, *asked):

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from engine.engine_rig import PAGE_BYTES, SPEC, open_rig
+from engine.engine_rig import PAGE_BYTES, SPEC
 from support.tiny_models import token_ids, write_gguf
 
 PAGE = 64
@@ -19,12 +19,6 @@ EXACT = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_id
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return write_gguf(tmp_path_factory.mktemp("cache") / "chat.gguf", replace(SPEC, tokenizer=True))
-
-
-@pytest.fixture
-def rig(programs, tmp_path):
-    with open_rig(programs, tmp_path) as opened:
-        yield opened
 
 
 @pytest.fixture(params=["real", "pretended"])

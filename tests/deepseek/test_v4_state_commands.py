@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from devices.device_rig import named
 from engine.engine_rig import open_rig, run_alone
 from support.daemon import run_program
 from support.tiny_models import token_ids
@@ -33,10 +34,6 @@ def model(tmp_path_factory):
 
 def paths_of(done):
     return {path["name"]: path for path in json.loads(done.stdout)["paths"]}
-
-
-def named(paths, result):
-    return {name for name, path in paths.items() if path["result"] == result}
 
 
 @pytest.mark.slow

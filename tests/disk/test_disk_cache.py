@@ -15,7 +15,6 @@ import pytest
 from engine.engine_rig import (
     PAGE_BYTES,
     SPEC,
-    open_rig,
     run_alone,
     sequence,
     status,
@@ -32,12 +31,6 @@ ENTRY_BYTES = PAGE_BYTES + 4096  # with the header, in whole blocks
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "not there yet" / "kv cache"
-
-
-@pytest.fixture
-def rig(programs, tmp_path):
-    with open_rig(programs, tmp_path) as opened:
-        yield opened
 
 
 @pytest.fixture

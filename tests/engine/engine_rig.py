@@ -73,6 +73,10 @@ def run_alone(daemon: Daemon, *sequences: dict[str, Any]) -> list[Any]:
     return [run_together(daemon, one)[0] for one in sequences]
 
 
+def outputs(reply: Any) -> tuple[list[int], list[str]]:
+    return reply["tokens"], reply["digests"]
+
+
 class Rig:
     """Copies of the programs in `folder`. mirror_backend.c lists the controls."""
 

@@ -9,7 +9,6 @@ import pytest
 from engine_rig import (
     PAGE_BYTES,
     SPEC,
-    open_rig,
     run_alone,
     run_together,
     sequence,
@@ -27,12 +26,6 @@ CROWD = [
     )
     for i in range(7)
 ]
-
-
-@pytest.fixture
-def rig(programs, tmp_path):
-    with open_rig(programs, tmp_path) as opened:
-        yield opened
 
 
 @pytest.fixture(scope="module")

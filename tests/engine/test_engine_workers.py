@@ -15,7 +15,6 @@ from engine_rig import (
     SPEC,
     is_running,
     of_each_worker,
-    open_rig,
     run_together,
     sequence,
     status,
@@ -30,12 +29,6 @@ from support.daemon import run_program
 from support.tiny_models import Spec, write_gguf
 
 SPLIT_AND_REPLICA = "cuda:0,layers=0 cuda:1,layers=1 cuda:2"
-
-
-@pytest.fixture
-def rig(programs, tmp_path):
-    with open_rig(programs, tmp_path) as opened:
-        yield opened
 
 
 def has_pci_card(vendor):

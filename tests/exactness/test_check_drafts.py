@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from devices.device_rig import named
 from support.daemon import Daemon
 from support.mock_daemon import json_reply, mock_daemon
 from support.tiny_drafters import write_drafter
@@ -20,10 +21,6 @@ SCRIPTED |= {"blocks after a long prefill", "warm, on a page that drafts filled"
 def check(lockstep, *args, status=0):
     report = json.loads(lockstep("check", *args, "--json", "--compare=off", status=status).stdout)
     return {path["name"]: path for path in report["paths"]}
-
-
-def named(paths, result):
-    return {name for name, path in paths.items() if path["result"] == result}
 
 
 @pytest.mark.parametrize(

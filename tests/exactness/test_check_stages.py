@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from devices.device_rig import named
 from engine.engine_rig import open_rig
 from support.daemon import run_program
 from support.mock_daemon import json_reply, mock_daemon
@@ -46,10 +47,6 @@ def rig(programs, tmp_path):
 def check(rig, *args, status=0):
     done = run_program(rig.programs.lockstep, "check", *args, "--compare=off", env=rig.env, status=status)
     return {path["name"]: path for path in json.loads(done.stdout)["paths"]}
-
-
-def named(paths, result):
-    return {name for name, path in paths.items() if path["result"] == result}
 
 
 @pytest.mark.parametrize(

@@ -31,10 +31,6 @@ def ask(length: int, max_tokens: int = 3, variant: int = 0, **path: Any) -> dict
     return {"ids": ids, "max_tokens": max_tokens, "prompt_rows": True, "path": path}
 
 
-def outputs(reply: Any) -> tuple[list[int], list[str]]:
-    return reply["tokens"], reply["digests"]
-
-
 def counted(daemon: Daemon, sequence: dict[str, Any]) -> tuple[Any, dict[str, int]]:
     """The reply, and what it added to the daemon's counts."""
     before = daemon.settle()["experts"]

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from engine.engine_rig import run_alone, run_together, worker_pid
-from experts.expert_rig import QWEN, SMALL, V4, ask, cache_flags, counted, outputs, overwrite, tensor_of
+from engine.engine_rig import outputs, run_alone, run_together, worker_pid
+from experts.expert_rig import QWEN, SMALL, V4, ask, cache_flags, counted, overwrite, tensor_of
 from support import gguf_writer, tiny_models, tiny_v4, tiny_v4_drafters
 from support.daemon import Daemon
 

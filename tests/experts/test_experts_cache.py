@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from engine.engine_rig import run_alone
-from experts.expert_rig import SMALL, V4, ask, cache_flags, counted, outputs
+from engine.engine_rig import outputs, run_alone
+from experts.expert_rig import SMALL, V4, ask, cache_flags, counted
 from support import tiny_models, tiny_v4
 from support.daemon import Daemon
 

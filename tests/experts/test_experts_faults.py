@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import pytest
 
-from engine.engine_rig import run_alone, wait_for, worker_pid
-from experts.expert_rig import SMALL, V4, ask, outputs, overwrite, tensor_of
+from engine.engine_rig import outputs, run_alone, wait_for, worker_pid
+from experts.expert_rig import SMALL, V4, ask, overwrite, tensor_of
 from support import tiny_v4, tiny_v4_drafters
 from support.daemon import Daemon, Programs
 

@@ -19,6 +19,7 @@ from engine.engine_rig import (
     worker_flags,
     worker_pid,
 )
+from speculation.speculation_rig import bits
 from support.daemon import Daemon, run_program
 from support.tiny_models import write_gguf
 
@@ -49,10 +50,6 @@ CROWD = [
 
 def flags_of(name, devices=CARDS):
     return [*worker_flags(LAYOUTS[name].format(**dict(zip("abcd", devices, strict=True)))), "--chunk=48"]
-
-
-def bits(results):
-    return [(one["tokens"], one["digests"]) for one in results]
 
 
 def token_by_token(daemon):

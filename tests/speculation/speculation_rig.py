@@ -80,6 +80,10 @@ def counts(result: Any) -> tuple[int, int, int]:
     return result["accepted"], result["rejected"], result["cycles"]
 
 
+def outcome(result: Any) -> tuple[list[Any], tuple[int, int, int]]:
+    return bits([result]), counts(result)
+
+
 def run(daemon: Daemon, request: Request, **fields: Any) -> Any:
     return run_together(daemon, {**request, **fields})[0]
 

@@ -15,7 +15,7 @@ from speculation.speculation_rig import (
     TARGET,
     bits,
     complete,
-    counts,
+    outcome,
     pool_flags,
     repetitive,
     run,
@@ -84,10 +84,6 @@ def plain(start):
 def together(start):
     with start() as daemon:
         yield daemon
-
-
-def outcome(result):
-    return bits([result]), counts(result)
 
 
 @pytest.fixture(scope="module")

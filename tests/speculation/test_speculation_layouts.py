@@ -14,7 +14,7 @@ from speculation.speculation_rig import (
     STRANGER,
     TARGET,
     bits,
-    counts,
+    outcome,
     repetitive,
     run,
     with_fields,
@@ -60,10 +60,6 @@ def start(rig, files):
         return rig.serve(*worker_flags(LAYOUTS[layout]), files.flag(drafter), "--chunk=48", *flags)
 
     return serve
-
-
-def outcome(result):
-    return bits([result]), counts(result)
 
 
 def assert_crowd_is_served(results, crowd_bits, drafter):

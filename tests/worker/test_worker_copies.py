@@ -6,7 +6,7 @@ import time
 import pytest
 
 from support.tiny_models import Spec, write_gguf
-from worker.worker_rig import Rig, WorkerError, wait_until
+from worker.worker_rig import WorkerError, wait_until
 
 # A page is no whole number of the system's, so neither are most runs of slots.
 SPEC = Spec(layers=3, kv_heads=1, head_dim=8)
@@ -14,12 +14,6 @@ LAYER_BYTES = 2 * 64 * 8 * 2
 PAGE_BYTES = 3 * LAYER_BYTES
 N_SLOTS, SLAB, AHEAD = 1001, 64, 256
 STEP = [(0, [1, 2, 3], [7])]
-
-
-@pytest.fixture
-def rig(programs, tmp_path):
-    with Rig(programs, tmp_path) as made:
-        yield made
 
 
 @pytest.fixture

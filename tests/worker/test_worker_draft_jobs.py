@@ -6,7 +6,7 @@ import pytest
 
 from support.tiny_drafters import DraftSpec, write_drafter
 from support.tiny_models import Spec, write_gguf
-from worker.worker_rig import Job, Rig, WorkerError, page_bytes
+from worker.worker_rig import Job, WorkerError, page_bytes
 
 TARGET = Spec(context=128)
 DRAFTERS = {"dflash": DraftSpec(block_size=8, context=100), "model": Spec(layers=1, context=100)}
@@ -48,12 +48,6 @@ EDGES = {
     "more-kept-than-given": ("model apart", replace(BOTH, n_kept=4), {"n_kept": 5}),
     "anchor-past-the-vocabulary": ("dflash apart", BOTH, {"anchor": TARGET.vocab}),
 }
-
-
-@pytest.fixture
-def rig(programs, tmp_path):
-    with Rig(programs, tmp_path) as made:
-        yield made
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,7 @@ from oracle.draft_cases import CASES, CYCLES
 from support.tiny_drafters import FORMS, write_drafter
 from support.tiny_models import write_folder, write_gguf
 from worker.draft_cycles import cycle_jobs, draft_logits
-from worker.worker_rig import Job, Rig
-
-
-@pytest.fixture
-def rig(programs, tmp_path):
-    with Rig(programs, tmp_path) as made:
-        yield made
+from worker.worker_rig import Job
 
 
 @pytest.fixture(params=CASES)

@@ -10,17 +10,11 @@ from pathlib import Path
 import pytest
 
 from support.tiny_models import Spec, write_folder, write_gguf
-from worker.worker_rig import Rig, WorkerError, wait_until
+from worker.worker_rig import WorkerError, wait_until
 
 SPEC = Spec()
 PAGE_BYTES = 2 * 2 * 2 * 64 * 16 * 2
 MAX_MEMOS = 64
-
-
-@pytest.fixture
-def rig(programs, tmp_path):
-    with Rig(programs, tmp_path) as made:
-        yield made
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from support.tiny_models import Spec, token_ids, write_gguf
-from worker.worker_rig import PATIENCE_SECONDS, Rig, WorkerError
+from worker.worker_rig import PATIENCE_SECONDS, WorkerError
 
 # Its layers differ in their windows, so a range that counted them from 0 would show.
 SPEC = Spec("qwen3", layers=3, window=20, first_window_layer=1)
@@ -23,12 +23,6 @@ STEPS = [
     [(64, IDS[64:130], [2, 0, 3]), (64, IDS[:5], [2, 1]), (64, IDS[5:6], [2, 4])],
     *([(at, IDS[at : at + 1], [2, 0, 3])] for at in range(130, 134)),
 ]
-
-
-@pytest.fixture
-def rig(programs, tmp_path):
-    with Rig(programs, tmp_path) as made:
-        yield made
 
 
 @pytest.fixture
