@@ -64,7 +64,7 @@ class Peer:
     def _run(self, program: Path, *flags: object) -> str:
         command = (program, *flags)
         if command not in self._runs:
-            self._runs[command] = run_peer(*command, "-m", self.model, "-fa", "on", *self.device_flags)
+            self._runs[command] = run_peer(program, *flags, "-m", self.model, "-fa", "on", *self.device_flags)
         return self._runs[command]
 
     def _rates(self, build: Path, row: Row) -> list[tuple[float, str]]:
