@@ -39,7 +39,7 @@ template <int Dim> struct part_copier {
     }
 
     __device__ __forceinline__ const uint16_t *source(uint32_t unit) const {
-        return reinterpret_cast<const uint16_t *>(shuffle(reinterpret_cast<uintptr_t>(own_unit), unit));
+        return pointer_of_lane(own_unit, unit);
     }
 
     template <class Wanted>

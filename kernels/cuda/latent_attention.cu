@@ -82,12 +82,6 @@ __device__ __forceinline__ void load_queries(Space &space, const tensor_job &job
     }
 }
 
-__device__ __forceinline__ const float *pointer_of_lane(const float *own, uint32_t lane) {
-    uintptr_t bits = __shfl_sync(all_lanes, (uintptr_t)own, (int)lane);
-    memcpy(&own, &bits, sizeof own);
-    return own;
-}
-
 /* Brings parts into shared memory, warp_keys keys for each warp. Finding a key takes two loads in a row, so a
  * warp finds those of four parts at once. A key that is not there becomes zeros. */
 template <class Space> struct key_fetcher {

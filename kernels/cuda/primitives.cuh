@@ -46,6 +46,12 @@ __device__ __forceinline__ uint32_t uniform_warp() {
     return __shfl_sync(all_lanes, threadIdx.x / 32, 0);
 }
 
+template <class T> __device__ __forceinline__ const T *pointer_of_lane(const T *own, uint32_t lane) {
+    uintptr_t bits = __shfl_sync(all_lanes, (uintptr_t)own, (int)lane);
+    memcpy(&own, &bits, sizeof own);
+    return own;
+}
+
 __device__ __forceinline__ void copy_16(uint32_t shared, const void *global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
 }
