@@ -66,7 +66,7 @@ static void write_seeds(void) {
     lks_buffer_puts(&seed, DIVIDER);
     lks_buffer_append(&seed, file, sizeof file);
     write_seed(&seed);
-    /* As a later release would write it: no mutation finds the prelude's checksum. */
+    /* As a later release would write it, with a checksum that unguided mutation would not find. */
     enum { AT_VERSION = 8, AT_PRELUDE_SUM = 16 };
     char *prelude = seed.data + seed.size - sizeof file;
     prelude[AT_VERSION]++;
