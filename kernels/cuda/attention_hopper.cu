@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(threads, 1) attend(const __grid_constant__ ten
     Space &space = aligned_space<Space>();
     start_next_kernel();
     plan_header plan = *job.plan.header;
-    uint32_t per_item = job.n_kv_heads * Space::slices, group = uniform_warp() / 4;
+    uint32_t per_item = job.n_kv_heads * Space::slices, group = warp_index() / 4;
     /* Later items have more keys, so they go first. */
     attention_item item = plan.items[plan.n_items - 1 - blockIdx.x / per_item];
     block_work work = {item, plan.pages + item.pages, blockIdx.x % job.n_kv_heads,

@@ -59,7 +59,7 @@ struct ring_place {
                                           uint32_t drainers)
         : first_barriers(shared_address(barriers)), n_stages(n_stages) {
 #pragma unroll 1
-        for (uint32_t i = uniform_warp(); i < 2 * n_stages; i += blockDim.x / 32)
+        for (uint32_t i = warp_index(); i < 2 * n_stages; i += blockDim.x / 32)
             if (threadIdx.x % 32 == 0)
                 init_barrier(first_barriers + i * sizeof(uint64_t), i % 2 ? drainers : fillers);
     }

@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(threads, XRows <= 32 ? 3 : 2)
     split_block<XRows> block = {job};
     ring_place first(barriers, min(max_stages, plan.ring_bytes / block.stage_bytes()), 1, math_warps);
     __syncthreads();
-    if (uniform_warp() == math_warps) {
+    if (warp_index() == math_warps) {
         if (threadIdx.x % 32 == 0)
             block.copy(first);
         return;

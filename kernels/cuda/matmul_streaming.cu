@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(32 * (max_warps + 1), 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     __shared__ stage_barriers barriers[max_stages];
     start_next_kernel();
-    uint32_t warp = uniform_warp();
+    uint32_t warp = warp_index();
     bool copies = warp == blockDim.x / 32 - 1;
     role own(job, plan, copies ? threadIdx.x % 32 : warp);
     weight_ring weights(plan, own, find_slot_bytes(job, own), barriers);
@@ -211,9 +211,9 @@ void matmul_streaming(lks_device *device, const matmul_job &job) {
     uint32_t x_bytes = job.n_segments * plan.n_windows * plan.window_bytes;
     uint32_t slot_bytes = 2 * job.widest_tile, sum_bytes = job.x.rows * sum_pitch * sizeof(float);
 
-    /* The strips of a grouped matmul have different columns of x. */
     uint32_t room = min(
         max_warps, min((most_bytes - x_bytes) / (2 * slot_bytes), most_bytes / (2 * slot_bytes + sum_bytes)));
+    /* The strips of a grouped matmul have different columns of x. */
     uint32_t rounds =
         ceil_div(plan.block_strips, job.parts[1].first_x_tile > 0 ? 1 : max(1u, room / job.n_segments));
     plan.members = ceil_div(plan.block_strips, rounds);

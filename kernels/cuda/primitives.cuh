@@ -41,11 +41,6 @@ __device__ __forceinline__ void signal_warps(uint32_t barrier, uint32_t warps) {
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
 }
 
-/* The compiler knows that this is the same in every lane. */
-__device__ __forceinline__ uint32_t uniform_warp() {
-    return __shfl_sync(all_lanes, threadIdx.x / 32, 0);
-}
-
 template <class T> __device__ __forceinline__ const T *pointer_of_lane(const T *own, uint32_t lane) {
     uintptr_t bits = __shfl_sync(all_lanes, (uintptr_t)own, (int)lane);
     memcpy(&own, &bits, sizeof own);

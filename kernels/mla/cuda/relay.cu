@@ -208,7 +208,7 @@ __global__ void __launch_bounds__(threads, 1)
     /* A stage counts as drained once the first warpgroup is done with it. */
     ring_place first(barriers, n_stages, 2 * group_threads + 4, group_threads);
     __syncthreads();
-    uint32_t group = uniform_warp() / 4;
+    uint32_t group = warp_index() / 4;
     if (group == 0) {
         grow_registers_to<184>();
         weigh_items<Item>(job, items, aligned_space<workspace>(), first);

@@ -146,7 +146,7 @@ template <class Space, class Item> void launch_walk(queue &to, const lks_mla_job
 }
 
 template <class Item> void walk_items(queue &to, const lks_mla_job &job, batch tokens) {
-    if (job.plain || Item::count_rows(job) <= narrow::heads || space_bytes < wide >> to.shared_bytes)
+    if (job.plain || Item::count_rows(job) <= narrow::heads || to.shared_bytes < space_bytes<wide>)
         launch_walk<narrow, Item>(to, job, tokens);
     else if (!relay_items<Item>(to, job, tokens))
         launch_walk<wide, Item>(to, job, tokens);
