@@ -24,9 +24,9 @@ static bool write_file(const char *path, void (*write_text)(FILE *)) {
 }
 
 static bool write_page(lks_command command) {
-    const lks_command_row *row = &lks_commands[command];
-    char path[64];
-    snprintf(path, sizeof path, "man/man1/%s%s.1", *row->name ? "lockstep-" : row->title, row->name);
+    char name[LKS_MAX_PAGE_NAME], path[64];
+    lks_name_page(name, command);
+    snprintf(path, sizeof path, "man/man1/%s.1", name);
     FILE *out = fopen(path, "we");
     if (!out)
         return report(path);

@@ -59,10 +59,15 @@ static void write_commands(FILE *out) {
         write_item(out, "", row->name, " ", row->arguments, row->summary);
 }
 
+void lks_name_page(char name[static LKS_MAX_PAGE_NAME], lks_command command) {
+    const lks_command_row *row = &lks_commands[command];
+    snprintf(name, LKS_MAX_PAGE_NAME, "%s%s", *row->name ? "lockstep-" : row->title, row->name);
+}
+
 void lks_write_command_page(FILE *out, lks_command command) {
     const lks_command_row *row = &lks_commands[command];
-    char name[32];
-    snprintf(name, sizeof name, "%s%s", *row->name ? "lockstep-" : row->title, row->name);
+    char name[LKS_MAX_PAGE_NAME];
+    lks_name_page(name, command);
     write_head(out, name, 1, row->summary);
     write_line(out, ".SH SYNOPSIS\n.B ", row->title, "\n");
     write_line(out, "", row->arguments, *row->arguments ? " [FLAGS]\n" : "[FLAGS]\n");

@@ -6,6 +6,7 @@
 #include "proto/option_table.h"
 
 #define LKS_MAX_OFFERED 256
+#define LKS_MAX_PAGE_NAME 32
 
 /* What a shell offers as the value of a flag. */
 typedef struct {
@@ -23,6 +24,9 @@ static inline bool lks_takes_model_path(lks_command command) {
 static inline bool lks_takes_model_name(lks_command command) {
     return lks_commands[command].takes_model && command != LKS_COMMAND_DAEMON;
 }
+
+/* "lockstep-run" for a command, and its own name for a program. */
+void lks_name_page(char name[static LKS_MAX_PAGE_NAME], lks_command command);
 
 /* Writes text with a backslash before each character of `special`, and with `quote` in place of each '. */
 void lks_write_quoted(FILE *out, const char *text, const char *special, const char *quote);
