@@ -69,11 +69,7 @@ class Comparison:
         return Limits(self.args.bandwidth or known.gb_per_second, self.args.tflops or known.tflops)
 
     def file(self, model: Model) -> Path:
-        path = self.folder / f"{model.size}-{model.file_type}.gguf"
-        if not path.exists():
-            random_gguf.write(path.with_suffix(".part"), model.size, model.file_type)
-            path.with_suffix(".part").rename(path)
-        return path
+        return random_gguf.file_in(self.folder, model.size, model.file_type)
 
     def report(self, daemon: Daemon, row: Row) -> Any:
         prompt, decoded, depth = (

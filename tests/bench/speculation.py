@@ -63,11 +63,7 @@ class Target:
         self.daemons: dict[str, Daemon] = {}
 
     def file(self, size: str, file_type: str) -> Path:
-        path: Path = self.args.models / f"{size}-{file_type}.gguf"
-        if not path.exists():
-            random_gguf.write(path.with_suffix(".part"), size, file_type)
-            path.with_suffix(".part").rename(path)
-        return path
+        return random_gguf.file_in(self.args.models, size, file_type)
 
     def flags(self, kind: str) -> list[Argument]:
         """A small arena leaves nothing to pin while steps are timed. The device still caches prefixes."""

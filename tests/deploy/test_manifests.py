@@ -15,7 +15,6 @@ from deploy.manifests import (
     resource,
     tool,
 )
-from engine.engine_rig import open_rig
 from support.daemon import run_program
 
 COMPOSE = DEPLOY / "containers/compose.yaml"
@@ -65,7 +64,7 @@ def test_the_routers_image_has_the_release_that_is_tested():
 
 
 @pytest.mark.parametrize("origin", ["kubernetes", "compose"])
-def test_the_daemon_takes_the_flags_and_answers_the_probes(programs, tmp_path, origin):
+def test_the_daemon_takes_the_flags_and_answers_the_probes(rig, tmp_path, origin):
     pod = container("StatefulSet")
     words = pod["args"] if origin == "kubernetes" else documents(COMPOSE)[0]["services"]["mixed"]["command"]
     flags = image_command("ENTRYPOINT")[2:] + words[1:]
@@ -76,10 +75,9 @@ def test_the_daemon_takes_the_flags_and_answers_the_probes(programs, tmp_path, o
         "--port=8080": "--port=0",
         "--kv-dir=/kv": f"--kv-dir={tmp_path}",
     }
-    with open_rig(programs, tmp_path) as rig:
-        rig.add_hip()
-        daemon = rig.serve(*(here.get(flag, flag) for flag in flags))
-        probes = [pod[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")]
-        assert {daemon.get(path).status for path in [*probes, health_check.path]} == {200}
-        (metric,) = resource("HorizontalPodAutoscaler")["spec"]["metrics"]
-        assert f"# TYPE {metric['pods']['metric']['name']} gauge" in daemon.get("/metrics").body.decode()
+    rig.add_hip()
+    daemon = rig.serve(*(here.get(flag, flag) for flag in flags))
+    probes = [pod[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")]
+    assert {daemon.get(path).status for path in [*probes, health_check.path]} == {200}
+    (metric,) = resource("HorizontalPodAutoscaler")["spec"]["metrics"]
+    assert f"# TYPE {metric['pods']['metric']['name']} gauge" in daemon.get("/metrics").body.decode()

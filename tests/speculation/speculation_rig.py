@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from engine.engine_rig import SPEC, run_together
+from engine.engine_rig import SPEC, outputs, run_together
 from support.daemon import Daemon
 from support.tiny_drafters import DraftSpec, write_drafter
 from support.tiny_models import token_ids, write_gguf
@@ -73,7 +73,7 @@ def wrong(tokens: Sequence[int]) -> list[int]:
 
 
 def bits(results: Iterable[Any]) -> list[Any]:
-    return [(one["tokens"], one["digests"]) for one in results]
+    return [outputs(one) for one in results]
 
 
 def counts(result: Any) -> tuple[int, int, int]:

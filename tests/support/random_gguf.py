@@ -313,6 +313,15 @@ def write(path: Path, size: str, file_type: str, threads: int | None = None) -> 
     }
 
 
+def file_in(folder: Path, size: str, file_type: str) -> Path:
+    """Writes the file unless the folder has it. One that was cut short does not get its name."""
+    path = folder / f"{size}-{file_type}.gguf"
+    if not path.exists():
+        write(path.with_suffix(".part"), size, file_type)
+        path.with_suffix(".part").rename(path)
+    return path
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", help=f"{', '.join(SHAPES)} or flashN")
