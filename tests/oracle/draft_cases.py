@@ -63,6 +63,6 @@ CASES = {
     ),
     "qwen3.5": DraftCase(
         Spec("qwen3_5", layers=6, head_dim=32),
-        DraftSpec(layers=3, rope_theta=500.0, window=24, sliding_layers=(0, 1), sharpness=2),
+        DraftSpec(layers=3, rope_theta=500.0, window=24, sliding_layers=(0, 1), sharpness=3),
     ),
 }
