@@ -242,8 +242,10 @@ const lks_http_address *lks_http_get_address(const lks_http_server *server) {
     return &server->address;
 }
 
+/* Not `sending`, which stays full for a moment after the socket has taken it all. */
 static bool is_busy(const lks_http_connection *connection) {
-    return connection->begun_at != 0 || connection->pending.size > 0 || connection->sending.size > 0;
+    return connection->begun_at != 0 || connection->pending.size > 0 ||
+           uv_stream_get_write_queue_size(&connection->io.stream) > 0;
 }
 
 void lks_http_drain(lks_http_server *server) {

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from engine.engine_rig import SPEC
+from engine.engine_rig import SPEC, wait_for
 from support.daemon import read_events
 
 COMPLETIONS = "/v1/completions"
@@ -16,7 +16,9 @@ REQUEST = {"prompt": [5, 6], "max_tokens": 20, "ignore_eos": True, "temperature"
 
 def begin_draining(daemon):
     daemon.process.terminate()
-    daemon.wait_for(lambda now: now["state"] == "draining")
+    # A request for the status could arrive before the signal, and be counted among those awaited.
+    wait_for(lambda: "draining: " in daemon.log())
+    assert daemon.status()["state"] == "draining"
 
 
 @contextlib.contextmanager

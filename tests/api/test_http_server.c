@@ -25,6 +25,7 @@ static struct {
     struct sockaddr_un address;
     lks_http_exchange *stream;
     int requests, gone, drained, quiet;
+    unsigned awaited_at_signal;
     lks_buffer received;
     bool ended; /* the last client to read met the end */
 } rig;
@@ -339,6 +340,33 @@ static void test_stopping_does_not_wait_for_a_stalled_reader(void **state) {
     close(stalled);
 }
 
+static void drain_and_count(uv_signal_t *watcher, int number) {
+    (void)number;
+    lks_http_drain(rig.server);
+    rig.awaited_at_signal = lks_http_count_awaited(rig.server);
+    uv_close((uv_handle_t *)watcher, NULL);
+}
+
+/* libuv handles a signal after the requests of the same turn, but before it reports their replies as written.
+ */
+static void test_a_drain_awaits_unsent_replies_alone(void **state) {
+    (void)state;
+    static uv_signal_t watcher;
+    start(small_limits());
+    int answered = dial(""), stalled = dial("GET /stream HTTP/1.1\r\n\r\n");
+    congest();
+    lks_http_end_stream(rig.stream, "");
+    uv_signal_init(&rig.loop, &watcher);
+    uv_signal_start(&watcher, drain_and_count, SIGUSR1);
+    send_text(answered, "GET /a HTTP/1.1\r\n\r\n");
+    assert_int_equal(raise(SIGUSR1), 0);
+    WAIT(answered, got("<GET /a") && !uv_is_active((uv_handle_t *)&watcher));
+    assert_int_equal(rig.awaited_at_signal, 1);
+    WAIT(stalled, lks_http_count_awaited(rig.server) == 0);
+    close(answered);
+    close(stalled);
+}
+
 int main(void) {
     signal(SIGPIPE, SIG_IGN);
     const struct CMUnitTest tests[] = {
@@ -351,6 +379,7 @@ int main(void) {
         cmocka_unit_test_teardown(test_timeouts, finish),
         cmocka_unit_test_teardown(test_one_connection_too_many, finish),
         cmocka_unit_test_teardown(test_stopping_does_not_wait_for_a_stalled_reader, finish),
+        cmocka_unit_test_teardown(test_a_drain_awaits_unsent_replies_alone, finish),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
