@@ -1,6 +1,7 @@
 /* kernels/gpu/device.cu: opens a GPU and owns its memory. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include <initializer_list>
@@ -126,7 +127,8 @@ void describe(lks_device *device, lks_device_info *info) {
     info->own_memory = !device->is_unified;
     info->needs_pins = device->is_unified;
     info->has_graphs = true;
-    info->has_plain = device->overlaps_kernels;
+    /* `tensor` chooses among kernels of attention and of experts on every card. */
+    info->has_plain = device->overlaps_kernels || strcmp(device->math.name, "tensor") == 0;
     info->default_rows = 2048;
     size_t free_bytes = 0, total_bytes = 0;
     (void)GPU(MemGetInfo)(&free_bytes, &total_bytes);
