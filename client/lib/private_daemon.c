@@ -104,6 +104,18 @@ static bool await_report(lks_private_daemon *daemon, lks_cancel cancel, lks_erro
     return lks_private_parse(line, err);
 }
 
+/* The daemon would refuse flags that contradict each other before it could report why. */
+static bool check_usage(char *const *argv, lks_error *err) {
+    int argc = 0;
+    while (argv[argc])
+        argc++;
+    lks_options parsed;
+    if (!lks_options_parse(&parsed, LKS_COMMAND_DAEMON, argc, argv, err))
+        return false;
+    lks_options_free(&parsed);
+    return true;
+}
+
 static bool launch(lks_private_daemon *daemon, const char *program, const lks_options *options,
                    lks_endpoint *endpoint, lks_error *err) {
     char folder[sizeof daemon->folder], path[sizeof folder + 16];
@@ -118,7 +130,7 @@ static bool launch(lks_private_daemon *daemon, const char *program, const lks_op
         !lks_options_set(&flags, "socket", path, err) || !lks_options_set(&flags, "private", NULL, err))
         return false;
     char **argv = lks_options_daemon_argv(&flags, program);
-    bool ok = argv ? spawn(daemon, argv, err) : lks_out_of_memory(err);
+    bool ok = argv ? check_usage(argv, err) && spawn(daemon, argv, err) : lks_out_of_memory(err);
     free((void *)argv);
     return ok;
 }

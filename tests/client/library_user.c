@@ -250,6 +250,9 @@ static void test_failures_have_codes_and_causes(void **state) {
     lockstep_client *other = client;
     assert_int_equal(lockstep_start(&other, model, options), LOCKSTEP_IO);
     assert_null(other);
+    assert_ok(lockstep_options_set(options, "kv-dir-size", "1G"));
+    assert_int_equal(lockstep_start(&other, model, options), LOCKSTEP_INVALID);
+    assert_string_equal(lockstep_error(), "--kv-dir-size needs --kv-dir");
     lockstep_options_free(options);
     assert_int_not_equal(start(&other, "no-such-model.gguf"), LOCKSTEP_OK);
     assert_non_null(strstr(lockstep_error(), "no-such-model.gguf"));
