@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from exactness.check_rig import tampering
 from support.daemon import Daemon
 from support.gguf_writer import Tensor
 from support.mock_daemon import json_reply, mock_daemon
@@ -149,25 +150,13 @@ def honest(programs, small_model):
         yield daemon
 
 
-def tampering(daemon, tamper):
-    """Stands before the daemon, and lets tamper(asked, result, n_sequences) change each sequence's result."""
-
-    def answer(route, body):
-        reply = daemon.call(route, body)
-        for asked, result in zip(body["sequences"], reply["sequences"], strict=True):
-            tamper(asked, result, len(body["sequences"]))
-        return json_reply(reply)
-
-    return mock_daemon(answer, status=lambda: daemon.get("/lockstep/status").json())
-
-
 @pytest.mark.parametrize("row", [0, 21, 39])
 def test_one_wrong_row_is_found(lockstep, honest, row):
     def tamper(asked, result, _):
         if asked.get("path", {}).get("chunk") == 16:
             result["digests"][row] = "0" * 16
 
-    with tampering(honest, tamper) as socket:
+    with tampering(honest, after=tamper) as socket:
         done = lockstep("check", "--connect", socket, "--tokens", "40", status=1)
     [line] = [line for line in done.stdout.splitlines() if line.startswith("DIFFERENT")]
     assert re.search(rf"chunk 16 +first at position {row} of", line)
@@ -179,7 +168,7 @@ def test_one_wrong_token_of_one_neighbour_is_found(lockstep, honest):
         if n_sequences == 3 and len(asked["ids"]) == 3:
             result["tokens"][-1] ^= 1
 
-    with tampering(honest, tamper) as socket:
+    with tampering(honest, after=tamper) as socket:
         report = check(lockstep, "--connect", socket, "--tokens", "40", status=1)
     assert not report["exact"] and named(report, "different") == {"decoding in a batch of 3"}
     found = report["paths"]["decoding in a batch of 3"]["first_difference"]
@@ -187,5 +176,21 @@ def test_one_wrong_token_of_one_neighbour_is_found(lockstep, honest):
 
 
 def test_missing_rows_are_not_equal_rows(lockstep, honest):
-    with tampering(honest, lambda _, result, __: result["digests"].pop()) as socket:
+    with tampering(honest, after=lambda _, result, __: result["digests"].pop()) as socket:
         assert "returned 39 rows" in lockstep("check", "--connect", socket, "--tokens=40", status=1).stderr
+
+
+def test_a_reason_that_is_cut_inside_a_character_still_makes_json(lockstep, honest):
+    def status():
+        reply = honest.status()
+        reply["model"]["has_tokenizer"] = True
+        return reply
+
+    def answer(route, body):
+        if "response_format" in body:
+            return json_reply({"error": {"code": "unsupported", "message": "x" + "é" * 200}}, 400)
+        return json_reply(honest.call(route, body))
+
+    with mock_daemon(answer, status) as socket:
+        report = check(lockstep, "--connect", socket, "--tokens=40")
+    assert report["paths"]["drafts under a JSON schema"]["reason"].startswith("xéé")

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from devices.device_rig import named
+from exactness.check_rig import tampering
 from support.daemon import Daemon
-from support.mock_daemon import json_reply, mock_daemon
 from support.tiny_drafters import write_drafter
 from support.tiny_models import Spec, write_gguf
 
@@ -60,18 +60,8 @@ def honest(programs, tmp_path_factory):
         yield daemon
 
 
-def check_through(lockstep, daemon, *, before=None, after=None, status=0):
-    """before(asked) changes each sequence on its way to the daemon, and after(asked, result) its result."""
-
-    def answer(route, body):
-        for asked in body["sequences"] if before else []:
-            before(asked)
-        reply = daemon.call(route, body)
-        for asked, result in zip(body["sequences"], reply["sequences"], strict=True) if after else []:
-            after(asked, result)
-        return json_reply(reply)
-
-    with mock_daemon(answer, status=daemon.status) as socket:
+def check_through(lockstep, daemon, status=0, **changes):
+    with tampering(daemon, **changes) as socket:
         return check(lockstep, "--connect", socket, "--tokens=140", status=status)
 
 
@@ -81,7 +71,7 @@ def test_thresholds_wider_than_a_block_take_several_requests(lockstep, honest):
         reply["workers"][0]["thresholds"] = [8, 48, 64, 128]
         return reply
 
-    with mock_daemon(lambda route, body: json_reply(honest.call(route, body)), status=status) as socket:
+    with tampering(honest, status=status) as socket:
         paths = check(lockstep, "--connect", socket, "--tokens=60")
     for rows in 8, 9, 48, 49, 64, 65, 128, 129:
         path = paths[f"verifying {rows} rows"]
@@ -90,7 +80,7 @@ def test_thresholds_wider_than_a_block_take_several_requests(lockstep, honest):
 
 
 def test_a_wrong_row_in_a_block_shows_on_the_paths_with_drafts_and_no_others(lockstep, honest):
-    def spoil(_, result):
+    def spoil(_, result, __):
         if result["cycles"] > 0:
             result["digests"][-2] = "0" * 16
 
@@ -103,7 +93,7 @@ def test_a_wrong_row_in_a_block_shows_on_the_paths_with_drafts_and_no_others(loc
 
 
 def test_a_wrong_draft_that_is_accepted_is_found(lockstep, honest):
-    def accept(asked, result):
+    def accept(asked, result, _):
         if result["rejected"] > 0 and "draft_tokens" in asked:
             result["tokens"][1:] = asked["draft_tokens"][1 : len(result["tokens"])]
 

@@ -8,8 +8,8 @@ import pytest
 
 from devices.device_rig import named
 from engine.engine_rig import open_rig
+from exactness.check_rig import tampering
 from support.daemon import run_program
-from support.mock_daemon import json_reply, mock_daemon
 from support.tiny_drafters import write_drafter
 from support.tiny_models import Spec, write_gguf
 
@@ -103,13 +103,11 @@ def test_a_running_daemon_is_read_from_its_disk_and_never_harmed(rig, tmp_path):
 def test_a_cache_that_is_never_used_proves_nothing(rig):
     daemon = rig.serve("--parallel=4", "--threads=1")
 
-    def answer(route, body):
-        for sequence in body["sequences"]:
-            sequence["cache_prompt"] = False
-            sequence.get("path", {}).pop("preempt", None)
-        return json_reply(daemon.call(route, body))
+    def bypass(asked):
+        asked["cache_prompt"] = False
+        asked.get("path", {}).pop("preempt", None)
 
-    with mock_daemon(answer, status=daemon.status) as socket:
+    with tampering(daemon, before=bypass) as socket:
         paths = check(rig, "--connect", socket, "--json", "--tokens=300")
     assert named(paths, "skipped") >= CACHE | {"from the arena", "from disk"}
 

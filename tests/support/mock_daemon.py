@@ -33,13 +33,14 @@ class Reply:
 
     pieces: Iterable[bytes]
     headers: Mapping[str, str] = field(default_factory=dict)
+    status: int = 200
 
 
 Answer = Callable[[str, Any], Reply]  # gets the route and the parsed body
 
 
-def json_reply(value: Any) -> Reply:
-    return Reply([json.dumps(value).encode()])
+def json_reply(value: Any, status: int = 200) -> Reply:
+    return Reply([json.dumps(value).encode()], status=status)
 
 
 def event(text: str = "", finish_reason: str | None = None) -> bytes:
@@ -62,7 +63,7 @@ def mock_daemon(answer: Answer, status: Callable[[], Any] = lambda: STATUS) -> I
     class Handler(http.server.BaseHTTPRequestHandler):
         def send(self, reply: Reply) -> None:
             with contextlib.suppress(ConnectionError):
-                self.send_response_only(200)
+                self.send_response_only(reply.status)
                 for name, value in reply.headers.items():
                     self.send_header(name, value)
                 self.end_headers()

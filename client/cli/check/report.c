@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "proto/utf8.h"
+
 #define NAME_COLUMNS 38
 
 static const char *const result_names[LKS_RESULTS] = {"equal", "different", "skipped"};
@@ -57,7 +59,9 @@ bool lks_report_add(lks_report *report, const char *name, const lks_verdict *ver
                             json_pack("{sssIss}", "sequence", c->culprit->name, "position",
                                       (json_int_t)c->position, "in", c->in_sampling ? "token" : "logits"),
                             err);
-    return outcome == LKS_EQUAL || lks_json_set(entry, "reason", json_string(verdict->skipped.text), err);
+    lks_label reason = verdict->skipped;
+    lks_utf8_clean_line(reason.text); /* It may have been cut inside a character. */
+    return outcome == LKS_EQUAL || lks_json_set(entry, "reason", json_string(reason.text), err);
 }
 
 bool lks_report_conclude(const lks_report *report, const lks_prover *prover, lks_error *err) {
