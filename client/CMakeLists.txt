@@ -37,7 +37,7 @@ lks_install_library(lockstep TARGETS liblockstep liblockstep_static COMPONENT li
                     DESCRIPTION "Streams text and logits from a Lockstep daemon" STATIC_NEEDS "${system_flags}")
 
 add_executable(lockstep
-  cli/main.c cli/facts.c cli/io.c cli/seeded_ids.c cli/session.c cli/signals.c
+  cli/main.c cli/daemon_flags.c cli/facts.c cli/io.c cli/seeded_ids.c cli/session.c cli/signals.c
   cli/run.c cli/answer.c cli/chat.c cli/editor.c
   cli/check.c cli/check/paths.c cli/check/prover.c cli/check/rings.c cli/check/trial.c
   cli/check/cache.c cli/check/daemons.c cli/check/drafts.c cli/check/experts.c cli/check/guess.c

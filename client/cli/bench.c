@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "client/cli/commands.h"
+#include "client/cli/daemon_flags.h"
 #include "client/cli/timing.h"
 
 #define GPU_PROMPT_TOKENS 2048
@@ -215,7 +216,7 @@ static bool measure(bench *b, lks_error *err) {
 bool lks_command_bench(const lks_options *options, lks_error *err) {
     lks_options flags = *options;
     if (!options->parallel && largest(&options->streams) > LKS_DEFAULT_PARALLEL)
-        lks_override_count(&flags, "parallel", largest(&options->streams));
+        lks_override_number(&flags, "parallel", largest(&options->streams));
     lks_session session;
     bench b = {.options = options, .timer = {&session, 1}, .facts = &session.facts};
     bool ok = lks_session_open(&session, &flags, err);

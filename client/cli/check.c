@@ -2,6 +2,7 @@
 
 #include "client/cli/check/devices.h"
 #include "client/cli/commands.h"
+#include "client/cli/daemon_flags.h"
 
 #define DEFAULT_TOKENS 2100
 #define SELECTING_TOKENS 900 /* so many that attention leaves out a good share of its rows */
@@ -35,9 +36,9 @@ static bool fit_context(const lks_facts *facts, uint32_t *tokens, lks_error *err
 bool lks_command_check(const lks_options *options, lks_error *err) {
     uint32_t tokens = options->tokens ? options->tokens : DEFAULT_TOKENS;
     lks_options flags = *options;
-    lks_override_count(&flags, "chunk", tokens > LEAST_CHUNK ? tokens : LEAST_CHUNK);
+    lks_override_number(&flags, "chunk", tokens > LEAST_CHUNK ? tokens : LEAST_CHUNK);
     if (!options->max_parallel)
-        lks_override_count(&flags, "max-parallel", DEFAULT_PARALLEL);
+        lks_override_number(&flags, "max-parallel", DEFAULT_PARALLEL);
     /* The check's pages must not push the user's out of their folder. */
     flags.kv_dir = NULL;
     flags.kv_dir_size = 0;

@@ -4,8 +4,9 @@
 #include <unistd.h>
 
 #include "client/cli/commands.h"
-#include "client/cli/session.h"
+#include "client/cli/daemon_flags.h"
 #include "client/cli/signals.h"
+#include "proto/paths.h"
 
 /* Returns only if it fails. */
 static void become(const char *program, const lks_options *flags, lks_error *err) {

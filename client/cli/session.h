@@ -24,17 +24,4 @@ bool lks_session_await(lks_session *session, bool (*condition)(const lks_facts *
                        lks_error *err);
 void lks_session_close(lks_session *session);
 
-typedef struct {
-    char *model, *drafter;
-} lks_model_files;
-
-/* Changes options into those of a daemon for their model and drafter, which are downloaded if need be. Free
- * the files once done with the options, whether or not this succeeds. */
-bool lks_resolve_model(lks_options *options, lks_model_files *files, lks_error *err);
-void lks_model_files_free(lks_model_files *files);
-/* Gives a count such as "parallel" a value, for a private daemon. */
-void lks_override_count(lks_options *options, const char *name, uint32_t value);
-/* Takes back a flag that has a path, a size or a count as its value. The caller clears its field. */
-void lks_withdraw_flag(lks_options *options, const char *name);
-
 #endif

@@ -90,8 +90,8 @@ static bool add_model(lks_hub_models *models, const char *name, const char *path
     if (items) {
         models->items = items;
         lks_hub_model *model = &items[models->count++];
-        *model = (lks_hub_model){strdup(name), strdup(path), strdup(format), bytes};
-        if (model->name && model->path && model->format)
+        *model = (lks_hub_model){strdup(name), strdup(path), format, bytes};
+        if (model->name && model->path)
             return true;
     }
     return lks_fail(err, LKS_ENOMEM, "no memory for the list of models");
@@ -135,7 +135,6 @@ void lks_hub_models_free(lks_hub_models *models) {
     for (size_t i = 0; i < models->count; i++) {
         free(models->items[i].name);
         free(models->items[i].path);
-        free(models->items[i].format);
     }
     free(models->items);
     *models = (lks_hub_models){0};

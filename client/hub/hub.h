@@ -11,10 +11,10 @@
 #include <stdio.h>
 
 typedef struct {
-    char *name;     /* owner/name or owner/name:quant, as the functions below accept it */
-    char *path;     /* the folder, or the GGUF file (the first shard) */
-    char *format;   /* "safetensors" or "gguf" */
-    uint64_t bytes; /* of all the files that the model needs */
+    char *name;         /* owner/name or owner/name:quant, as the functions below accept it */
+    char *path;         /* the folder, or the GGUF file (the first shard) */
+    const char *format; /* "safetensors" or "gguf" */
+    uint64_t bytes;     /* of all the files that the model needs */
 } lks_hub_model;
 
 typedef struct {

@@ -37,12 +37,6 @@ bool lks_call(lks_channel channel, const char *route, const json_t *body, json_t
                       lks_endpoint_name(channel.endpoint), route);
     free(sent);
     free(received);
-    /* A reply that has begun, to keep the connection alive, can no longer fail by its status. */
-    if (ok && lks_json_take_error(*reply, err)) {
-        json_decref(*reply);
-        *reply = NULL;
-        return false;
-    }
     return ok;
 }
 

@@ -158,9 +158,9 @@ int lks_disk_folder_open_temporary(const lks_disk_folder *folder, char path[LKS_
     snprintf(path, LKS_PATH_BYTES, "%s/" TEMPORARY_FOLDER "/" TEMPORARY_PREFIX "XXXXXX" TEMPORARY_SUFFIX,
              folder->root);
     int fd = mkostemps(path, sizeof TEMPORARY_SUFFIX - 1, O_CLOEXEC);
+    /* If a sweep comes first, the rename fails and the write is repeated. */
     if (fd >= 0)
-        flock(fd,
-              LOCK_EX | LOCK_NB); /* If a sweep comes first, the rename fails and the write is repeated. */
+        flock(fd, LOCK_EX | LOCK_NB);
     return fd;
 }
 

@@ -11,9 +11,8 @@ import pytest
 
 from support.daemon import run_program
 
-pytestmark = (
-    pytest.mark.slow
-)  # which the sanitizers' run leaves out: a plain program cannot load their library
+# The sanitizers' run leaves these out: a plain program cannot load their library.
+pytestmark = pytest.mark.slow
 
 USER_PROJECT = """
 cmake_minimum_required(VERSION 3.22)

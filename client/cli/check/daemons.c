@@ -1,8 +1,8 @@
 /* The paths that need other daemons than the first: a restart, and the layouts. One daemon runs at a time. */
-#include <inttypes.h>
 #include <string.h>
 
 #include "client/cli/check/prover.h"
+#include "client/cli/daemon_flags.h"
 
 #define HASHING_SECONDS 3600
 #define SPARE_DISK_BYTES ((uint64_t)16 << 20)
@@ -16,9 +16,9 @@ bool lks_inherit_flags(const lks_prover *prover, lks_options *flags, lks_error *
     *flags = prover->flags;
     flags->command = LKS_COMMAND_DAEMON;
     flags->model = lks_json_text(json_object_get(prover->first_status, "model"), "path");
-    lks_override_count(flags, "ctx", prover->long_one.n_rows + 1);
-    lks_override_count(flags, "parallel",
-                       prover->first.parallel < PARALLEL ? prover->first.parallel : PARALLEL);
+    lks_override_number(flags, "ctx", prover->long_one.n_rows + 1);
+    lks_override_number(flags, "parallel",
+                        prover->first.parallel < PARALLEL ? prover->first.parallel : PARALLEL);
     return lks_options_set(flags, "name", prover->flags.model, err);
 }
 
@@ -41,7 +41,7 @@ bool lks_try_context_end(lks_prover *prover, lks_verdict *verdict, lks_error *er
     lks_options flags;
     if (!lks_inherit_flags(prover, &flags, err))
         return false;
-    lks_override_count(&flags, "ctx", replies->n_rows + 1);
+    lks_override_number(&flags, "ctx", replies->n_rows + 1);
     return lks_replace_daemon(prover, &flags, err) &&
            lks_trials_run(&trials[0], 1, prover->session, &verdict->comparison, err) &&
            lks_trials_run(&trials[1], 1, prover->session, &verdict->comparison, err);
@@ -63,15 +63,15 @@ static bool run_across_restart(lks_prover *prover, const char *folder, lks_verdi
     if (reference->n_prompt <= lks_hit_rows(&prover->first))
         return lks_skip(verdict, "the prompt fills no page");
     lks_options flags;
-    char limit[24];
-    snprintf(limit, sizeof limit, "%" PRIu64,
-             2 * prover->first.kv_bytes_per_token * reference->n_rows +
-                 DISK_CHECKPOINTS * prover->first.checkpoint_bytes + SPARE_DISK_BYTES);
+    if (!lks_inherit_flags(prover, &flags, err) || !lks_options_set(&flags, "kv-dir", folder, err))
+        return false;
+    lks_override_number(&flags, "kv-dir-size",
+                        2 * prover->first.kv_bytes_per_token * reference->n_rows +
+                            DISK_CHECKPOINTS * prover->first.checkpoint_bytes + SPARE_DISK_BYTES);
     lks_label salt = lks_prover_new_salt(prover);
     lks_trial trial = {reference, {.salt = salt.text, .decodes = true, .last_row_only = true}};
     lks_session *session = prover->session;
-    return lks_inherit_flags(prover, &flags, err) && lks_options_set(&flags, "kv-dir", folder, err) &&
-           lks_options_set(&flags, "kv-dir-size", limit, err) && restart(prover, &flags, err) &&
+    return restart(prover, &flags, err) &&
            lks_reference_plant(reference, reference->n_prompt, UINT32_MAX, salt.text, session, err) &&
            restart(prover, &flags, err) && lks_trials_run(&trial, 1, session, &verdict->comparison, err) &&
            ((verdict->comparison.cached_tokens > 0 && session->facts.disk_read > 0) ||
@@ -203,7 +203,7 @@ bool lks_try_layout(lks_prover *prover, const lks_path *path, lks_verdict *verdi
     bool is_for_drafter = drafts_itself || path->method == LKS_BY_DRAFT_WORKER;
     lks_reference *to_the_end = prover->flags.full ? &prover->long_one : &prover->replies[0];
     if (is_for_drafter)
-        lks_override_count(&flags, "ctx", to_the_end->n_rows + 1);
+        lks_override_number(&flags, "ctx", to_the_end->n_rows + 1);
     if (drafts_itself && !lks_options_set(&flags, "draft", flags.model, err))
         return false;
     bool started = lks_replace_daemon(prover, &flags, err);

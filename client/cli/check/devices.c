@@ -4,6 +4,8 @@
 
 #include <sys/param.h>
 
+#include "client/cli/daemon_flags.h"
+
 #define MAX_DEVICES (LKS_MAX_WORKERS + 1)
 #define ALL_DEVICES "other devices"
 /* These keep the CPU's share to a few hundred rows of prefill and some dozen of decoding. */
@@ -54,7 +56,7 @@ static bool flags_for(const survey *self, const lks_worker_list *workers, lks_op
     if (!lks_options_given(flags, "log-level") && !lks_options_set(flags, "log-level", "error", err))
         return false;
     if (workers->count == 1 && lks_is_gpu(workers->items)) {
-        lks_override_count(flags, "parallel", self->prover->first.parallel);
+        lks_override_number(flags, "parallel", self->prover->first.parallel);
         return true;
     }
     flags->kv_size = 0;

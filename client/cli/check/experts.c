@@ -1,8 +1,8 @@
 /* The paths on which experts stream. A cold path starts a daemon, and the paths after it use that one. */
-#include <inttypes.h>
 #include <sys/param.h>
 
 #include "client/cli/check/prover.h"
+#include "client/cli/daemon_flags.h"
 
 /* Every token may read gigabytes, so the replies are short. */
 #define REPLY_TOKENS 4
@@ -16,18 +16,15 @@ static uint64_t cache_for(const lks_facts *first, bool is_smallest) {
     return is_smallest ? first->least_expert_cache : MAX(held / 2, first->least_expert_cache);
 }
 
-static bool set_size(lks_options *flags, const char *name, uint64_t bytes, lks_error *err) {
-    char size[24];
-    snprintf(size, sizeof size, "%" PRIu64, bytes);
-    return lks_options_set(flags, name, size, err);
-}
-
 static bool start_daemon(lks_prover *prover, bool is_smallest, lks_error *err) {
     uint64_t cache = cache_for(&prover->first, is_smallest);
     lks_options flags;
-    return lks_inherit_flags(prover, &flags, err) && set_size(&flags, "expert-cache", cache, err) &&
-           (!prover->first.own_memory || set_size(&flags, "expert-ram", MIN(cache, MOST_RAM), err)) &&
-           lks_replace_daemon(prover, &flags, err);
+    if (!lks_inherit_flags(prover, &flags, err))
+        return false;
+    lks_override_number(&flags, "expert-cache", cache);
+    if (prover->first.own_memory)
+        lks_override_number(&flags, "expert-ram", MIN(cache, MOST_RAM));
+    return lks_replace_daemon(prover, &flags, err);
 }
 
 static bool run_trials(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err) {

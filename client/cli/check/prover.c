@@ -141,14 +141,14 @@ static bool try_together(lks_prover *prover, const lks_trial *subject, uint32_t 
     const lks_facts *facts = &prover->session->facts;
     uint64_t steps = verdict->comparison.steps - steps_before;
     /* Several workers divide the requests among lanes and stages, so only some are meant to share a step. */
-    if (facts->n_computing > 1
-            ? steps >= steps_apart(trials, count)
-            : facts->largest_batch < count || steps > steps_together(trials, count, facts->chunk))
-        snprintf(verdict->skipped.text, sizeof verdict->skipped.text,
-                 "the requests did not all share steps (%" PRIu64 " steps, batches of up to %" PRIu64 ")",
-                 steps, facts->largest_batch);
+    bool shared = facts->n_computing > 1
+                      ? steps < steps_apart(trials, count)
+                      : facts->largest_batch >= count && steps <= steps_together(trials, count, facts->chunk);
     free(trials);
-    return ok;
+    return ok && (shared || lks_skip(verdict,
+                                     "the requests did not all share steps (%" PRIu64
+                                     " steps, batches of up to %" PRIu64 ")",
+                                     steps, facts->largest_batch));
 }
 
 static bool try_subject(lks_prover *prover, const lks_path *path, lks_reference *reference,
@@ -204,9 +204,8 @@ static bool try_path(lks_prover *prover, const lks_path *path, lks_verdict *verd
     if (lks_prover_wants_long_one(prover, path) &&
         !try_subject(prover, path, &prover->long_one, verdict, err))
         return false;
-    if (path->way.reload && facts->pages_reloaded == reloaded_before)
-        snprintf(verdict->skipped.text, sizeof verdict->skipped.text, "no page came back from the arena");
-    return true;
+    return !path->way.reload || facts->pages_reloaded != reloaded_before ||
+           lks_skip(verdict, "no page came back from the arena");
 }
 
 bool lks_prover_try(lks_prover *prover, const lks_path *path, lks_verdict *verdict, lks_error *err) {

@@ -27,12 +27,11 @@ typedef struct {
     lks_graphs graphs;
     bool plain, no_avx512, reload;
     bool cold_experts, shuffle_reads;
-    uint32_t preempt; /* each time it has got this many rows further */
-    const char *salt; /* NULL bypasses the prefix cache */
-    const char *from; /* the first tier that may still hold the prompt */
-    uint32_t
-        n_prompt; /* if it decodes greedily: a longer prompt than the reference's, with some of its reply */
-    bool decodes; /* generate the reference's tokens again; otherwise they are part of the prompt */
+    uint32_t preempt;    /* each time it has got this many rows further */
+    const char *salt;    /* NULL bypasses the prefix cache */
+    const char *from;    /* the first tier that may still hold the prompt */
+    uint32_t n_prompt;   /* if it decodes greedily: a longer prompt, with some of the reference's reply */
+    bool decodes;        /* generate the reference's tokens again; otherwise they are part of the prompt */
     bool last_row_only;  /* ask for no row of the prompt but its last, as a real request does */
     uint32_t max_tokens; /* if it decodes: end this early; 0 is at the reference's end */
     bool stops;          /* end there because that token is a stop token, and not for the budget */
