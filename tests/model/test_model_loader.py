@@ -1,6 +1,7 @@
 """What the loader reports about a model, seen through model_probe."""
 
 import json
+import os
 import shutil
 import struct
 
@@ -91,6 +92,15 @@ def test_a_folders_text_settings(probe, folder):
     description = probe("describe", folder)
     has(description, **sampling, do_sample=1)
     assert description["stop_ids"] == [2, 7, 0]
+
+
+def test_a_huge_list_of_stop_ids_takes_linear_time(probe, tmp_path):
+    ids = list(reversed(range(1 << 18)))
+    spec = Spec(layers=1, hidden=2, ffn=2, heads=1, kv_heads=1, head_dim=2, vocab=len(ids), tied=True)
+    edit_config(tiny_models.write_folder(tmp_path, spec), {"eos_token_id": ids + ids})
+    before = os.times().children_user
+    assert probe("describe", tmp_path)["stop_ids"] == ids
+    assert os.times().children_user - before < 10
 
 
 def test_where_templates_come_from(probe, folder):

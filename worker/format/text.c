@@ -1,6 +1,7 @@
 #include "worker/format/text.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "proto/log.h"
@@ -63,13 +64,25 @@ static void take_stop_ids(const lks_settings *settings, uint32_t vocab, lks_buff
         uint64_t whole;
         if (!json_is_number(item))
             lks_settings_refuse(settings, LKS_EFORMAT, "eos_token_id must be a token id or a list of them");
-        bool wanted = lks_json_whole(item, &whole) && whole < vocab;
-        int32_t id = (int32_t)whole;
-        for (size_t at = 0; wanted && at < out->size; at += sizeof id)
-            wanted = memcmp(out->data + at, &id, sizeof id) != 0;
-        if (wanted)
-            append(settings, out, &id, sizeof id);
+        if (lks_json_whole(item, &whole) && whole < vocab)
+            append(settings, out, &(int32_t){(int32_t)whole}, sizeof(int32_t));
     }
+}
+
+static bool drop_repeated_ids(const lks_source *source, uint32_t vocab, lks_buffer *list, lks_error *err) {
+    bool *is_listed = calloc(vocab, sizeof *is_listed);
+    if (!is_listed)
+        return lks_fail(err, LKS_ENOMEM, "%s: no memory for its stop tokens", source->path.text);
+    int32_t *ids = LKS_ITEMS(*list, int32_t);
+    size_t n_kept = 0;
+    for (size_t i = 0; i < LKS_N_ITEMS(*list, int32_t); i++) {
+        if (!is_listed[ids[i]])
+            ids[n_kept++] = ids[i];
+        is_listed[ids[i]] = true;
+    }
+    lks_buffer_truncate(list, n_kept * sizeof *ids);
+    free(is_listed);
+    return true;
 }
 
 static bool take_numbers(const lks_source *source, const char *key, bool whole, lks_buffer *out,
@@ -212,7 +225,7 @@ bool lks_source_read_vocabulary(const lks_source *source, uint32_t vocab, lks_vo
                                 lks_error *err) {
     *out = (lks_vocabulary){0};
     if ((source->format == LKS_FORMAT_GGUF ? read_gguf : read_folder)(source, vocab, out, err) &&
-        supply_missing_template(source, out, err))
+        drop_repeated_ids(source, vocab, &out->stop_ids, err) && supply_missing_template(source, out, err))
         return true;
     lks_vocabulary_free(out);
     return false;
