@@ -1,5 +1,5 @@
 /* daemon/kv/eviction.h: which cached page goes first. It is the least recently used one, except that pages of
- * shorter requests go in its place once they hold a sixteenth of the pool. So no number of them can flush a
+ * shorter requests go in its place once they hold their share of the pool. So no number of them can flush a
  * long conversation. */
 #ifndef LKS_DAEMON_KV_EVICTION_H
 #define LKS_DAEMON_KV_EVICTION_H

@@ -5,10 +5,10 @@
 
 #include "daemon/kv/eviction.h"
 
-/* Memory for slots that were never used is never touched. */
 #define SHORT_PAGES_SHARE 16 /* the pages of shorter requests keep one part in this many */
 #define TURN_CHECKPOINTS 3   /* a prompt's, its reply's, and the reply's before it */
 
+/* Memory for slots that were never used is never touched. */
 struct lks_kv_pool {
     lks_slot_class class;
     uint32_t total, retained, n_touched;

@@ -13,9 +13,6 @@
 #define CHECKPOINT_INTERVAL 4096
 #define CHECKPOINTS_SHARE 3 /* they get one part in this many of a pool */
 #define UNIFIED_SHARE 3
-#define SEATS_SHARE 4 /* by default they take at most one part in this many of what weights leave */
-/* Besides those at intervals: a fork, the prompt's, the reply's and its successor. */
-#define CHECKPOINTS_PER_REQUEST 4
 
 /* One pool of slots, in bytes. */
 typedef struct {
@@ -46,10 +43,6 @@ static uint64_t larger(uint64_t a, uint64_t b) {
     return a > b ? a : b;
 }
 
-static uint64_t remainder_of(uint64_t whole, uint64_t part) {
-    return whole > part ? whole - part : 0;
-}
-
 uint64_t lks_less_headroom(uint64_t bytes) {
     return bytes - smaller(HEADROOM, bytes / 8);
 }
@@ -78,16 +71,16 @@ static bool choose_slots(const lks_demand *demand, const lks_layout *layout, con
     uint32_t context = demand->options->ctx ? demand->options->ctx : demand->models[0]->context;
     uint64_t n_contexts = larger(layout->parallel, LEAST_CONTEXTS);
     uint64_t useful_pages = n_contexts * lks_pages_for(context);
-    uint64_t useful_checkpoints = n_contexts * (CHECKPOINTS_PER_REQUEST + context / CHECKPOINT_INTERVAL);
+    uint64_t useful_checkpoints = n_contexts * (LKS_CHECKPOINTS_PER_REQUEST + context / CHECKPOINT_INTERVAL);
     if (!pool->given)
         bytes = smaller(larger(larger(pool->preferred, LEAST_DEFAULT),
-                               needed_pages * page + CHECKPOINTS_PER_REQUEST * checkpoint),
+                               needed_pages * page + LKS_CHECKPOINTS_PER_REQUEST * checkpoint),
                         pool->most);
     if (bytes < page + checkpoint)
         return lks_fail(err, LKS_ENOMEM, "%s gives the KV cache %s, less than one page of %d tokens%s (%s)",
                         pool->given ? pool->flag : pool->place, lks_size_as_text(bytes).text, LKS_PAGE_ROWS,
                         checkpoint ? " and one checkpoint" : "", lks_size_as_text(page + checkpoint).text);
-    uint64_t share = smaller(bytes / CHECKPOINTS_SHARE, remainder_of(bytes, needed_pages * page));
+    uint64_t share = smaller(bytes / CHECKPOINTS_SHARE, lks_left_of(bytes, needed_pages * page));
     uint64_t checkpoints = larger(slots_in(share, checkpoint, 0), 1);
     if (!pool->given)
         checkpoints = smaller(checkpoints, useful_checkpoints);
@@ -158,16 +151,16 @@ static uint64_t asked_kv_bytes(const lks_demand *demand, const lks_layout *layou
     bool has_mirror = demand->devices[worker]->own_memory;
     uint64_t given = has_mirror ? options->kv_device_size * all.n_workers : options->kv_size;
     uint64_t needed =
-        lks_pages_for(options->ctx) * all.page_bytes + CHECKPOINTS_PER_REQUEST * all.checkpoint_bytes;
+        lks_pages_for(options->ctx) * all.page_bytes + LKS_CHECKPOINTS_PER_REQUEST * all.checkpoint_bytes;
     return (given ? given : needed) +
            (has_mirror ? 0 : lks_most_handoff_bytes(demand, layout) + lks_expert_ram_bytes(layout));
 }
 
 static void fit_seats(const lks_demand *demand, lks_layout *layout, uint32_t worker, tenants all,
                       uint64_t room) {
-    uint64_t left = remainder_of(room, all.model_bytes);
+    uint64_t left = lks_left_of(room, all.model_bytes);
     uint64_t share =
-        smaller(left / SEATS_SHARE, remainder_of(left, asked_kv_bytes(demand, layout, worker, all)));
+        smaller(left / LKS_SEATS_SHARE, lks_left_of(left, asked_kv_bytes(demand, layout, worker, all)));
     if (all.seat_bytes > share)
         layout->parallel = (uint32_t)larger(share / (all.seat_bytes / layout->parallel), 1);
 }
@@ -202,7 +195,7 @@ static bool check_room(const lks_demand *demand, const char *place, const tenant
 static uint64_t share_of_card(uint64_t bytes, const tenants *all, lks_range_size own) {
     if (all->checkpoint_bytes == 0)
         return bytes / larger(all->page_bytes, 1) * own.page_bytes;
-    uint64_t spare = remainder_of(bytes, all->page_bytes + all->checkpoint_bytes);
+    uint64_t spare = lks_left_of(bytes, all->page_bytes + all->checkpoint_bytes);
     uint64_t for_pages = all->page_bytes ? spare - spare / CHECKPOINTS_SHARE : 0;
     return (1 + slots_in(for_pages, all->page_bytes, 0)) * own.page_bytes +
            (1 + (spare - for_pages) / all->checkpoint_bytes) * own.checkpoint_bytes;
@@ -228,7 +221,7 @@ static bool size_mirror(const lks_demand *demand, lks_layout *layout, uint32_t w
         .checkpoint_bytes = own.checkpoint_bytes,
         .given = given,
         .most = share_of_card(left, &all, own),
-        .preferred = share_of_card(remainder_of(left - left / 10, HEADROOM), &all, own),
+        .preferred = share_of_card(lks_left_of(left - left / 10, HEADROOM), &all, own),
     };
     slot_counts slots = {0};
     if (!fit_context(demand, layout, &mirror, &slots, err))
@@ -315,7 +308,7 @@ static bool narrow_for_unified(const lks_demand *demand, const lks_layout *layou
     if (lks_has_rings(layout))
         context += context / (CHECKPOINTS_SHARE - 1);
     *preferred =
-        smaller(smaller(*preferred, larger(usual / UNIFIED_SHARE, context)), remainder_of(reach, taken));
+        smaller(smaller(*preferred, larger(usual / UNIFIED_SHARE, context)), lks_left_of(reach, taken));
     lks_worker_text device = lks_device_as_text(&demand->workers->items[worker]);
     uint64_t given = demand->options->kv_size;
     return check_room(demand, device.text, &all, taken, reach, err) &&
@@ -343,7 +336,7 @@ static bool size_arena(const lks_demand *demand, lks_layout *layout, lks_error *
     if (given > room - taken)
         return refuse_kv_size(demand, taken, room - taken, err);
     /* Behind mirrors the arena is only a copy, so it takes a smaller share. */
-    uint64_t usual = remainder_of(demand->host.available, taken) / 4 * (all.n_workers ? 3 : 2),
+    uint64_t usual = lks_left_of(demand->host.available, taken) / 4 * (all.n_workers ? 3 : 2),
              preferred = usual;
     for (uint32_t i = 0; i < layout->n_workers; i++)
         if (layout->workers[i].segments && lks_is_unified(demand, i) &&

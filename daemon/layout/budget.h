@@ -4,6 +4,14 @@
 
 #include "daemon/layout/demand.h"
 
+/* Besides those at intervals: a fork, the prompt's, the reply's and its successor. */
+#define LKS_CHECKPOINTS_PER_REQUEST 4
+#define LKS_SEATS_SHARE 4 /* by default they take at most one part in this many of what weights leave */
+
+static inline uint64_t lks_left_of(uint64_t whole, uint64_t part) {
+    return whole > part ? whole - part : 0;
+}
+
 /* Completes a layout that has its lanes. Refuses, with the numbers, a model or a flag that does not fit. */
 bool lks_budget(const lks_demand *demand, lks_layout *layout, lks_error *err);
 

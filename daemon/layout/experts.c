@@ -10,7 +10,6 @@
 #define KV_SHARE 5
 #define AMPLE_KV_BYTES ((uint64_t)4 << 30)
 #define AMPLE_CONTEXT 65536
-#define CHECKPOINTS_PER_CONTEXT 4
 
 /* Of one worker's layers. */
 typedef struct {
@@ -26,10 +25,6 @@ typedef struct {
     uint64_t bank_bytes;  /* the weights that can */
     uint64_t least_kv, ample_kv;
 } household;
-
-static uint64_t left_of(uint64_t whole, uint64_t part) {
-    return whole - MIN(whole, part);
-}
 
 static uint64_t share_of(uint64_t bytes, uint64_t part, uint64_t whole) {
     return (uint64_t)((double)bytes * (double)part / (double)MAX(whole, 1));
@@ -49,7 +44,7 @@ static expert_sizes sizes_of(const lks_demand *demand, const lks_layout *layout,
 
 static uint64_t context_bytes(const lks_demand *demand, lks_range_size size, uint32_t wished) {
     uint32_t context = demand->options->ctx ? demand->options->ctx : MIN(wished, demand->models[0]->context);
-    return lks_pages_for(context) * size.page_bytes + CHECKPOINTS_PER_CONTEXT * size.checkpoint_bytes;
+    return lks_pages_for(context) * size.page_bytes + LKS_CHECKPOINTS_PER_REQUEST * size.checkpoint_bytes;
 }
 
 /* Its slots hold every layer, whoever computes in it. */
@@ -59,12 +54,12 @@ static uint64_t arena_bytes(const lks_demand *demand, uint32_t wished) {
     return context_bytes(demand, whole, wished);
 }
 
-/* Without --parallel, the budget gives seats up to a quarter of all that the weights leave. */
+/* Without --parallel, the budget gives seats their share of all that the weights leave. */
 static uint64_t with_seats(const lks_demand *demand, uint64_t kv_bytes, uint64_t seat_bytes) {
     uint32_t parallel = demand->options->parallel;
     return kv_bytes + (parallel ? parallel * seat_bytes
                                 : MIN(lks_most_parallel(demand->options) * seat_bytes,
-                                      MAX(seat_bytes, kv_bytes / 3 + 1)));
+                                      MAX(seat_bytes, kv_bytes / (LKS_SEATS_SHARE - 1) + 1)));
 }
 
 static household household_of(const lks_demand *demand, const lks_layout *layout, uint32_t worker) {
@@ -136,10 +131,10 @@ static bool give_caches(const lks_demand *demand, lks_layout *layout, const hous
  * its smallest is left for the budget to refuse. */
 static void choose_caches(const lks_demand *demand, lks_layout *layout, const household *home,
                           uint64_t rivals) {
-    uint64_t spare = left_of(home->room, home->fixed_bytes);
+    uint64_t spare = lks_left_of(home->room, home->fixed_bytes);
     if (home->bank_bytes + home->least_kv <= spare)
         return;
-    spare = left_of(spare, MAX(home->least_kv, MIN(spare / KV_SHARE, home->ample_kv)));
+    spare = lks_left_of(spare, MAX(home->least_kv, MIN(spare / KV_SHARE, home->ample_kv)));
     for (uint32_t i = 0; i < layout->n_workers; i++) {
         if (!(home->workers >> i & 1))
             continue;
@@ -177,8 +172,8 @@ static bool place_on(const lks_demand *demand, lks_layout *layout, bool cards, l
 /* Pinned memory cannot be swapped out, so the default leaves a third of what is free, or more if the arena
  * may need it for --ctx. */
 static uint64_t default_ram(const lks_demand *demand, uint64_t taken) {
-    uint64_t spare = left_of(lks_less_headroom(demand->host.available), taken);
-    return MIN(spare / 3 * 2, left_of(spare, demand->options->kv_size ? 0 : arena_bytes(demand, 0)));
+    uint64_t spare = lks_left_of(lks_less_headroom(demand->host.available), taken);
+    return MIN(spare / 3 * 2, lks_left_of(spare, demand->options->kv_size ? 0 : arena_bytes(demand, 0)));
 }
 
 static bool size_ram(const lks_demand *demand, lks_layout *layout, lks_error *err) {
@@ -189,7 +184,7 @@ static bool size_ram(const lks_demand *demand, lks_layout *layout, lks_error *er
             taken += lks_size_of_worker(demand->models[i], &layout->workers[i]).weight_bytes +
                      demand->models[i]->scratch_bytes;
     uint64_t spare = default_ram(demand, taken);
-    uint64_t most = left_of(lks_less_headroom(demand->host.limit), taken);
+    uint64_t most = lks_left_of(lks_less_headroom(demand->host.limit), taken);
     for (uint32_t i = 0; i < layout->n_workers; i++) {
         if (!layout->workers[i].expert_cache || !demand->devices[i]->own_memory)
             continue;

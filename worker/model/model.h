@@ -82,7 +82,7 @@ typedef struct {
     float *features; /* device memory, [max_rows]: every pass writes the taps among its layers there */
     lks_model_capacity capacity;
     uint64_t expert_cache, expert_ram; /* with the first, experts stream and the files stay open */
-    uint32_t threads;                  /* for quantizing; 0 is all */
+    uint32_t threads;                  /* that read and convert; 0 is all */
     lks_model_progress progress;       /* may be NULL */
     void *progress_context;
 } lks_model_load_options;
