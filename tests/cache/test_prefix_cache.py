@@ -73,6 +73,7 @@ def test_a_burst_of_short_requests_does_not_flush_a_long_one(start):
     daemon = start(pages=20)
     first = complete(daemon, ids(650))
     for variant in range(1, 41):
+        daemon.settle()  # A page that is still being stored cannot give way.
         complete(daemon, ids(140, variant), max_tokens=1)
     daemon.settle()
     again = complete(daemon, ids(650))

@@ -69,9 +69,9 @@ def test_a_changed_file_fails_the_requests_that_read_it(start, model, change):
 def test_a_stream_ends_with_the_error_after_its_sound_tokens(serve, worker, model):
     daemon = serve(model, "--worker", worker, *SMALL, *SMALLEST)
     body = {"prompt": [5, 6], "max_tokens": 4000, "temperature": 0, "ignore_eos": True, "stream": True}
+    saved = model.read_bytes()
     with daemon.open("POST", "/v1/completions", {**body, "return_token_ids": True}) as response:
         first = response.readline()
-        saved = model.read_bytes()
         os.truncate(model, 1000)
         events = [json.loads(line[6:]) for line in (first, *response) if line.startswith(b"data: {")]
     assert f"cannot read {model} at byte" in events[-1]["error"]["message"]
@@ -92,13 +92,18 @@ def test_a_damaged_expert_fails_only_its_users_and_leaves_nothing_cached(start, 
     bank = spoil(model, bad)
 
     daemon = start(model, "--expert-cache=100K", layout=layout)
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(run_alone, daemon, innocent)
-        while not running.done() and daemon.status()["largest_batch"] < 2:
-            assert re.search(f"{model} is damaged: .* {bank.name} holds a NaN", failure(daemon, guilty))
-    assert outputs(running.result()[0]) == want
+
+    def they_share_a_step():
+        with ThreadPoolExecutor() as pool:
+            running = pool.submit(run_alone, daemon, innocent)
+            while not running.done() and daemon.status()["largest_batch"] < 2:
+                assert re.search(f"{model} is damaged: .* {bank.name} holds a NaN", failure(daemon, guilty))
+        assert outputs(running.result()[0]) == want
+        return daemon.status()["largest_batch"] >= 2
+
+    wait_for(they_share_a_step)
     status = daemon.settle()
-    assert status["largest_batch"] >= 2 and status["workers"][0]["restarts"] == 0
+    assert status["workers"][0]["restarts"] == 0
     assert status["arena"]["checkpoints_cached"] == 0 and status["arena"]["pages_cached"] <= 1
 
 

@@ -13,9 +13,7 @@ from engine.engine_rig import (
     open_rig,
     run_together,
     sequence,
-    status,
     wait_for,
-    wait_until_idle,
     worker_flags,
     worker_pid,
 )
@@ -60,12 +58,11 @@ def assert_same_bits_cold_and_warm(daemon, expected):
     salted = [{**one, "cache_salt": "salt"} for one in CROWD]
     assert bits(run_together(daemon, *CROWD)) == expected
     assert bits(run_together(daemon, *salted)) == expected
-    wait_until_idle(daemon)
+    daemon.settle()
     warm = run_together(daemon, *salted)
     assert bits(warm) == expected
     assert [one["cached_tokens"] for one in warm] == [192, 64, 128, 0, 0, 0]
-    wait_until_idle(daemon)
-    for worker in status(daemon)["workers"]:
+    for worker in daemon.settle()["workers"]:
         assert (worker["restarts"], worker["rows"] > 0) == (0, bool(worker["layers"])), worker
 
 
@@ -112,10 +109,10 @@ def test_a_device_beside_the_cpu_gives_its_own_bits_on_every_path(serve, model, 
 @pytest.mark.parametrize("layout", ["three-stages", "unlike-cuts", "shared-stage"])
 def test_the_smallest_pools_still_serve(rig, on_the_cpu, layout):
     daemon = rig.serve(*flags_of(layout), "--ctx=320", "--kv-size=160K", "--kv-device-size=120K")
-    assert status(daemon)["arena"]["pages"] == 5
+    assert daemon.status()["arena"]["pages"] == 5
     assert min(mirror["pages"] for mirror in of_each_worker(daemon, "mirror")) < 10
     assert bits(run_together(daemon, *CROWD)) == on_the_cpu
-    wait_until_idle(daemon)
+    daemon.settle()
 
 
 def test_stages_overlap_in_a_long_prefill(rig):
@@ -127,7 +124,7 @@ def test_stages_overlap_in_a_long_prefill(rig):
         wait_for(lambda: of_each_worker(daemon, "steps") == [0, 4, 4])
         rig.clear("hold-at.0")
         assert reply.result()
-    assert status(daemon)["most_stages_busy"] == 3
+    assert daemon.status()["most_stages_busy"] == 3
     assert of_each_worker(daemon, "rows") == [1000] * 3
 
 
@@ -163,8 +160,7 @@ def test_a_replica_takes_over_with_the_shared_cache(rig):
     daemon = rig.serve(*flags_of("replicas"))
     request = sequence(300, 20, cache_salt="salt")
     cold = run_together(daemon, request)
-    wait_until_idle(daemon)
-    wait_for(lambda: status(daemon)["pages_copying"] == 0)
+    daemon.settle()
     used = [rows > 0 for rows in of_each_worker(daemon, "rows")].index(True)
     rig.set(f"hold-load.{used}")
     os.kill(worker_pid(daemon, used), signal.SIGKILL)
@@ -205,7 +201,7 @@ def test_streams_outlive_any_stage(rig, on_the_cpu, layout, victim, position):
     restarts = of_each_worker(daemon, "restarts")
     assert restarts[victim] == sum(restarts) == 1
     assert f"worker {victim} (cuda:{victim}," in daemon.log()
-    wait_until_idle(daemon)
+    daemon.settle()
 
 
 def test_a_stage_is_refused_other_weights(rig):
@@ -223,7 +219,7 @@ def test_a_stage_is_refused_other_weights(rig):
 def test_pages_on_disk_serve_every_layout_with_the_same_bits(rig, tmp_path):
     def cached_in(*flags):
         daemon = rig.serve(*flags, "--kv-dir", tmp_path / "kv")
-        wait_for(lambda: status(daemon)["disk"]["ready"])
+        daemon.wait_for(lambda now: now["disk"]["ready"])
         result = run_together(daemon, sequence(200, 5, cache_salt="salt"))
         daemon.stop()
         return bits(result), result[0]["cached_tokens"]
@@ -270,7 +266,8 @@ def test_other_wrong_layouts_are_refused_before_loading(rig, control, layout, ex
 def test_a_death_before_all_have_loaded_ends_the_daemon(rig):
     rig.set("hold-load.1")
     daemon = rig.serve(*flags_of("replicas"), wait=False)
-    wait_for(lambda: daemon.socket.exists() and of_each_worker(daemon, "state") == ["ready", "loading"])
+    rig.wait_until_holding()
+    wait_for(lambda: of_each_worker(daemon, "state") == ["ready", "loading"])
     assert daemon.get("/health").status == 503
     os.kill(worker_pid(daemon), signal.SIGKILL)
     daemon.process.wait(60)
