@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from oracle.cases import CASES, DROP, edit_config
+from oracle.cases import CASES, DROP, changed, edit_config
 from oracle.logits import run_logits
 from support import gguf_writer, tiny_hybrid, tiny_models
 from support.daemon import run_program
@@ -32,9 +32,9 @@ def write_multimodal(folder, spec, change=lambda tensors: tensors):
 
 
 def write_gguf(folder, extra=(), **changes):
-    metadata = tiny_models.gguf_metadata(SPEC) | {f"qwen35.{key}": value for key, value in changes.items()}
+    keys = {f"qwen35.{key}": value for key, value in changes.items()}
     tensors = tiny_models.gguf_tensors(SPEC) | dict.fromkeys(extra, Tensor("F32", (8,), bytes(32)))
-    return gguf_writer.write(folder / "m.gguf", {k: v for k, v in metadata.items() if v is not DROP}, tensors)
+    return gguf_writer.write(folder / "m.gguf", changed(tiny_models.gguf_metadata(SPEC), keys), tensors)
 
 
 def fuse_experts(tensors):

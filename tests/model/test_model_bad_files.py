@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import pytest
 
-from oracle.cases import DROP, edit_config
+from oracle.cases import DROP, changed, edit_config
 from support import gguf_writer, tiny_models
 from support.gguf_writer import Tensor
 from support.tiny_models import Spec
@@ -22,9 +22,6 @@ def folder(tmp_path):
 
 
 def write_gguf(tmp_path, metadata=(), tensors=()):
-    def changed(base, changes):
-        return {key: value for key, value in {**base, **dict(changes)}.items() if value is not DROP}
-
     return gguf_writer.write(
         tmp_path / "model.gguf",
         changed(tiny_models.gguf_metadata(SPEC), metadata),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from oracle import cases
-from oracle.cases import DROP, edit_config
+from oracle.cases import DROP, changed, edit_config
 from oracle.logits import run_logits
 from support import gguf_writer, tiny_models
 from support.tiny_models import Spec
@@ -37,10 +37,9 @@ def write_folder(path, dense_layers=(), **changes):
 
 
 def write_gguf(path, dense_layers=(), **changes):
-    metadata = tiny_models.gguf_metadata(SPEC) | {f"qwen3moe.{key}": value for key, value in changes.items()}
-    metadata = {key: value for key, value in metadata.items() if value is not DROP}
+    keys = {f"qwen3moe.{key}": value for key, value in changes.items()}
     tensors = with_dense_layers(tiny_models.gguf_tensors, "blk", dense_layers)
-    return gguf_writer.write(path / "model.gguf", metadata, tensors)
+    return gguf_writer.write(path / "model.gguf", changed(tiny_models.gguf_metadata(SPEC), keys), tensors)
 
 
 def test_dense_layers_may_be_named_in_any_way(logits, tmp_path):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from oracle.cases import DROP, edit_config
+from oracle.cases import DROP, changed, edit_config
 from oracle.logits import run_logits
 from support import gguf_writer, tiny_models, tiny_v4, v4_weights
 from support.gguf_writer import Tensor, Typed
@@ -26,10 +26,6 @@ SPEC = tiny_v4.Spec(
 )
 IDS = tiny_models.token_ids(12, SPEC.vocab)
 TABLE = "blk.0.ffn_gate_tid2eid.weight"
-
-
-def changed(base, changes):
-    return {key: value for key, value in {**base, **dict(changes)}.items() if value is not DROP}
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ TENSOR_TOLERANCE = 8e-3
 INT8_TOLERANCE = 6e-2
 WORST_LOGIT_FACTOR = 8
 
-DROP = object()  # as a value in Case.config, removes the key
+DROP = object()  # as the value of a change, removes the key
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,15 @@ class Case:
         return tiny_models.token_ids(self.tokens, self.spec.vocab)
 
 
+def changed(
+    base: Mapping[str, Any], changes: Mapping[str, Any] | Iterable[tuple[str, Any]]
+) -> dict[str, Any]:
+    return {key: value for key, value in {**base, **dict(changes)}.items() if value is not DROP}
+
+
 def edit_config(folder: Path, changes: Mapping[str, Any]) -> Path:
     path = folder / "config.json"
-    merged = {**json.loads(path.read_text()), **changes}
-    path.write_text(json.dumps({key: value for key, value in merged.items() if value is not DROP}))
+    path.write_text(json.dumps(changed(json.loads(path.read_text()), changes)))
     return folder
 
 
