@@ -145,8 +145,8 @@ typedef struct {
     uint32_t n_parts;
     const float *bias; /* as wide as y, or NULL */
     bool accumulate;   /* y += instead of y = */
-    bool
-        is_grouped; /* part i takes only columns [i * cols, (i + 1) * cols) of x; cols is a multiple of 128 */
+    /* Part i takes only columns [i * cols, (i + 1) * cols) of x, and cols is a multiple of 128. */
+    bool is_grouped;
 } lks_matmul;
 
 typedef struct {

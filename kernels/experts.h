@@ -33,8 +33,8 @@ typedef struct {
     uint32_t n_experts, n_chosen;
     lks_expert_score score;
     const float *bias; /* [n_experts], or NULL. It plays no part in the weights. */
-    const float
-        *table; /* NULL, or [vocab][n_chosen] whole numbers: each token's experts, in place of a choice */
+    /* NULL, or [vocab][n_chosen] whole numbers: each token's experts, in place of a choice. */
+    const float *table;
     bool normalizes; /* weight = scale * score / (sum of the chosen scores + 1e-20), or else scale * score */
     float scale;
 } lks_router;
@@ -49,8 +49,8 @@ typedef struct {
 /* As lks_experts, without banks. Each expert is one piece of memory, which may be elsewhere in every step. */
 typedef struct {
     lks_type types[LKS_EXPERT_MATRICES];
-    size_t
-        offsets[LKS_EXPERT_MATRICES]; /* in that piece; multiples of LKS_EXPERT_ALIGNMENT, like its address */
+    /* In that piece. They are multiples of LKS_EXPERT_ALIGNMENT, like its address. */
+    size_t offsets[LKS_EXPERT_MATRICES];
     uint32_t hidden, ffn;
     float limit;
     bool accumulate;

@@ -62,8 +62,8 @@ typedef struct {
     uint32_t n_heads, n_chosen;
     float scale;
     size_t page_offset;
-    uint32_t
-        *chosen; /* device memory, [rows][n_chosen], ascending. Not written for a row with n <= n_chosen. */
+    /* Device memory, [rows][n_chosen], ascending. Not written for a row with n <= n_chosen. */
+    uint32_t *chosen;
 } lks_indexer;
 
 /* One softmax, with a sink, over the window by ascending position and then the compressed rows by ascending

@@ -1,5 +1,4 @@
-/* kernels/rows.h: how operations name the rows of a step, and the rows that a sequence carries between steps.
- */
+/* kernels/rows.h: how operations name a step's rows, and the rows that a sequence carries between steps. */
 #ifndef LKS_KERNELS_ROWS_H
 #define LKS_KERNELS_ROWS_H
 
@@ -27,8 +26,8 @@ typedef struct {
     uint32_t seat;
     bool restores; /* the rows before the span are in checkpoint `from`, and the seat holds anything */
     uint32_t from;
-    uint32_t save_at,
-        to;             /* unless 0: a position in (the span's first, its end], to save in checkpoint `to` */
+    /* Unless save_at is 0, it is a position in (the span's first, its end], to save in checkpoint `to`. */
+    uint32_t save_at, to;
     uint32_t n_guessed; /* of its last rows: a recurrence can take back only these */
 } lks_span_state;
 
@@ -44,8 +43,8 @@ typedef struct {
     lks_columns fresh;
     uint32_t width; /* in words of 4 bytes */
     uint32_t reach; /* no row reads further back */
-    uint32_t
-        n_saved; /* no row from a checkpoint's position on reads further back than that position less this */
+    /* No row from a checkpoint's position on reads further back than that position less this. */
+    uint32_t n_saved;
     size_t seat_offset, checkpoint_offset; /* in bytes, multiples of 16 */
 } lks_ring;
 

@@ -5,8 +5,8 @@
 #include "kernels/rows.h"
 
 #define LKS_STREAMS 4
-#define LKS_STREAM_GATES                                                                                     \
-    (2 * LKS_STREAMS + LKS_STREAMS * LKS_STREAMS) /* pre, post, and the carrying matrix */
+/* Pre, post, and the carrying matrix. */
+#define LKS_STREAM_GATES (2 * LKS_STREAMS + LKS_STREAMS * LKS_STREAMS)
 
 typedef struct {
     const float *projection; /* [gates][LKS_STREAMS * dim] */

@@ -22,8 +22,8 @@ void LKS_ISA(prepare_index_queries)(lks_index_queries *queries, const lks_latent
                 LKS_ISA(round_index)(x);
             queries->weights[head] = weights[head] * indexer->scale;
         }
-        LKS_ISA(transpose)
-        (queries->columns + first, LKS_MAX_INDEX_HEADS, heads, LKS_INDEX_DIM, LKS_LANES, LKS_INDEX_DIM);
+        float *columns = queries->columns + first;
+        LKS_ISA(transpose)(columns, LKS_MAX_INDEX_HEADS, heads, LKS_INDEX_DIM, LKS_LANES, LKS_INDEX_DIM);
     }
 }
 
@@ -45,9 +45,10 @@ void LKS_ISA(rank_index_rows)(uint32_t *ranks, const lks_index_queries *queries,
     _Alignas(64) float tile[TILE_ROWS * LKS_INDEX_DIM], dots[TILE_ROWS * LKS_MAX_INDEX_HEADS];
     for (; first < end; first += TILE_ROWS) {
         const size_t count = lks_min_size(TILE_ROWS, end - first);
-        for (uint32_t i = 0; i < count; i++)
-            LKS_ISA(widen)
-        (tile + (size_t)i * LKS_INDEX_DIM, queries->row_type, lks_paged_row(rows, first + i), LKS_INDEX_DIM);
+        for (uint32_t i = 0; i < count; i++) {
+            const void *row = lks_paged_row(rows, first + i);
+            LKS_ISA(widen)(tile + (size_t)i * LKS_INDEX_DIM, queries->row_type, row, LKS_INDEX_DIM);
+        }
         memset(dots, 0, sizeof dots);
         const lks_chains chains = {.weights = (const uint8_t *)queries->columns,
                                    .x = tile,

@@ -85,7 +85,8 @@ typedef int64_t lks_two_masks __attribute__((vector_size(16)));
 LKS_INLINE lks_two_doubles lks_add_to_odd(lks_two_doubles a, lks_two_doubles b) {
     lks_two_doubles sum = a + b, from_b = sum - a, error = (a - (sum - from_b)) + (b - from_b);
     lks_two_doubles side = error * sum; /* positive if the exact sum is farther from zero */
-    lks_two_masks nearer = side<0.0, farther = side> 0.0;
+    lks_two_masks nearer = side < 0.0;
+    lks_two_masks farther = side > 0.0;
     return (lks_two_doubles)(((lks_two_masks)sum + nearer) | ((nearer | farther) & 1));
 }
 
