@@ -165,16 +165,12 @@ static bool check_pages(lks_device *device, const attending *job) {
     size_t end =
         job->attention->layer_offset + lks_kv_layer_bytes(device->shape.n_kv_heads, device->shape.head_dim);
     if (end > device->page_bytes)
-        return lks_fault_set(&device->fault, LKS_STATUS_FAULT,
-                             "cpu: a layer ends at byte %zu of a %zu-byte page", end, device->page_bytes);
+        return lks_cpu_fail(device, "a layer ends at byte %zu of a %zu-byte page", end, device->page_bytes);
     for (uint32_t s = 0; s < device->step->n_spans; s++) {
         const lks_span *span = &device->step->spans[s];
-        size_t page =
-            (job->query_heads ? first_visible_key(job, span->position) : span->position) / LKS_KV_PAGE_ROWS;
-        for (; span->n_rows > 0 && page * LKS_KV_PAGE_ROWS < (size_t)span->position + span->n_rows; page++)
-            if (span->pages[page] >= device->n_slots)
-                return lks_fault_set(&device->fault, LKS_STATUS_FAULT, "cpu: a step names slot %u of %u",
-                                     span->pages[page], device->n_slots);
+        const uint32_t first = job->query_heads ? first_visible_key(job, span->position) : span->position;
+        if (!lks_cpu_check_pages(device, span, first))
+            return false;
     }
     return true;
 }

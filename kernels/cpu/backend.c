@@ -1,4 +1,4 @@
-/* The CPU device's life, its memory, and the checks before a step. */
+/* The CPU device's life, its weights and its pages. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -136,69 +136,6 @@ static bool attach_pages(lks_device *device, void *arena, size_t page_bytes, uin
     return true;
 }
 
-static bool sampler_fits(const lks_sampler *sampler, const lks_step *step, uint32_t vocab) {
-    if ((uint64_t)sampler->first_adjustment + sampler->n_adjustments > step->n_adjustments)
-        return false;
-    for (uint32_t i = 0; i < sampler->n_adjustments; i++)
-        if (step->adjustments[sampler->first_adjustment + i].token >= vocab)
-            return false;
-    return (sampler->forced == LKS_NO_TOKEN || sampler->forced < vocab) &&
-           sampler->n_top <= LKS_MAX_TOP_LOGPROBS && sampler->mask <= step->n_masks;
-}
-
-static bool check_step(const lks_device *device, const lks_step *step, lks_fault *fault) {
-    const lks_limits *limits = &device->limits;
-    if (!device->reserved || step->n_rows > limits->max_rows || step->n_outputs > limits->max_outputs)
-        return lks_fault_set(fault, LKS_STATUS_FAULT,
-                             "cpu: a step has %u rows and %u outputs, with room for %u and %u", step->n_rows,
-                             step->n_outputs, limits->max_rows, limits->max_outputs);
-    if (step->is_draft && limits->draft.vocab == 0)
-        return lks_fault_set(fault, LKS_STATUS_FAULT,
-                             "cpu: a step is a drafter's, but no room was reserved for one");
-    const uint32_t vocab = lks_shape_of(limits, step->is_draft).vocab;
-    for (uint32_t i = 0; i < step->n_outputs; i++) {
-        if (step->output_rows[i] >= (step->n_rows ? step->n_rows : limits->max_rows))
-            return lks_fault_set(fault, LKS_STATUS_FAULT,
-                                 "cpu: output %u names row %u, which is not in the step", i,
-                                 step->output_rows[i]);
-        if (step->samplers && !sampler_fits(&step->samplers[i], step, vocab))
-            return lks_fault_set(fault, LKS_STATUS_FAULT,
-                                 "cpu: sampler %u is out of range for %u tokens and %u adjustments", i, vocab,
-                                 step->n_adjustments);
-    }
-    return true;
-}
-
-static bool place_rows(lks_device *device, const lks_step *step, lks_fault *fault) {
-    uint64_t n_rows = 0;
-    for (uint32_t s = 0; s < step->n_spans; s++)
-        n_rows += step->spans[s].n_rows;
-    if (step->n_rows > 0 && n_rows != step->n_rows)
-        return lks_fault_set(fault, LKS_STATUS_FAULT, "cpu: a step's spans do not add up to its %u rows",
-                             step->n_rows);
-    for (uint32_t s = 0, row = 0; row < step->n_rows; s++)
-        for (uint32_t i = 0; i < step->spans[s].n_rows; i++)
-            device->places[row++] = (lks_row_place){&step->spans[s], step->spans[s].position + i};
-    return true;
-}
-
-static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
-                lks_fault *fault) {
-    if (!check_step(device, step, fault) || !place_rows(device, step, fault))
-        return false;
-    device->step = step;
-    device->shape = lks_shape_of(&device->limits, step->is_draft);
-    device->kernels = step->path.plain       ? device->plain_kernels
-                      : step->path.no_avx512 ? device->avx2_kernels
-                                             : device->fast_kernels;
-    device->samples = samples;
-    device->slots_checked = device->writers_checked = false;
-    device->fault.status = LKS_STATUS_OK;
-    pass(model, step);
-    device->step = NULL;
-    return !lks_cpu_failed(device) || lks_fault_set(fault, device->fault.status, "%s", device->fault.text);
-}
-
 static bool copy_floats(lks_device *device, float *to, const float *from, size_t count, lks_fault *fault) {
     (void)device, (void)fault;
     if (count > 0)
@@ -223,7 +160,7 @@ const lks_backend *lks_backend_get(void) {
         .write_bank_rows = lks_cpu_write_bank_rows,
         .attach_pages = attach_pages,
         .attach_state = lks_cpu_attach_state,
-        .run = run,
+        .run = lks_cpu_run,
         .read_floats = copy_floats,
         .write_floats = copy_floats,
         .embed = lks_cpu_embed,

@@ -95,6 +95,8 @@ static inline bool lks_cpu_failed(const lks_device *device) {
 size_t lks_cpu_scratch_bytes(const lks_limits *limits);
 bool lks_cpu_reserve(lks_device *device, const lks_limits *limits, lks_fault *fault);
 bool lks_cpu_attach_state(lks_device *device, const lks_state_room *room, lks_fault *fault);
+bool lks_cpu_run(lks_device *device, const lks_step *step, lks_pass pass, void *model, lks_sample *samples,
+                 lks_fault *fault);
 
 /* Fails the step, unless it has already failed, and returns false. */
 bool lks_cpu_fail(lks_device *device, const char *format, ...) __attribute__((format(printf, 2, 3)));
@@ -106,6 +108,8 @@ bool lks_cpu_begin_operand(lks_device *device, uint32_t rows, uint32_t cols);
 
 /* These fail the step if they return false. */
 
+/* The span's pages exist, from the one that holds position `first` on. */
+bool lks_cpu_check_pages(lks_device *device, const lks_span *span, uint32_t first);
 /* The ring has rows of at least `width` words and fits, and every span's seat and checkpoints exist. */
 bool lks_cpu_check_ring(lks_device *device, const lks_ring *ring, size_t width);
 /* The span can read the ring from position `first` on. */

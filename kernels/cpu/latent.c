@@ -12,13 +12,9 @@ bool lks_cpu_check_form(lks_device *device, const lks_latent_form *form, uint32_
 }
 
 static bool check_slots(lks_device *device) {
-    for (uint32_t s = 0; s < device->step->n_spans && !device->slots_checked; s++) {
-        const lks_span *span = &device->step->spans[s];
-        const size_t end = span->n_rows > 0 ? (size_t)span->position + span->n_rows : 0;
-        for (size_t page = 0; page * LKS_KV_PAGE_ROWS < end; page++)
-            if (span->pages[page] >= device->n_slots)
-                return lks_cpu_fail(device, "a step names slot %u of %u", span->pages[page], device->n_slots);
-    }
+    for (uint32_t s = 0; s < device->step->n_spans && !device->slots_checked; s++)
+        if (!lks_cpu_check_pages(device, &device->step->spans[s], 0))
+            return false;
     device->slots_checked = true;
     return true;
 }

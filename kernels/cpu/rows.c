@@ -1,7 +1,4 @@
 /* The operations that take each row by itself. */
-#include <stdarg.h>
-#include <stdio.h>
-
 #include "kernels/cpu/device.h"
 
 typedef struct row_job row_job;
@@ -15,41 +12,6 @@ struct row_job {
     float eps, gain, limit;
     size_t dim, x_stride, y_stride;
 };
-
-bool lks_cpu_fail(lks_device *device, const char *format, ...) {
-    if (lks_cpu_failed(device))
-        return false;
-    char text[sizeof device->fault.text];
-    va_list arguments;
-    va_start(arguments, format);
-    (void)vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    return lks_fault_set(&device->fault, LKS_STATUS_FAULT, "cpu: %s", text);
-}
-
-uint32_t lks_cpu_step_threads(const lks_device *device) {
-    return device->step->path.threads ? device->step->path.threads : device->threads;
-}
-
-void lks_cpu_parallel(const lks_device *device, lks_loop loop) {
-    uint32_t threads = lks_cpu_step_threads(device);
-    loop.threads = loop.threads && loop.threads < threads ? loop.threads : threads;
-    if (!lks_cpu_failed(device))
-        lks_pool_run(device->pool, &loop);
-}
-
-bool lks_cpu_begin_operand(lks_device *device, uint32_t rows, uint32_t cols) {
-    if (lks_cpu_failed(device))
-        return false;
-    if (cols > device->limits.max_cols)
-        return lks_fault_set(&device->fault, LKS_STATUS_FAULT,
-                             "cpu: an operand has %u columns, with room for %u", cols,
-                             device->limits.max_cols);
-    device->operand_rows = rows;
-    device->operand_cols = cols;
-    device->int8[0].current = device->int8[1].current = false;
-    return true;
-}
 
 static void do_rows(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
     (void)thread;
@@ -70,8 +32,7 @@ void lks_cpu_embed(lks_device *device, float *y, const lks_matrix *table) {
     const lks_step *step = device->step;
     for (uint32_t row = 0; row < step->n_rows && !lks_cpu_failed(device); row++)
         if (step->tokens[row] >= table->rows)
-            lks_fault_set(&device->fault, LKS_STATUS_FAULT, "cpu: token %u is not among the %u embeddings",
-                          step->tokens[row], table->rows);
+            lks_cpu_fail(device, "token %u is not among the %u embeddings", step->tokens[row], table->rows);
     for_each_row(&(row_job){embed_row, device, .y = y, .table = table}, step->n_rows,
                  (size_t)8 * table->cols);
 }
