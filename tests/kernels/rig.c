@@ -21,23 +21,19 @@ static void check(const test_rig *rig, bool ok) {
     require(ok, "%s", rig->fault.text);
 }
 
-static uint32_t or_else(uint32_t value, uint32_t fallback) {
-    return value ? value : fallback;
+static void set_default(uint32_t *limit, uint32_t value) {
+    *limit = *limit ? *limit : value;
 }
 
 void rig_open(test_rig *rig, lks_limits limits) {
     *rig = (test_rig){.backend = lks_backend_for(rig_math, rig_device_index), .path.name = "default"};
-    limits = (lks_limits){.max_rows = or_else(limits.max_rows, 1),
-                          .max_outputs = or_else(limits.max_outputs, 1),
-                          .max_cols = or_else(limits.max_cols, 8),
-                          .vocab = or_else(limits.vocab, 8),
-                          .n_heads = or_else(limits.n_heads, 1),
-                          .n_kv_heads = or_else(limits.n_kv_heads, 1),
-                          .head_dim = or_else(limits.head_dim, 2),
-                          .draft = limits.draft,
-                          .stream_dim = limits.stream_dim,
-                          .experts = limits.experts,
-                          .latent = limits.latent};
+    set_default(&limits.max_rows, 1);
+    set_default(&limits.max_outputs, 1);
+    set_default(&limits.max_cols, 8);
+    set_default(&limits.vocab, 8);
+    set_default(&limits.n_heads, 1);
+    set_default(&limits.n_kv_heads, 1);
+    set_default(&limits.head_dim, 2);
     check(rig, rig->backend->open(&rig->device, rig_device_index, RIG_THREADS, 1, &rig->fault));
     check(rig, rig->backend->reserve(rig->device, &limits, &rig->fault));
     rig->backend->describe(rig->device, &rig->info);
@@ -216,12 +212,6 @@ void rig_run(test_rig *rig, lks_step step, lks_pass pass, void *model, lks_sampl
     check(rig, rig_try(rig, step, pass, model, samples));
 }
 
-void expect_same_bits(const float *got, const float *want, size_t count, const char *what) {
-    for (size_t i = 0; i < count; i++)
-        require(lks_f32_bits(got[i]) == lks_f32_bits(want[i]), "%s: value %zu is %.9g, not %.9g", what, i,
-                got[i], want[i]);
-}
-
 const char *rig_text(const char *format, ...) {
     static char texts[4][400];
     static size_t turn;
@@ -247,6 +237,10 @@ void expect_same_rows(const float *got, const float *want, size_t n_rows, size_t
             "%s: %zu of %zu x %zu values differ; [%zu][%zu] is %.9g (%08x), not %.9g (%08x)", what,
             n_different, n_rows, width, first / width, first % width, got[first], lks_f32_bits(got[first]),
             want[first], lks_f32_bits(want[first]));
+}
+
+void expect_same_bits(const float *got, const float *want, size_t count, const char *what) {
+    expect_same_rows(got, want, 1, count, what);
 }
 
 void expect_near(float got, double want, double tolerance, const char *what, size_t index) {

@@ -1,7 +1,7 @@
 /* Attention over shuffled pages that start full of NaN. Each run of a sequence gets fresh pages. */
 #include <stdio.h>
 
-#include "tests/kernels/weights.h"
+#include "tests/kernels/rig.h"
 
 #define EPS 1e-6f
 #define GAIN 1.1f
@@ -118,8 +118,8 @@ static bool run_step(bench *b, stream *streams, size_t n_streams, float *staging
     }
     if (step.n_rows == 0)
         return false;
-    attention_pass *pass =
-        rig_take(&b->rig, 1, sizeof *pass); /* a new address, so no recording is replayed */
+    /* A new address, so no recording is replayed. */
+    attention_pass *pass = rig_take(&b->rig, 1, sizeof *pass);
     *pass = (attention_pass){b, rig_upload(&b->rig, staging, step.n_rows * b->in_cols)};
     for (int repeat = b->rig.path.graphs ? 2 : 1; repeat > 0; repeat--)
         rig_run(&b->rig, step, issue, pass, NULL);
@@ -325,9 +325,8 @@ static void test_attention_matches_the_reference(void **state) {
 }
 
 static void expect_same_run(const bench *b, stream got, stream want) {
-    char what[200];
-    (void)snprintf(what, sizeof what, "%s, chunks of %u, %s", b->name, got.width, b->rig.path.name);
-    expect_same_bits(got.out, want.out, want.done * b->out_cols, what);
+    expect_same_rows(got.out, want.out, want.done, b->out_cols,
+                     rig_text("%s, chunks of %u, %s", b->name, got.width, b->rig.path.name));
 }
 
 static void test_attention_has_the_same_bits_in_any_chunks_and_path(void **state) {

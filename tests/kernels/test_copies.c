@@ -111,7 +111,7 @@ static void add_norm(void *model, const lks_step *step) {
 
 static const float *run_stage(test_rig *rig, stage *s, const float *rows, uint32_t n_rows) {
     size_t count = (size_t)n_rows * DIM;
-    require(rig->backend->write_floats(rig->device, s->x, rows, count, &rig->fault), "%s", rig->fault.text);
+    rig_write(rig, s->x, rows, count);
     expect_same_bits(rig_download(rig, s->x, count), rows, count, "rows as written");
     rig_run(rig, (lks_step){.n_rows = n_rows}, add_norm, s, NULL);
     return rig_download(rig, s->x, count);

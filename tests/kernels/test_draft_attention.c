@@ -1,5 +1,5 @@
 /* Attention as a drafter uses it: in a second shape, over K and V that store_kv wrote, in blocks. */
-#include "tests/kernels/weights.h"
+#include "tests/kernels/rig.h"
 
 #define EPS 1e-6f
 #define BLOCK 16
@@ -98,8 +98,7 @@ static void load_rows(bench *b, lks_step *step, size_t q_cols) {
             memcpy(row + q_cols, b->kv + position * b->kv_cols, b->kv_cols * sizeof *row);
             row += cols;
         }
-    assert_true(
-        b->rig.backend->write_floats(b->rig.device, b->input, rows, step->n_rows * cols, &b->rig.fault));
+    rig_write(&b->rig, b->input, rows, step->n_rows * cols);
 }
 
 static void store(bench *b, size_t sequence, uint32_t length, uint32_t width) {

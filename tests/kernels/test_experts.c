@@ -8,14 +8,12 @@
 #define MOST_EXPERTS 16
 #define SCALE 1.5f
 
-enum { GATE, UP, DOWN, N_BANKS };
-
 #define TYPE_ENTRY(name, ...) LKS_TYPE_##name,
 static const lks_type bank_types[] = {LKS_TYPE_F32, LKS_TYPE_F16, LKS_TYPE_BF16,
                                       LKS_QUANT_TYPES(TYPE_ENTRY) LKS_BANK_TYPES(TYPE_ENTRY)};
 
 typedef struct {
-    lks_type types[N_BANKS];
+    lks_type types[LKS_EXPERT_MATRICES];
     uint32_t hidden, ffn, n_experts, n_chosen;
     uint32_t n_rows, n_checked; /* against the reference */
     float limit;
@@ -29,7 +27,7 @@ typedef struct {
 typedef struct {
     test_rig rig;
     const expert_case *shape;
-    const uint8_t *file_rows[N_BANKS][MOST_EXPERTS];
+    const uint8_t *file_rows[LKS_EXPERT_MATRICES][MOST_EXPERTS];
     const float *host_x, *host_logits, *host_table, *before;
     float *x, *logits, *y, *operand;
     float *wide; /* one row of weights */
@@ -68,7 +66,7 @@ static void run_rows(void *subject, uint32_t first, uint32_t count, float *resul
 /* One row of an expert, as a matrix that lasts until the next call. */
 static test_weights weight_row(const expert_pass *pass, size_t bank, size_t expert, size_t row) {
     const lks_type type = pass->shape->types[bank];
-    const uint32_t cols = bank == DOWN ? pass->shape->ffn : pass->shape->hidden;
+    const uint32_t cols = bank == LKS_DOWN ? pass->shape->ffn : pass->shape->hidden;
     const uint8_t *bytes = pass->file_rows[bank][expert] + row * lks_row_bytes(type, cols);
     lks_row_to_f32(type, bytes, cols, pass->wide);
     return (test_weights){lks_type_find(type), 1, cols, bytes, pass->wide, NULL};
@@ -87,18 +85,18 @@ static void activate(const expert_pass *pass, size_t expert, const float *x, con
     for (size_t k = 0; k < pass->shape->ffn; k++) {
         estimate exact[2];
         float formula[2];
-        for (size_t bank = GATE; bank <= UP; bank++) {
+        for (size_t bank = LKS_GATE; bank <= LKS_UP; bank++) {
             const test_weights weights = weight_row(pass, bank, expert, k);
             exact[bank] = exact_product(&pass->rig, &weights, 0, x);
             formula[bank] = want->has_formula ? portable_product(&weights, 0, x) : 0;
         }
-        want->activations[k] = (float)exact_swiglu(exact[GATE].value, exact[UP].value, limit);
-        want->formula_activations[k] = lks_clamped_swiglu(formula[GATE], formula[UP], limit);
+        want->activations[k] = (float)exact_swiglu(exact[LKS_GATE].value, exact[LKS_UP].value, limit);
+        want->formula_activations[k] = lks_clamped_swiglu(formula[LKS_GATE], formula[LKS_UP], limit);
         want->errors[k] = 0;
         for (int corner = 0; corner < 4; corner++) {
             const double other =
-                exact_swiglu(exact[GATE].value + (corner & 1 ? 1 : -1) * exact[GATE].tolerance,
-                             exact[UP].value + (corner & 2 ? 1 : -1) * exact[UP].tolerance, limit);
+                exact_swiglu(exact[LKS_GATE].value + (corner & 1 ? 1 : -1) * exact[LKS_GATE].tolerance,
+                             exact[LKS_UP].value + (corner & 2 ? 1 : -1) * exact[LKS_UP].tolerance, limit);
             want->errors[k] = fmax(want->errors[k], fabs(other - want->activations[k]));
         }
     }
@@ -108,7 +106,7 @@ static void activate(const expert_pass *pass, size_t expert, const float *x, con
 static void project(const expert_pass *pass, size_t expert, double weight, float formula_weight,
                     const expected_row *want) {
     for (size_t i = 0; i < pass->shape->hidden; i++) {
-        const test_weights weights = weight_row(pass, DOWN, expert, i);
+        const test_weights weights = weight_row(pass, LKS_DOWN, expert, i);
         const estimate exact = exact_product(&pass->rig, &weights, 0, want->activations);
         double squares = exact.tolerance * exact.tolerance;
         for (size_t k = 0; k < weights.cols; k++)
@@ -169,7 +167,7 @@ static const float *make_table(test_rig *rig, const expert_case *shape) {
 static const float *make_operand(expert_pass *pass) {
     static const float row_scales[] = {1, 1, 1e-4f, 1, 1e3f, 0, 1};
     const size_t hidden = pass->shape->hidden, count = pass->shape->n_rows * hidden;
-    const test_weights weights = weight_row(pass, GATE, 0, 0);
+    const test_weights weights = weight_row(pass, LKS_GATE, 0, 0);
     float squares = 0;
     for (size_t i = 0; i < hidden; i++)
         squares += weights.wide[i] * weights.wide[i];
@@ -182,21 +180,22 @@ static const float *make_operand(expert_pass *pass) {
 
 static void make_experts(expert_pass *pass) {
     const expert_case *shape = pass->shape;
-    const lks_bank *banks[N_BANKS];
-    for (size_t b = 0; b < N_BANKS; b++) {
-        const uint32_t rows = b == DOWN ? shape->hidden : shape->ffn,
-                       cols = b == DOWN ? shape->ffn : shape->hidden;
+    const lks_bank *banks[LKS_EXPERT_MATRICES];
+    for (size_t b = 0; b < LKS_EXPERT_MATRICES; b++) {
+        const uint32_t rows = b == LKS_DOWN ? shape->hidden : shape->ffn,
+                       cols = b == LKS_DOWN ? shape->ffn : shape->hidden;
         for (size_t e = 0; e < shape->n_experts; e++) {
             uint8_t *bytes = make_file_rows(&pass->rig, shape->types[b], rows, cols,
                                             shape->is_extreme ? shape->fill : RANDOM_CODES);
-            for (size_t block = 0; shape->has_tiny_scales && b == DOWN && block < (size_t)rows * cols / 32;
-                 block++)
+            for (size_t block = 0;
+                 shape->has_tiny_scales && b == LKS_DOWN && block < (size_t)rows * cols / 32; block++)
                 bytes[block * lks_row_bytes(LKS_TYPE_MXFP4, 32)] = (uint8_t)(rig_random(&pass->rig) % 4);
             pass->file_rows[b][e] = bytes;
         }
         banks[b] = make_bank(&pass->rig, shape->types[b], shape->n_experts, rows, cols, pass->file_rows[b]);
     }
-    pass->experts = (lks_experts){banks[GATE], banks[UP], banks[DOWN], shape->limit, shape->accumulates};
+    pass->experts =
+        (lks_experts){banks[LKS_GATE], banks[LKS_UP], banks[LKS_DOWN], shape->limit, shape->accumulates};
 }
 
 static void check_experts(const expert_case *shape) {

@@ -1,11 +1,9 @@
-#include <stdio.h>
-
+/* Matrix products of every dense type. */
 #include "tests/kernels/weights.h"
 
 /* Rows this small leave an RMS norm with an eps of 1 nothing to do but apply its weight, so the operand is
  * exactly the rows that a test chose. */
 #define SHRINK 0x1p-50f
-#define GUARD_FLOATS 64
 
 typedef struct {
     test_rig *rig;
@@ -40,7 +38,7 @@ static float *multiply(const problem *task, const float *x, uint32_t n_rows) {
     test_rig *rig = task->rig;
     const size_t cols = task->parts[0].cols, count = n_rows * width_of(task);
     float *shrunk = rig_take(rig, n_rows * cols, sizeof(float)),
-          *y = rig_randoms(rig, count + GUARD_FLOATS, 7, 1);
+          *y = rig_randoms(rig, count + RIG_GUARD, 7, 1);
     for (size_t i = 0; i < n_rows * cols; i++)
         shrunk[i] = x[i] * SHRINK;
     if (task->before)
@@ -49,7 +47,7 @@ static float *multiply(const problem *task, const float *x, uint32_t n_rows) {
     *pass = (matmul_pass){rig,
                           rig_upload(rig, shrunk, n_rows * cols),
                           rig_upload(rig, rig_randoms(rig, cols, 1 / SHRINK, 0), cols),
-                          rig_upload(rig, y, count + GUARD_FLOATS),
+                          rig_upload(rig, y, count + RIG_GUARD),
                           (uint32_t)cols,
                           {.n_parts = (uint32_t)task->n_parts, .accumulate = task->before != NULL}};
     pass->matmul.bias = task->bias ? rig_upload(rig, task->bias, width_of(task)) : NULL;
@@ -57,16 +55,14 @@ static float *multiply(const problem *task, const float *x, uint32_t n_rows) {
         pass->matmul.parts[i] = task->parts[i].matrix;
     for (int repeat = rig->path.graphs && !task->before ? 3 : 1; repeat > 0; repeat--)
         rig_run(rig, (lks_step){.n_rows = n_rows}, issue, pass, NULL);
-    float *result = rig_download(rig, pass->y, count + GUARD_FLOATS);
-    expect_same_bits(result + count, y + count, GUARD_FLOATS, "past the end of y");
+    float *result = rig_download(rig, pass->y, count + RIG_GUARD);
+    expect_same_bits(result + count, y + count, RIG_GUARD, "past the end of y");
     return result;
 }
 
 static const char *describe(const problem *task, const test_weights *part, uint32_t n_rows) {
-    static char text[128];
-    (void)snprintf(text, sizeof text, "%s %u x %u, %u rows, %s", part->info->name, part->rows, part->cols,
-                   n_rows, task->rig->path.name);
-    return text;
+    return rig_text("%s %u x %u, %u rows, %s", part->info->name, part->rows, part->cols, n_rows,
+                    task->rig->path.name);
 }
 
 static void check_part(const problem *task, const test_weights *part, size_t first_col, const float *x,

@@ -1,5 +1,6 @@
 /* Gated DeltaNet against the formulas of docs/arithmetic.md, on every course. Both arithmetics share them. */
 #include "tests/kernels/courses.h"
+#include "tests/kernels/weights.h"
 
 #define MAX_ROWS 300
 #define EPS 1e-6f
@@ -110,9 +111,7 @@ static void issue(void *model, const lks_step *step) {
 
 static void check_operand(const recurrent_layer *layer, const float *got, const float *want,
                           const char *what) {
-    float largest = 0;
-    for (size_t col = 0; col < layer->sizes.value_cols; col++)
-        largest = fmaxf(largest, fabsf(want[col]));
+    const float largest = largest_magnitude(want, layer->sizes.value_cols);
     for (size_t col = 0; col < layer->sizes.value_cols; col++)
         expect_near(got[col], want[col], layer->rig.portable ? 0 : 1e-3 * largest, what, col);
 }

@@ -143,7 +143,7 @@ static void test_swiglu_matches_the_reference(void **state) {
         double *exact = rig_take(&rig, dim, sizeof *exact);
         for (size_t row = 0; row < N_ROWS; row++, x += 2 * dim, y += dim) {
             for (size_t i = 0; i < dim; i++)
-                exact[i] = x[i] / (1 + exp(-(double)x[i])) * x[dim + i];
+                exact[i] = exact_swiglu(x[i], x[dim + i], 0);
             expect_row(&rig, y, exact, dim, "swiglu");
             for (size_t i = 0; i < dim && rig.portable; i++)
                 expect_near(y[i], lks_swiglu(x[i], x[dim + i]), 0.0, "the formula of swiglu", i);
