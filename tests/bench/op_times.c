@@ -54,6 +54,8 @@ static void pass(void *context, const lks_step *step) {
     /* A matmul that runs alone still needs an operand of its width. */
     if (chosen->only == DOWN)
         ops->swiglu(m->device, m->wide, m->ffn);
+    else if (chosen->only == OUT)
+        ops->take_rows(m->device, m->wide, m->n_heads * HEAD_DIM);
     else
         ops->rms_norm(m->device, m->x, m->ones, m->dim, 1e-6f, LKS_ALL_ROWS);
     for (uint32_t i = 0; i < m->n_layers; i++) {
@@ -76,20 +78,22 @@ static void pass(void *context, const lks_step *step) {
 
 int main(int argc, char **argv) {
     const lks_backend *backend = choose_backend(&argc, &argv);
-    if (argc < 4) {
+    static const lks_type types[] = {LKS_TYPE_Q4_K, LKS_TYPE_Q8_0, LKS_TYPE_BF16};
+    const int size = argc < 4 ? -1 : find_word(argv[1], (const char *const[]){"0.6b", "8b", NULL});
+    const int type =
+        argc < 4 ? -1 : find_word(argv[2], (const char *const[]){"Q4_K_M", "Q8_0", "BF16", NULL});
+    if (size < 0 || type < 0) {
         fprintf(stderr, "usage: %s [--math NAME] {8b,0.6b} {Q4_K_M,Q8_0,BF16} STREAMSxROWS@DEPTH...\n",
                 argv[0]);
         return 2;
     }
-    bool large = strcmp(argv[1], "8b") == 0;
+    const bool large = size == 1;
     static model m;
     m = (model){.n_layers = large ? 36 : 28,
                 .dim = large ? 4096 : 1024,
                 .ffn = large ? 12288 : 3072,
                 .n_heads = large ? 32 : 16};
-    lks_type base = strcmp(argv[2], "Q8_0") == 0   ? LKS_TYPE_Q8_0
-                    : strcmp(argv[2], "BF16") == 0 ? LKS_TYPE_BF16
-                                                   : LKS_TYPE_Q4_K;
+    const lks_type base = types[type];
     step_timer timer = {.ops = backend, .vocab = VOCAB};
     if (timer.ops->open(&timer.device, 0, 0, 1, &timer.fault) &&
         build(&timer, &m, base, base == LKS_TYPE_Q4_K ? LKS_TYPE_Q6_K : base) &&

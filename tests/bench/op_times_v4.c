@@ -1,6 +1,6 @@
 /* tests/bench/op_times_v4.c: the operations of DeepSeek V4 Flash's layers, of ratios 4 and 128 in turn. Each
- * reads buffers of its own, so that it has the same work alone. Routing is uniform. usage: op_times_v4
- * [--math NAME] LAYERS {q2,MXFP4,Q4_K} STREAMSxROWS@DEPTH... */
+ * reads buffers of its own, so that it has the same work alone. Routing is uniform.
+ * usage: op_times_v4 [--math NAME] LAYERS {q2,MXFP4,Q4_K} STREAMSxROWS@DEPTH... */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -181,15 +181,15 @@ int main(int argc, char **argv) {
     const lks_backend *backend = choose_backend(&argc, &argv);
     static model m;
     m.n_layers = argc < 4 ? 0 : (uint32_t)strtoul(argv[1], NULL, 10);
-    if (m.n_layers == 0 || m.n_layers > MAX_LAYERS) {
+    static const lks_type types[][2] = {
+        {LKS_TYPE_IQ2_XXS, LKS_TYPE_Q2_K}, {LKS_TYPE_MXFP4, LKS_TYPE_MXFP4}, {LKS_TYPE_Q4_K, LKS_TYPE_Q4_K}};
+    const int type = argc < 4 ? -1 : find_word(argv[2], (const char *const[]){"q2", "MXFP4", "Q4_K", NULL});
+    if (m.n_layers == 0 || m.n_layers > MAX_LAYERS || type < 0) {
         fprintf(stderr, "usage: %s [--math NAME] LAYERS {q2,MXFP4,Q4_K} STREAMSxROWS@DEPTH...\n", argv[0]);
         return 2;
     }
-    lks_type types[] = {LKS_TYPE_IQ2_XXS, LKS_TYPE_Q2_K};
-    if (strcmp(argv[2], "q2") != 0)
-        types[0] = types[1] = strcmp(argv[2], "MXFP4") == 0 ? LKS_TYPE_MXFP4 : LKS_TYPE_Q4_K;
     step_timer timer = {.ops = backend, .vocab = 1};
-    if (timer.ops->open(&timer.device, 0, 0, 1, &timer.fault) && build(&timer, &m, types))
+    if (timer.ops->open(&timer.device, 0, 0, 1, &timer.fault) && build(&timer, &m, types[type]))
         time_cases(&timer, pass, &m, op_names, argv + 3);
     return close_timer(&timer);
 }

@@ -18,6 +18,13 @@ const lks_backend *choose_backend(int *argc, char ***argv) {
     return backend;
 }
 
+int find_word(const char *word, const char *const *words) {
+    for (int i = 0; words[i]; i++)
+        if (strcmp(word, words[i]) == 0)
+            return i;
+    return -1;
+}
+
 /* 16-bit words that are small whether they are read as f16 scales or as bf16. */
 static const uint16_t *random_words(lks_type type) {
     static uint16_t words[2][RANDOM_BYTES / 2];
@@ -51,7 +58,11 @@ const lks_bank *random_bank(step_timer *timer, lks_type type, uint32_t n_experts
 
 float *random_floats(step_timer *timer, size_t count) {
     float *values = malloc(count * sizeof *values);
-    for (size_t i = 0; values && i < count; i++)
+    if (!values) {
+        lks_fault_set(&timer->fault, LKS_STATUS_NO_MEMORY, "no memory for %zu random floats", count);
+        return NULL;
+    }
+    for (size_t i = 0; i < count; i++)
         values[i] = (float)(lks_mix64(count + i) >> 40) * lks_pow2(-24);
     float *copy = timer->ops->floats(timer->device, count, values, &timer->fault);
     free(values);
@@ -91,8 +102,8 @@ static bool time_case(step_timer *timer, lks_pass pass, selection *selections, s
     uint32_t streams = (uint32_t)strtoul(name, &rest, 10);
     uint32_t rows = *rest == 'x' ? (uint32_t)strtoul(rest + 1, &rest, 10) : 0;
     uint32_t depth = *rest == '@' ? (uint32_t)strtoul(rest + 1, &rest, 10) : 0;
-    size_t each = (depth + rows) / LKS_KV_PAGE_ROWS + 1, n_rows = (size_t)streams * rows;
-    if (n_rows == 0 || n_rows > MAX_ROWS || streams > MAX_STREAMS || streams * each > MAX_PAGES)
+    size_t each = ((size_t)depth + rows) / LKS_KV_PAGE_ROWS + 1, n_rows = (size_t)streams * rows;
+    if (*rest || n_rows == 0 || n_rows > MAX_ROWS || streams > MAX_STREAMS || streams * each > MAX_PAGES)
         return lks_fault_set(&timer->fault, LKS_STATUS_UNSUPPORTED, "%s is malformed or too large", name);
     for (uint32_t i = 0; i < MAX_ROWS; i++)
         tokens[i] = (uint32_t)(lks_mix64(i) % timer->vocab);

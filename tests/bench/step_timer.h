@@ -26,6 +26,8 @@ typedef struct {
 
 /* The back end in the arithmetic of a leading `--math NAME`, which is taken from the arguments. */
 const lks_backend *choose_backend(int *argc, char ***argv);
+/* Its index in a list that ends in NULL, or -1. */
+int find_word(const char *word, const char *const *words);
 /* Their faults are left in the timer. */
 const lks_matrix *random_matrix(step_timer *timer, lks_type type, uint32_t rows, uint32_t cols);
 const lks_bank *random_bank(step_timer *timer, lks_type type, uint32_t n_experts, uint32_t rows,
