@@ -14,13 +14,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from bench.parts import TABLE_HEAD, Parts, limit_time, show
+from bench.replies import Reply, stream_reply
 from support import random_gguf
 from support.daemon import Argument, Daemon, Programs
 
@@ -30,43 +30,20 @@ REPLY_ROOM = 8 * PAGE
 SAMPLING = {"temperature": 0.8, "top_k": 40, "seed": 1, "ignore_eos": True}
 
 
-@dataclass(frozen=True)
-class Stream:
-    ids: list[int]
-    times: list[float]  # of each token, since the request was sent
-    cached_tokens: int
-
-    @property
-    def decode_rate(self) -> float:
-        return (len(self.times) - 2) / (self.times[-1] - self.times[1])
+def decode_rate(reply: Reply) -> float:
+    """From the second token on."""
+    return 1 / reply.step_seconds(1, len(reply.ids) - 1)
 
 
 def generate(
     daemon: Daemon,
     prompt: list[int],
     tokens: int,
-    on_token: Callable[[int], None] | None = None,
+    on_tokens: Callable[[int], None] | None = None,
     **fields: Any,
-) -> Stream:
-    body = {
-        "prompt": prompt,
-        "max_tokens": tokens,
-        "stream_options": {"include_usage": True},
-        **SAMPLING,
-        **fields,
-    }
-    ids: list[int] = []
-    times, cached, began = [], 0, time.perf_counter()
-    for event in daemon.stream("/v1/completions", {**body, "return_token_ids": True}):
-        assert "error" not in event, event
-        if event["usage"]:
-            cached = event["usage"]["prompt_tokens_details"]["cached_tokens"]
-            continue
-        times.append(time.perf_counter() - began)
-        ids += event["choices"][0]["token_ids"]
-        if on_token:
-            on_token(len(ids))
-    return Stream(ids, times, cached)
+) -> Reply:
+    body = {"prompt": prompt, "max_tokens": tokens, **SAMPLING, **fields}
+    return stream_reply(daemon, "/v1/completions", body, on_tokens=on_tokens)
 
 
 def wait_until_pinned(daemon: Daemon) -> None:
@@ -102,12 +79,8 @@ class Bench(Parts):
         """Its device holds one context, and its arena two and a half. It is still loading."""
         pages, page_bytes = (self.long + REPLY_ROOM) // PAGE, self.facts["kv_bytes_per_token"] * PAGE
         flags: list[Argument] = ["--worker", self.worker, "--ctx", pages * PAGE, "--draft", "off"]
-        flags += [
-            "--kv-device-size",
-            pages * page_bytes,
-            "--kv-size",
-            (arena_pages or pages * 5 // 2) * page_bytes,
-        ]
+        flags += ["--kv-device-size", pages * page_bytes]
+        flags += ["--kv-size", (arena_pages or pages * 5 // 2) * page_bytes]
         return Daemon(self.programs, self.model, *flags, wait=False)
 
     def serve_layout(self, *workers: str) -> Daemon:
@@ -118,16 +91,13 @@ class Bench(Parts):
         """Prompts follow each other at once, so the stores that one leaves fall into the next one's time."""
 
         def decode(daemon: Daemon, caches: bool) -> float:
-            return generate(daemon, self.prompt(PAGE - 8), DECODE_TOKENS, cache_prompt=caches).decode_rate
+            return decode_rate(generate(daemon, self.prompt(PAGE - 8), DECODE_TOKENS, cache_prompt=caches))
 
         def prefill(length: int, count: int) -> Callable[[Daemon, bool], float]:
             def rate(daemon: Daemon, caches: bool) -> float:
                 prompts = [self.prompt(length) for _ in range(count)]
-                return (
-                    length
-                    * count
-                    / sum(generate(daemon, p, 1, cache_prompt=caches).times[0] for p in prompts)
-                )
+                seconds = sum(generate(daemon, p, 1, cache_prompt=caches).times[0] for p in prompts)
+                return length * count / seconds
 
             return rate
 
@@ -166,9 +136,8 @@ class Bench(Parts):
                 daemon.settle()
                 cold.append(generate(daemon, prompt, 1, cache_prompt=False).times[0])
                 daemon.settle()
-                generate(
-                    daemon, self.prompt(self.long + REPLY_ROOM - 1), 1, cache_prompt=False
-                )  # fills the device
+                fills_the_device = self.prompt(self.long + REPLY_ROOM - 1)
+                generate(daemon, fills_the_device, 1, cache_prompt=False)
                 before = daemon.settle()["pages_reloaded"]
                 stream = generate(daemon, prompt, 8)
                 assert stream.ids == expected, "the reply from the arena differs"
@@ -210,7 +179,7 @@ class Bench(Parts):
         stream = generate(daemon, prompt, tokens, cache_prompt=False)
         rows = " + ".join(str(worker["rows"]) for worker in daemon.status()["workers"])
         prefill = f"prefill {len(prompt)} at {len(prompt) / stream.times[0]:,.1f} tokens/s"
-        show(name, f"{prefill}, decode at {stream.decode_rate:,.1f}; {rows} rows")
+        show(name, f"{prefill}, decode at {decode_rate(stream):,.1f}; {rows} rows")
         return reply["sequences"][0]["digests"]
 
     def one_worker(self, daemon: Daemon) -> None:

@@ -10,13 +10,12 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from bench.parts import TABLE_HEAD, Parts, limit_time, show
+from bench.parts import TABLE_HEAD, Parts, show, show_if_troubled
 from bench.peer import peer_rates
 from bench.replies import Reply, stream_reply
 from support.daemon import Daemon, Programs
@@ -55,32 +54,25 @@ class Bench(Parts):
     daemon: Daemon
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
+        self.args, self.patience = args, args.patience
         self.vocabulary = 0
         self.digests: dict[str, list[str]] = {}  # the first of each kind, which are token by token
         self.one_by_one = 0.0  # seconds, in the first layout
-
-    def run(self, name: str, part: Callable[..., None], *args: Any) -> None:
-        limit_time(self.args.patience)
-        self.attempt(name, part, name, *args)
-        limit_time(0)
 
     def ids(self, count: int) -> list[int]:
         """A longer list begins with each shorter one."""
         return random.Random(0).choices(range(self.vocabulary), k=count)
 
-    def complete(self, depth: int, tokens: int, cached: bool = False) -> tuple[float, Reply]:
-        """Also the seconds to the first token."""
+    def complete(self, depth: int, tokens: int, cached: bool = False) -> Reply:
         body = {"prompt": self.ids(depth), "max_tokens": tokens, "cache_prompt": cached, **SAMPLING}
-        began = time.perf_counter()
         reply = stream_reply(self.daemon, "/v1/completions", body)
         assert len(reply.ids) == tokens, f"{len(reply.ids)} tokens came, not {tokens}"
-        return reply.times[0] - began, reply
+        return reply
 
     def decode(self, depth: int, cached: bool = False) -> tuple[float, float, Reply]:
         """The seconds to the first token, and those of a step."""
-        first, reply = self.complete(depth, SETTLING_TOKENS + self.args.tokens + 1, cached)
-        return first, reply.step_seconds(SETTLING_TOKENS, len(reply.ids) - 1), reply
+        reply = self.complete(depth, SETTLING_TOKENS + self.args.tokens + 1, cached)
+        return reply.times[0], reply.step_seconds(SETTLING_TOKENS, len(reply.ids) - 1), reply
 
     def warm_up(self, _: str, tokens: int) -> None:
         self.complete(tokens, SETTLING_TOKENS)
@@ -167,23 +159,12 @@ class Bench(Parts):
             for work in works:
                 self.run(*work)
             self.run(f"{layout}, memory at the end", self.memory)
-        if "error" in self.daemon.log() or "warn" in self.daemon.log():
-            print(self.daemon.log(), file=sys.stderr)
+        show_if_troubled(self.daemon.log())
 
     def peer(self) -> None:
         args = self.args
-        flags = [
-            "-m",
-            args.model,
-            "-ngl",
-            99 * (args.worker != "cpu"),
-            "-fa",
-            "on",
-            "-ub",
-            2048,
-            "-r",
-            args.repeats,
-        ]
+        flags = ["-m", args.model, "-ngl", 99 * (args.worker != "cpu"), "-fa", "on", "-ub", 2048]
+        flags += ["-r", args.repeats]
         flags += ["-p", ",".join(map(str, args.prompts)), "-n", args.tokens, "-d", f"0,{max(args.prompts)}"]
         for name, rate in peer_rates(args.peer, *flags).items():
             show(f"llama.cpp, {name}", f"{rate:,.1f} tokens/s")

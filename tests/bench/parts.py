@@ -24,8 +24,14 @@ def limit_time(seconds: float) -> None:
     signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
 
 
+def show_if_troubled(log: str) -> None:
+    if "error" in log or "warn" in log:
+        print(log, file=sys.stderr)
+
+
 class Parts:
     failures = 0
+    patience: float  # the seconds that `run` gives a part
 
     def attempt(self, name: str, part: Callable[..., None], *args: Any) -> None:
         try:
@@ -34,6 +40,12 @@ class Parts:
             self.failures += 1
             traceback.print_exc()
             show(name, f"FAILED: {str(error)[:200]!r}")
+
+    def run(self, name: str, part: Callable[..., None], *args: Any) -> None:
+        """An attempt within a time limit. The part gets its name first."""
+        limit_time(self.patience)
+        self.attempt(name, part, name, *args)
+        limit_time(0)
 
     def finish(self, began: float) -> NoReturn:
         """`began` is on the monotonic clock."""

@@ -16,7 +16,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from bench.parts import TABLE_HEAD, Parts, limit_time, show
+from bench.parts import TABLE_HEAD, Parts, show, show_if_troubled
 from bench.replies import Reply, batch_reply, stream_reply
 from support import random_gguf
 from support.daemon import Argument, Daemon, Programs
@@ -97,8 +97,7 @@ class Target:
     def stop(self, *kinds: str) -> None:
         for daemon in [self.daemons.pop(kind) for kind in kinds if kind in self.daemons]:
             daemon.kill()
-            if "error" in daemon.log() or "warn" in daemon.log():
-                print(daemon.log(), file=sys.stderr)
+            show_if_troubled(daemon.log())
 
     def ids(self, count: int, seed: int = 0) -> list[int]:
         return random.Random(count + seed).choices(range(self.vocabulary), k=count)
@@ -176,12 +175,7 @@ class Target:
 
 class Bench(Parts):
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
-
-    def run(self, name: str, part: Callable[..., None], *args: Any) -> None:
-        limit_time(self.args.patience)
-        self.attempt(name, part, name, *args)
-        limit_time(0)
+        self.args, self.patience = args, args.patience
 
     def random_weights(self, file_type: str) -> None:
         target, short, long = Target(self.args, file_type), self.args.short, self.args.long
@@ -199,16 +193,9 @@ class Bench(Parts):
         if is_bf16:
             works.append(("split", "off", "DFlash cycle, a draft-only worker", target.cycle, ("split",)))
         else:
-            works.append(
-                (
-                    "wrong",
-                    "dflash-q8_0",
-                    f"wrong Q8_0 dflash at {short}",
-                    target.wrong,
-                    ("dflash-q8_0", short),
-                )
-            )
-            works.append(("cycle", "dflash-q8_0", "Q8_0 DFlash cycle", target.cycle, ("dflash-q8_0",)))
+            kind = "dflash-q8_0"
+            works.append(("wrong", kind, f"wrong Q8_0 dflash at {short}", target.wrong, (kind, short)))
+            works.append(("cycle", kind, "Q8_0 DFlash cycle", target.cycle, (kind,)))
             works += [
                 ("ngram", "ngram", f"idle ngram, streams: {n}", target.ngram, (n,)) for n in (1, STREAMS)
             ]
