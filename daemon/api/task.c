@@ -4,7 +4,7 @@
 
 #include "daemon/text/output.h"
 
-/* The engine keeps a copy of each choice's prompt, so a small body could otherwise claim gigabytes. */
+/* The engine copies a prompt and its lists for each choice, so a small body could claim gigabytes. */
 #define MOST_SEQUENCES 1024
 #define MOST_PROMPT_TOKENS (1u << 24)
 #define MOST_ECHOED_LOGPROBS (1u << 23)
@@ -32,6 +32,12 @@ void lks_task_free(lks_task *task) {
     lks_grammar_free(&task->grammar);
 }
 
+static bool check_list(const lks_task *task, size_t count, const char *field, lks_problem *problem) {
+    return count * task->n_choices <= MOST_PROMPT_TOKENS ||
+           lks_invalid(problem, field, "a request may have at most %u entries of %s over all its choices",
+                       MOST_PROMPT_TOKENS, field);
+}
+
 static bool check_prompt(const lks_task *task, size_t n_ids, const char *field, lks_problem *problem) {
     uint32_t context = task->model->facts->context;
     if (n_ids == 0)
@@ -52,11 +58,8 @@ static bool check_prompt(const lks_task *task, size_t n_ids, const char *field, 
     if ((task->n_prompt_tokens + n_ids) * task->n_choices > MOST_PROMPT_TOKENS)
         return lks_invalid(problem, field, "a request may have at most %u prompt tokens over all its choices",
                            MOST_PROMPT_TOKENS);
-    if ((task->n_draft_tokens + task->params.n_draft_tokens) * task->n_choices > MOST_PROMPT_TOKENS)
-        return lks_invalid(problem, "draft_tokens",
-                           "a request may have at most %u draft_tokens over all its choices",
-                           MOST_PROMPT_TOKENS);
-    return true;
+    return check_list(task, task->n_draft_tokens + task->params.n_draft_tokens, "draft_tokens", problem) &&
+           check_list(task, task->n_biases + task->params.n_logit_bias, "logit_bias", problem);
 }
 
 static bool make_room(lks_task *task, lks_problem *problem) {
@@ -81,6 +84,7 @@ bool lks_task_add_encoded(lks_task *task, lks_buffer *ids, const char *field, lk
         prompt->params.max_tokens = room;
     task->n_prompt_tokens += n_ids;
     task->n_draft_tokens += task->params.n_draft_tokens;
+    task->n_biases += task->params.n_logit_bias;
     return true;
 }
 

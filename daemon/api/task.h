@@ -20,7 +20,7 @@ typedef struct {
     const lks_served_model *model;
     lks_request_params params; /* what the next prompt added will run with */
     lks_prompt *prompts;
-    size_t n_prompts, n_prompt_tokens, n_draft_tokens;
+    size_t n_prompts, n_prompt_tokens, n_draft_tokens, n_biases;
     uint32_t n_choices; /* for each prompt */
     lks_reply_form form;
     lks_grammar grammar; /* if form.is_constrained */

@@ -156,7 +156,7 @@ def test_defaults_come_from_the_generation_config(serve, tmp_path):
     folder = tiny_models.write_folder(tmp_path, tiny_models.Spec(tokenizer=True))
     defaults = {"temperature": 0.5, "top_k": 5, "top_p": 0.75, "min_p": 0.125, "repetition_penalty": 1.25}
     daemon = serve(scripted_model.update_files(folder, generation_config=defaults), "--worker", "cpu")
-    assert daemon.get("/lockstep/status").json()["model"]["sampling"] == defaults
+    assert daemon.status()["model"]["sampling"] == defaults
     fields = {"seed": 3, "return_token_ids": True, "ignore_eos": True, "max_tokens": 40}
     assert generate(daemon, **fields) == generate(daemon, **fields, **defaults)
     assert generate(daemon, **fields) != generate(daemon, **fields, temperature=2, top_k=0, top_p=1, min_p=0)
@@ -188,9 +188,9 @@ def test_digests_follow_the_rows(daemon):
 
 
 def test_sequences_start_together(daemon):
-    before = daemon.get("/lockstep/status").json()["steps"]
+    before = daemon.settle()["steps"]
     daemon.call(LOGITS, {"sequences": [{"ids": [i], "max_tokens": 1} for i in range(4)]})
-    assert daemon.get("/lockstep/status").json()["steps"] == before + 1
+    assert daemon.status()["steps"] == before + 1
 
 
 INVALID = [
@@ -245,7 +245,15 @@ def test_a_bad_field_is_named(daemon, code, cases):
         response = daemon.post(path, body)
         error = response.json().get("error", {})
         assert (response.status, error.get("code"), error.get("param")) == (400, code, field), (value, error)
-    assert daemon.get("/lockstep/status").json()["running"] == 0
+    assert daemon.status()["running"] == 0
+
+
+def test_a_long_logit_bias_is_not_copied_for_a_thousand_choices(daemon):
+    biases = {"0" * zeros + str(token): 0 for zeros in range(60) for token in range(300)}
+    body = {"prompt": [PROMPT] * 8, "max_tokens": 1, "logit_bias": biases}
+    assert daemon.post(COMPLETIONS, body).status == 200
+    response = daemon.post(COMPLETIONS, body | {"n": 128})
+    assert (response.status, response.json()["error"]["param"]) == (400, "logit_bias")
 
 
 def test_fields_that_ask_for_nothing_are_accepted(daemon):
