@@ -70,12 +70,8 @@ static json_t *fit_system_messages(json_t *messages, lks_system_support support)
     if (support == LKS_SYSTEM_ANYWHERE)
         return json_incref(messages);
     json_t *fitted = json_array();
-    for (size_t first = 0, end = 0; first < json_array_size(messages); first = end) {
-        if (json_array_append_new(fitted, next_fitted(messages, first, support, &end)) != 0) {
-            json_decref(fitted);
-            return NULL;
-        }
-    }
+    for (size_t first = 0, end = 0; fitted && first < json_array_size(messages); first = end)
+        fitted = appended(fitted, next_fitted(messages, first, support, &end));
     return fitted;
 }
 
@@ -168,8 +164,9 @@ static json_t *add_pairs(json_t *fitted, const json_t *messages, size_t *index) 
         json_t *result = ids_tell        ? json_object_get(by_id, id_of(call, "id"))
                          : n < n_results ? json_array_get(messages, first + n)
                                          : NULL;
-        fitted = appended(fitted, json_pack("{ss sO s[O]}", "role", "assistant", "content",
-                                            lks_field(turn, "content"), "tool_calls", call));
+        json_t *text = n == 0 ? json_incref(lks_field(turn, "content")) : json_string("");
+        fitted = appended(
+            fitted, json_pack("{ss so s[O]}", "role", "assistant", "content", text, "tool_calls", call));
         if (fitted && result)
             fitted = appended(fitted, json_incref(result));
     }
@@ -178,7 +175,7 @@ static json_t *add_pairs(json_t *fitted, const json_t *messages, size_t *index) 
     return fitted;
 }
 
-/* Each call gets a message of its own, and then its result. */
+/* Each call gets a message of its own, and then its result. The turn's text goes with the first. */
 static json_t *part_calls(json_t *messages) {
     json_t *fitted = json_array();
     for (size_t i = 0; fitted && i < json_array_size(messages); i++) {

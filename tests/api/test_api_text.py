@@ -259,7 +259,7 @@ def test_without_a_usable_template_only_chat_fails(serve_template, template, wor
     assert response.status == 400
     assert words in response.json()["error"]["message"]
     assert daemon.post(COMPLETIONS, {"prompt": "a"}).status == 200
-    assert daemon.get("/lockstep/status").json()["model"]["has_chat_template"] is False
+    assert daemon.status()["model"]["has_chat_template"] is False
 
 
 def test_tools_and_variables_reach_the_template(serve_template):
@@ -289,6 +289,16 @@ def test_tools_and_variables_reach_the_template(serve_template):
 
     plain = rendered(daemon, [user("a")], tools=tools, tool_choice="none", add_generation_prompt=False)
     assert json.loads(plain) == [[user("a")], None, "none", False]
+
+
+def test_a_turn_that_is_parted_into_single_calls_says_its_text_once(serve_template):
+    daemon = serve_template(
+        "{% for m in messages %}[{{ m.content }}{{ m.tool_calls[0].id if m.tool_calls }}]{% endfor %}"
+    )
+    calls = [{"id": name, "function": {"name": "f", "arguments": "{}"}} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "ab"]
+    turn = {"role": "assistant", "content": "Both: ", "tool_calls": calls}
+    assert rendered(daemon, [user("Go."), turn, *results]) == "[Go.][Both: a][A][b][B]"
 
 
 def test_bos_comes_once(serve_template):
