@@ -205,7 +205,8 @@ static void on_request(void *context, lks_http_exchange *exchange) {
 static void on_screen(void *context, lks_http_exchange *exchange) {
     const lks_api *api = context;
     const route *found = find_route(lks_http_path(exchange));
-    if (found && found->is_public)
+    /* A body is held in memory as it arrives, so a stranger may send none. */
+    if (found && found->is_public && !lks_http_has_body(exchange))
         return;
     if (api->options->api_key)
         lks_require_key(exchange, api->options->api_key);

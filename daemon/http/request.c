@@ -91,8 +91,8 @@ static void refuse_large_body(lks_http_connection *connection) {
                     connection->server->limits.body_bytes);
 }
 
-static bool has_body(const llhttp_t *parser) {
-    return parser->content_length > 0 || (parser->flags & F_CHUNKED);
+bool lks_http_has_body(const lks_http_exchange *exchange) {
+    return exchange->parser.content_length > 0 || (exchange->parser.flags & F_CHUNKED);
 }
 
 static void finish_head(lks_http_connection *connection) {
@@ -114,8 +114,8 @@ static void finish_head(lks_http_connection *connection) {
         server->handlers.screen(server->handlers.context, connection);
 
     const char *expect = lks_http_header(connection, "Expect");
-    if (connection->state == LKS_HTTP_BODY && connection->is_chunked && has_body(parser) && expect &&
-        strcasecmp(expect, "100-continue") == 0)
+    if (connection->state == LKS_HTTP_BODY && connection->is_chunked && lks_http_has_body(connection) &&
+        expect && strcasecmp(expect, "100-continue") == 0)
         lks_buffer_puts(&connection->pending, "HTTP/1.1 100 Continue\r\n\r\n");
     connection->wants_keep_alive = llhttp_should_keep_alive(parser);
 }

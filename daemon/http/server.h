@@ -92,6 +92,7 @@ const char *lks_http_header(const lks_http_exchange *exchange, const char *name)
 /* The client's X-Request-Id if that is harmless, and else a new one. The response has it as a header. */
 const char *lks_http_id(const lks_http_exchange *exchange);
 bool lks_http_is_tcp(const lks_http_exchange *exchange);
+bool lks_http_has_body(const lks_http_exchange *exchange);  /* Only within `screen`. */
 lks_buffer lks_http_take_body(lks_http_exchange *exchange); /* The caller frees it. */
 
 /* ---- The response. Its body is dropped if the method is HEAD. ---- */

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from engine.engine_rig import wait_for
 from support import gguf_writer, tiny_models
 from support.daemon import Daemon, UnixConnection, read_events, run_program
 
@@ -34,15 +35,8 @@ def daemon(programs, model):
         yield running
 
 
-def status(daemon, headers=None):
-    return daemon.get("/lockstep/status", headers).json()
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+def count_sequences(status):
+    return status["running"] + status["waiting"]
 
 
 def over_tcp(port, method, path, body=None, headers=None):
@@ -54,28 +48,29 @@ def over_tcp(port, method, path, body=None, headers=None):
 
 @contextlib.contextmanager
 def frozen_worker(daemon):
-    pid = status(daemon)["workers"][0]["pid"]
+    pid = daemon.status()["workers"][0]["pid"]
     os.kill(pid, signal.SIGSTOP)
     try:
         yield
     finally:
-        os.kill(pid, signal.SIGCONT)
+        with contextlib.suppress(ProcessLookupError):  # After 5 s the daemon replaces it.
+            os.kill(pid, signal.SIGCONT)
 
 
 def wait_until_stalled(daemon):
     """Until the one request has begun, and then has taken no step for a while."""
-    wait_for(lambda: status(daemon)["running"] + status(daemon)["waiting"] == 1)
+    daemon.wait_for(lambda now: count_sequences(now) == 1)
 
     def is_still():
-        before = status(daemon)["steps"]
+        before = daemon.status()["steps"]
         time.sleep(0.2)
-        return status(daemon)["steps"] == before
+        return daemon.status()["steps"] == before
 
     wait_for(is_still)
 
 
 def test_status(daemon, model):
-    found = status(daemon)
+    found = daemon.status()
     (worker,) = found["workers"]
     assert (found["pid"], found["state"], found["socket"]) == (
         daemon.process.pid,
@@ -116,12 +111,12 @@ def test_routes_and_methods_on_one_connection(daemon):
 
 
 def test_a_body_past_the_limit_gets_its_answer(daemon):
-    code, body = over_tcp(status(daemon)["port"], "POST", COMPLETIONS, b" " * (33 << 20))
+    code, body = over_tcp(daemon.status()["port"], "POST", COMPLETIONS, b" " * (33 << 20))
     assert (code, json.loads(body)["error"]["code"]) == (413, "too_large")
 
 
 def test_a_web_page_cannot_drive_a_daemon_without_a_key(daemon):
-    port = status(daemon)["port"]
+    port = daemon.status()["port"]
     for headers in [
         {"Origin": "https://example.com", "Content-Type": "text/plain"},
         {"Origin": "null"},
@@ -141,7 +136,13 @@ def test_api_key(serve, model):
         response = daemon.post("/lockstep/stop", {}, headers)
         assert (response.status, response.json()["error"]["code"]) == (401, "invalid_api_key")
     for headers in [{"Authorization": "bearer sesame"}, {"X-Api-Key": "sesame", "Authorization": "Bearer x"}]:
-        assert status(daemon, headers)["port"] is None
+        assert daemon.get("/lockstep/status", headers).json()["port"] is None
+    for method, framing in ("GET", ("Content-Length", "1000")), ("POST", ("Transfer-Encoding", "chunked")):
+        with contextlib.closing(daemon.connect()) as connection:
+            connection.putrequest(method, "/health")
+            connection.putheader(*framing)
+            connection.endheaders()
+            assert connection.getresponse().status == 401, "it waited for the body"
     assert "sesame" not in daemon.log()
 
 
@@ -157,12 +158,12 @@ def test_many_streams_lose_nothing(daemon):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_leaving_cancels(daemon, stream):
-    before = status(daemon)["generated_tokens"]
+    before = daemon.settle()["generated_tokens"]
     with contextlib.closing(daemon.connect()) as connection:
         connection.request("POST", COMPLETIONS, json.dumps({**ENDLESS, "n": 2, "stream": stream}))
-        wait_for(lambda: status(daemon)["generated_tokens"] > before)
-    wait_for(lambda: status(daemon)["running"] + status(daemon)["waiting"] == 0)
-    assert status(daemon)["generated_tokens"] - before < ENDLESS["max_tokens"]
+        daemon.wait_for(lambda now: now["generated_tokens"] > before)
+    daemon.wait_for(lambda now: count_sequences(now) == 0)
+    assert daemon.status()["generated_tokens"] - before < ENDLESS["max_tokens"]
 
 
 def test_leaving_while_the_prompt_is_being_read(daemon):
@@ -175,11 +176,11 @@ def test_leaving_while_the_prompt_is_being_read(daemon):
 
 def test_a_slow_reader_pauses_only_itself(daemon):
     rows = 600
-    before = status(daemon)["generated_tokens"]
+    before = daemon.settle()["generated_tokens"]
     request = {"format": "f32", "sequences": [{"ids": [5], "max_tokens": rows}]}
     with daemon.open("POST", "/lockstep/logits", request) as slow:
         wait_until_stalled(daemon)
-        assert status(daemon)["generated_tokens"] - before < rows / 2
+        assert daemon.status()["generated_tokens"] - before < rows / 2
         assert daemon.post(COMPLETIONS, {"prompt": "a"}).status == 200
         assert slow.read() == daemon.post("/lockstep/logits", request).body
         assert slow.headers["Lockstep-Rows"] == str(rows)
@@ -199,13 +200,13 @@ def test_a_silent_worker_leaves_the_stream_alive(daemon):
 @pytest.mark.parametrize("how", ["SIGTERM", "SIGINT", "route"])
 def test_stopping_tells_every_client(serve, model, how):
     daemon = serve(model, *CPU)
-    worker = status(daemon)["workers"][0]["pid"]
+    worker = daemon.status()["workers"][0]["pid"]
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(daemon.open("POST", COMPLETIONS, {**ENDLESS, "stream": True}))
         whole, idle = (stack.enter_context(contextlib.closing(daemon.connect())) for _ in range(2))
         idle.connect()
         whole.request("POST", COMPLETIONS, json.dumps(ENDLESS))
-        wait_for(lambda: status(daemon)["running"] + status(daemon)["waiting"] == 2)
+        daemon.wait_for(lambda now: count_sequences(now) == 2)
         if how == "route":
             assert daemon.call("/lockstep/stop", None) == {"pid": daemon.process.pid}
         else:
@@ -222,7 +223,7 @@ def test_cut_rows_end_with_a_trailer(serve, model):
     body = json.dumps({"format": "f32", "sequences": [{"ids": [5], "max_tokens": 30000}]})
     with contextlib.closing(daemon.connect()) as connection:
         connection.request("POST", "/lockstep/logits", body)
-        wait_for(lambda: status(daemon)["generated_tokens"] > 0)
+        daemon.wait_for(lambda now: now["generated_tokens"] > 0)
         daemon.process.terminate()
         with connection.sock.makefile("rb") as wire:
             assert b"\r\n0\r\nLockstep-Error: " in wire.read()[-600:]
@@ -233,7 +234,7 @@ def test_a_taken_socket_or_port_is_refused(programs, daemon, model, private_runt
     assert second.stderr.splitlines() == [
         f"lockstepd: error: cannot listen on {daemon.socket}: another daemon is already serving there"
     ]
-    path, port = private_runtime_folder / "third", status(daemon)["port"]
+    path, port = private_runtime_folder / "third", daemon.status()["port"]
     (line,) = run_program(
         programs.lockstepd, model, "--socket", path, "--port", port, status=1
     ).stderr.splitlines()
