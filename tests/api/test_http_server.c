@@ -16,6 +16,7 @@
 #include "daemon/http/server.h"
 
 #define PATIENCE_NS 30000000000u
+#define SOON_MS 60
 #define NEVER_MS 600000
 
 static struct {
@@ -295,19 +296,38 @@ static void test_a_slow_reader_congests_and_drains(void **state) {
     close(client);
 }
 
-static void test_timeouts(void **state) {
+/* Each test shortens one timeout, or a delay of this process could let another fire first. */
+static void test_an_idle_connection_times_out(void **state) {
     (void)state;
     lks_http_limits limits = small_limits();
-    limits.idle_ms = limits.request_ms = limits.stall_ms = 60;
+    limits.idle_ms = SOON_MS;
+    start(limits);
+    int client = dial("");
+    WAIT(client, rig.ended);
+    assert_int_equal(rig.received.size, 0);
+    close(client);
+}
+
+static void test_an_unfinished_request_times_out(void **state) {
+    (void)state;
+    lks_http_limits limits = small_limits();
+    limits.request_ms = SOON_MS;
     start(limits);
     static const char *const unfinished[] = {"GET /a HTTP/1.1\r\nA",
-                                             "POST /a HTTP/1.1\r\nContent-Length: 2\r\n\r\nh", ""};
+                                             "POST /a HTTP/1.1\r\nContent-Length: 2\r\n\r\nh"};
     for (size_t i = 0; i < LKS_COUNT(unfinished); i++) {
         int client = dial(unfinished[i]);
         WAIT(client, rig.ended);
-        assert_true(unfinished[i][0] ? got(" 408 ") : rig.received.size == 0);
+        assert_true(got(" 408 "));
         close(client);
     }
+}
+
+static void test_a_stalled_reader_times_out(void **state) {
+    (void)state;
+    lks_http_limits limits = small_limits();
+    limits.stall_ms = SOON_MS;
+    start(limits);
     int stalled = dial("GET /stream HTTP/1.1\r\n\r\n");
     congest();
     WAIT(-1, rig.gone == 1);
@@ -376,7 +396,9 @@ int main(void) {
         cmocka_unit_test_teardown(test_a_half_closed_client_gets_what_is_ready, finish),
         cmocka_unit_test_teardown(test_leaving_is_noticed_without_a_write, finish),
         cmocka_unit_test_teardown(test_a_slow_reader_congests_and_drains, finish),
-        cmocka_unit_test_teardown(test_timeouts, finish),
+        cmocka_unit_test_teardown(test_an_idle_connection_times_out, finish),
+        cmocka_unit_test_teardown(test_an_unfinished_request_times_out, finish),
+        cmocka_unit_test_teardown(test_a_stalled_reader_times_out, finish),
         cmocka_unit_test_teardown(test_one_connection_too_many, finish),
         cmocka_unit_test_teardown(test_stopping_does_not_wait_for_a_stalled_reader, finish),
         cmocka_unit_test_teardown(test_a_drain_awaits_unsent_replies_alone, finish),

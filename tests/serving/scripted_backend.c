@@ -1,7 +1,8 @@
 /* The CPU back end, which computes everything and then replaces what it sampled. The file $SCRIPTS has a line
  * for each script, of three lists of ids that -1 ends: a cue, an anchor and a reply. A sequence that holds
  * the cue, and ends in the anchor and a start of the reply, gets the reply's next token, if its mask allows
- * that. The first script that fits is taken. In a reply, -2 stands for a pause of SILENT_SECONDS. */
+ * that. The first script that fits is taken. In a reply, -2 stands for a pause, which lasts while
+ * the file $PAUSED exists. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +13,7 @@
 
 #define END_OF_LIST (-1)
 #define PAUSE (-2)
-#define SILENT_SECONDS 5
+#define POLL_MICROSECONDS 5000
 #define MOST_SLOTS 16384
 
 const lks_backend *__real_lks_backend_get(void);
@@ -62,7 +63,7 @@ static bool holds_cue(const lks_span *span, size_t length, const list *cue) {
 
 static uint32_t next_in_script(const lks_span *span, size_t length) {
     static list cue, anchor, reply;
-    const char *path = getenv("SCRIPTS");
+    const char *path = getenv("SCRIPTS"), *paused = getenv("PAUSED");
     FILE *file = path ? fopen(path, "re") : NULL;
     uint32_t token = LKS_NO_TOKEN;
     while (file && token == LKS_NO_TOKEN && read_list(file, &cue) && read_list(file, &anchor) &&
@@ -73,8 +74,8 @@ static uint32_t next_in_script(const lks_span *span, size_t length) {
                 !holds_at(span, length - done, &reply, done) || !holds_cue(span, length - done, &cue))
                 continue;
             token = ((const uint32_t *)(const void *)reply.ids.data)[done];
-            if (done == reply.pause_at)
-                sleep(SILENT_SECONDS);
+            while (done == reply.pause_at && paused && access(paused, F_OK) == 0)
+                usleep(POLL_MICROSECONDS);
         }
     }
     if (file)

@@ -1,5 +1,6 @@
 """A daemon whose worker says what a test has scripted. Templates, parsers and the cache are the real ones."""
 
+import contextlib
 import json
 import random
 import re
@@ -13,7 +14,7 @@ from devices.device_rig import install
 from serving.families import FAMILIES, Calls, byte_tokenizer, write_model
 from support.daemon import Argument, Daemon, Programs, read_events
 
-PAUSE = "\ue000"  # in a script: the worker is silent for five seconds
+PAUSE = "\ue000"  # in a script: the worker is silent until the block of Stage.paused ends
 SPELLED = "\ue001"  # within a control token's spelling: it is written in ordinary tokens
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 
@@ -35,7 +36,7 @@ class Stage(Daemon):
         architecture: str = "llama",
     ) -> None:
         self.family, self.scripts = FAMILIES[family], folder / "scripts"
-        self.is_bytewise = tokenizer is None
+        self.pause_file, self.is_bytewise = folder / "paused", tokenizer is None
         model = write_model(
             folder / "model", self.family, tokenizer or byte_tokenizer(PIECES), context, architecture
         )
@@ -43,7 +44,8 @@ class Stage(Daemon):
         self.controls = {token.content: i for i, token in self.tokenizer.get_added_tokens_decoder().items()}
         programs = install(built, folder, "cpu", "scripted_worker")
         flags = ("--worker", "cpu", "--threads", 1, "--name", family, *flags)
-        super().__init__(programs, model, *flags, env={"SCRIPTS": str(self.scripts)})
+        env = {"SCRIPTS": str(self.scripts), "PAUSED": str(self.pause_file)}
+        super().__init__(programs, model, *flags, env=env)
 
     def __enter__(self) -> "Stage":
         return self
@@ -81,6 +83,16 @@ class Stage(Daemon):
                 lines.append([*self.ids(cue), -1, *self.ids(anchor + opening), -1, *ids, -1])
         self.scripts.write_text("\n".join(" ".join(map(str, line)) for line in lines))
         return ids
+
+    @contextlib.contextmanager
+    def paused(self, reply: str) -> Iterator[None]:
+        """Plays a reply that has a PAUSE."""
+        self.play(reply)
+        self.pause_file.touch()
+        try:
+            yield
+        finally:
+            self.pause_file.unlink()
 
     def calls(self, calls: Calls) -> str:
         return self.family.write_calls(calls)

@@ -9,6 +9,7 @@ from serving.stage import CHAT, PAUSE, user
 
 browsers = pytest.importorskip("playwright.sync_api", reason="needs playwright: use tests/run --clients")
 expect = browsers.expect
+expect.set_options(timeout=60_000)
 HOSTILE = '<img src=x onerror="window.ran = 1"><script>window.ran = 1</script>\n  **two**  spaces &amp;'
 
 
@@ -64,14 +65,9 @@ def test_a_chat_and_its_charts(stages, page, build_dir):
     for count in 1, 3, 8, 4, 2:
         stage.call(CHAT, {"messages": [user(f"{count} " * 200)], "n": count, "draft_width": 4})
         page.wait_for_timeout(700)
-    for chart in "decode", "prefill", "cache", "drafts":
-        heights = re.findall(
-            r"[ML][\d.]+ ([\d.]+)",
-            " ".join(
-                page.locator(f"#{chart} path").evaluate_all("all => all.map(each => each.getAttribute('d'))")
-            ),
-        )
-        assert min(map(float, heights)) < 70, f"{chart} never left zero"
+    above_zero = re.compile(r"[ML][\d.]+ [1-6]?\d[. ]")  # Zero is drawn at 70, and more above that.
+    for chart, series in ("decode", 0), ("prefill", 0), ("cache", 1), ("drafts", 0):
+        expect(page.locator(f"#{chart} path.series-{series}")).to_have_attribute("d", above_zero)
     page.screenshot(path=build_dir / "page/light.png")
     page.emulate_media(color_scheme="dark")
     page.set_viewport_size({"width": 400, "height": 760})
@@ -81,16 +77,16 @@ def test_a_chat_and_its_charts(stages, page, build_dir):
 
 def test_stopping_an_error_and_a_new_chat(stages, page):
     stage = stages("qwen3")
-    stage.play(f"Wait{PAUSE} for it.")
     page.goto(stage.url)
     say(page, "a" * 9000)
     expect(page.locator(".note.error")).to_contain_text("maximum context length is 8192")
     expect(page.get_by_label("Message", exact=True)).to_have_value("a" * 9000)
-    say(page, "Hello.")
-    expect(page.locator(".assistant .text").last).to_have_text("Wait")
-    page.get_by_role("button", name="Stop").click()
-    expect(page.locator(".note").last).to_have_text("Stopped.")
-    stage.wait_for(lambda now: now["running"] == 0)
+    with stage.paused(f"Wait{PAUSE} for it."):
+        say(page, "Hello.")
+        expect(page.locator(".assistant .text").last).to_have_text("Wait")
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator(".note").last).to_have_text("Stopped.")
+        stage.wait_for(lambda now: now["running"] == 0)
     assert " 499 " in stage.log()
     page.get_by_role("button", name="New chat").click()
     expect(page.locator(".turn")).to_have_count(0)

@@ -287,9 +287,8 @@ def test_limits_on_nesting_and_echoed_logprobs(stages):
 
 def test_a_full_queue_gets_a_quick_503(programs, tmp_path):
     with Stage(programs, tmp_path, "qwen3", "--parallel", 1, "--max-queue", 2) as stage:
-        stage.play(f"a{PAUSE}b")
         body = {"messages": [user("Go.")], "n": 3, "stream": True}
-        with stage.open("POST", CHAT, body) as first:
+        with stage.paused(f"a{PAUSE}b"), stage.open("POST", CHAT, body) as first:
             refused = stage.post(MESSAGES, body)
             assert (first.status, refused.status, refused.headers["Retry-After"]) == (200, 503, "1")
             assert refused.json()["error"] == {
@@ -379,8 +378,8 @@ def test_metrics(programs, tmp_path):
             == 1
         )
 
-        stage.play(f"a{PAUSE}b")
-        with stage.open("POST", CHAT, {"messages": [user("b")], "n": 70, "stream": True}):
+        crowd = {"messages": [user("b")], "n": 70, "stream": True}
+        with stage.paused(f"a{PAUSE}b"), stage.open("POST", CHAT, crowd):
             stage.wait_for(lambda now: now["running"] == 64)
             busy = read()
         assert (busy["vllm:num_requests_running"], busy["vllm:num_requests_waiting"]) == (64, 6)

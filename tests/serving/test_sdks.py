@@ -351,48 +351,55 @@ def test_the_key(serve, stage):
         message_turn(daemon, False, messages=[user("Go.")])
 
 
-def arrivals(stage, path, body):
-    """Each line of a stream, with the seconds after which it came."""
-    started = time.monotonic()
-    with stage.open("POST", path, {**body, "stream": True}) as response:
-        return [(time.monotonic() - started, line.decode()) for line in response]
+def read_past(response, *signs):
+    """The next lines of a stream, until each sign has come in turn."""
+    lines = []
+    for sign in signs:
+        while not lines or sign not in lines[-1]:
+            lines.append(response.readline().decode())
+            assert lines[-1], f"the stream ended without {sign}: {lines}"
+    return lines
 
 
 def test_a_silent_worker_gets_keep_alives_that_each_client_counts(stages):
-    def listen(path):
-        stage = own[path]
-        stage.play(f"ab{PAUSE}cd")
-        return arrivals(stage, path, {"messages": [user("Go.")], "input": "Go.", "draft_width": 0})
-
-    def read_with_sdk(path):
-        return {
-            CHAT: lambda: chat_turn(own[path], True, messages=[user("Go.")]).choices[0].message.content,
-            RESPONSES: lambda: openai.OpenAI(base_url=f"{own[path].url}/v1", api_key="none").responses.create(
-                model="any", input="Go.", stream=True
-            ),
-            MESSAGES: lambda: message_turn(own[path], True, messages=[user("Go.")]).content[0].text,
-        }[path]()
-
-    own = {path: stages("qwen3", "--name", path) for path in (CHAT, RESPONSES, MESSAGES)}
-    with ThreadPoolExecutor() as pool:
-        heard = dict(zip(own, pool.map(listen, own), strict=True))
-        by_chat, events, by_messages = pool.map(read_with_sdk, own)
-    assert by_chat == by_messages == list(events)[-1].response.output_text == "abcd"
+    asked = {"messages": [user("Go.")], "input": "Go.", "draft_width": 0, "stream": True}
     signs = {
         CHAT: [": keep-alive"],
         RESPONSES: ["event: response.in_progress"],
         MESSAGES: ["event: ping", '"text":""}'],
     }
-    for path, lines in heard.items():
-        silent = [line for seconds, line in lines if 1.5 < seconds - lines[0][0] < 4.9]
-        assert lines[0][0] < 1.5
-        assert all(any(sign in line for line in silent) for sign in signs[path]), lines
-        assert not any(line.startswith(("id:", "retry:")) for _, line in lines)
+
+    def read_with_sdk(stage, path):
+        if path == CHAT:
+            return chat_turn(stage, True, messages=[user("Go.")]).choices[0].message.content
+        if path == MESSAGES:
+            return message_turn(stage, True, messages=[user("Go.")]).content[0].text
+        lenient = openai.OpenAI(base_url=f"{stage.url}/v1", api_key="none")
+        return list(lenient.responses.create(model="any", input="Go.", stream=True))[-1].response.output_text
+
+    def listen(path, stage):
+        began = time.monotonic()
+        with stage.paused(f"ab{PAUSE}cd"), stage.open("POST", path, asked) as response:
+            lines = read_past(response, '"b"', *signs[path])
+        assert time.monotonic() - began > 1.9
+        assert not any(line.startswith(("id:", "retry:")) for line in lines)
+
+        before = stage.settle()["generated_tokens"]
+        with ThreadPoolExecutor() as reader, stage.paused(f"ab{PAUSE}cd"):
+            text = reader.submit(read_with_sdk, stage, path)
+            stage.wait_for(lambda now: now["generated_tokens"] == before + 2 or text.done())
+            # An SDK may hide its keep-alive, which comes no later than that of a younger stream.
+            with stage.open("POST", CHAT, asked) as younger:
+                read_past(younger, *signs[CHAT])
+        return text.result()
+
+    own = [stages("qwen3", "--name", path) for path in signs]
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(listen, signs, own)) == ["abcd"] * 3
 
 
 def test_a_failure_within_a_stream_is_reported(programs, tmp_path):
-    with Stage(programs, tmp_path, "qwen3", "--port", 0) as stage:
-        stage.play(f"a{PAUSE}b")
+    with Stage(programs, tmp_path, "qwen3", "--port", 0) as stage, stage.paused(f"a{PAUSE}b"):
         chunks = open_ai(stage).chat.completions.create(model="any", messages=[user("Go.")], stream=True)
         events = open_ai(stage).responses.create(model="any", input="Go.", stream=True)
         blocks = claude(stage).create(model="any", max_tokens=9, messages=[user("Go.")], stream=True)
