@@ -5,7 +5,7 @@
 
 #include "proto/config.h"
 
-#define MAX_WORDS 4 /* the command, a model, a prompt, and one too many */
+#define MAX_WORDS 3 /* a model, a prompt, and one too many */
 
 typedef struct {
     const char *items[MAX_WORDS];

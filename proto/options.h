@@ -117,7 +117,7 @@ typedef struct {
      *   socket from the owner, so it covers SIGKILL. Workers must inherit neither it nor standard output.
      * - It calls lks_private_report (proto/private.h) once: when it can serve, or with the error that keeps
      * it from starting. It does not log that error, and exits with 1.
-     * - On exit it removes its socket and lock file, and then their folder, which is its own.
+     * - On exit it removes its socket, and then the socket's folder, which is its own.
      * - At the default log level it prints warnings, errors and the notice of a reduced context. */
     bool is_private;
 

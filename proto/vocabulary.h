@@ -36,7 +36,7 @@ typedef struct {
 } lks_optional_real;
 
 /* Byte strings laid end to end, so a list travels as two blobs. Strings may hold NUL and are not ended
- * by one. Whoever reads a list from a message need not check the offsets: lks_string_list_valid does. */
+ * by one. A list from a message must pass lks_string_list_valid before it is read. */
 typedef struct {
     lks_buffer bytes;
     lks_buffer ends; /* uint32_t each: the offset in `bytes` just past string i */

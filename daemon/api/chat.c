@@ -53,7 +53,7 @@ enum { REASONING = LKS_LIST_TOKENS, CALLS = LKS_LIST_TOP };
 static void note_call(lks_choice *choice, const lks_part *part, bool is_new, const char *arguments,
                       size_t size) {
     const lks_task *task = &choice->call->task;
-    bool is_custom = lks_field(lks_origin_of(task, part), "custom");
+    bool is_custom = lks_is_custom_call(task, part);
     const char *type = is_custom ? "custom" : "function";
     lks_buffer *out = lks_next_item(&choice->lists[CALLS]);
     lks_buffer_puts(out, "{");
@@ -76,8 +76,7 @@ static void note_call(lks_choice *choice, const lks_part *part, bool is_new, con
 static void gather_news(lks_choice *choice) {
     for (lks_reply_event news; lks_reply_next(&choice->reader.reply, &news);) {
         const lks_part *part = news.part;
-        bool is_custom =
-            part->kind == LKS_PART_CALL && lks_field(lks_origin_of(&choice->call->task, part), "custom");
+        bool is_custom = lks_is_custom_call(&choice->call->task, part);
         if (part->kind != LKS_PART_CALL)
             lks_buffer_append(part->kind == LKS_PART_TEXT ? &choice->text : &choice->lists[REASONING],
                               news.bytes, news.size);

@@ -70,7 +70,7 @@ void lks_write_anthropic_problem(lks_buffer *out, const lks_problem *problem) {
 
 static void send_json(lks_http_exchange *exchange, int status, const char *extra_headers, lks_buffer *body) {
     char headers[200];
-    snprintf(headers, sizeof headers, LKS_JSON_HEADERS "%s", extra_headers);
+    snprintf(headers, sizeof headers, "Content-Type: application/json\r\n%s", extra_headers);
     if (lks_buffer_puts(body, "\n"))
         lks_http_respond(exchange, status, headers, body->data, body->size);
     else

@@ -6,7 +6,6 @@
 #include "proto/buffer.h"
 #include "proto/error.h"
 
-#define LKS_JSON_HEADERS "Content-Type: application/json\r\n"
 #define LKS_RETRY_HEADER "Retry-After: 1\r\n"
 
 typedef struct {

@@ -42,22 +42,19 @@ typedef struct {
     const char *stem, *member; /* of the events about its text, and the member that has all of it */
 } item_kind;
 
-static bool is_custom(const lks_call *call, const lks_part *part) {
-    return part->kind == LKS_PART_CALL && lks_field(lks_origin_of(&call->task, part), "custom");
-}
-
 static item_kind kind_of(const lks_call *call, const lks_part *part) {
     static const item_kind kinds[] = {
         [LKS_PART_TEXT] = {"message", "msg_", "output_text", "text"},
         [LKS_PART_REASONING] = {"reasoning", "rs_", "reasoning_text", "text"},
         [LKS_PART_CALL] = {"function_call", "fc_", "function_call_arguments", "arguments"}};
-    return is_custom(call, part) ? (item_kind){"custom_tool_call", "ctc_", "custom_tool_call_input", "input"}
-                                 : kinds[part->kind];
+    return lks_is_custom_call(&call->task, part)
+               ? (item_kind){"custom_tool_call", "ctc_", "custom_tool_call_input", "input"}
+               : kinds[part->kind];
 }
 
 static void write_whole_text(lks_call *call, const lks_part *part, bool is_filled) {
     lks_buffer_printf(&call->out, ",\"%s\":", kind_of(call, part).member);
-    if (is_filled && is_custom(call, part))
+    if (is_filled && lks_is_custom_call(&call->task, part))
         lks_write_custom_input(&call->out, part);
     else
         lks_write_string(&call->out, part->text.data, is_filled ? part->text.size : 0);
@@ -180,11 +177,11 @@ static void send_content_part(lks_call *call, const lks_part *part, bool is_done
 /* A custom tool's text is known only once its call is whole. */
 static void send_delta(lks_call *call, const lks_reply_event *news) {
     const lks_part *part = news->part;
-    if (is_custom(call, part) != (news->change == LKS_PART_CLOSES))
+    if (lks_is_custom_call(&call->task, part) != (news->change == LKS_PART_CLOSES))
         return;
     open_text_event(call, part, kind_of(call, part).stem, "delta");
     lks_buffer_puts(&call->out, ",\"delta\":");
-    if (is_custom(call, part))
+    if (lks_is_custom_call(&call->task, part))
         lks_write_custom_input(&call->out, part);
     else
         lks_write_string(&call->out, news->bytes, news->size);

@@ -19,6 +19,10 @@ const json_t *lks_origin_of(const lks_task *task, const lks_part *call) {
     return json_object_get(task->origins, call->name.data);
 }
 
+bool lks_is_custom_call(const lks_task *task, const lks_part *part) {
+    return part->kind == LKS_PART_CALL && lks_field(lks_origin_of(task, part), "custom");
+}
+
 void lks_write_whole_arguments(lks_buffer *out, const lks_part *call) {
     lks_buffer_append(out, call->text.data, call->is_whole ? call->text.size : call->sound_size);
     lks_buffer_puts(out, call->is_whole ? "" : "}");

@@ -16,6 +16,7 @@ void lks_write_part_id(lks_buffer *out, const char *prefix, const lks_choice *ch
 
 /* As in lks_dialogue, or NULL for a plain function. */
 const json_t *lks_origin_of(const lks_task *task, const lks_part *call);
+bool lks_is_custom_call(const lks_task *task, const lks_part *part);
 /* A call's arguments as a JSON object, which has only the sure ones if the call is not whole. */
 void lks_write_whole_arguments(lks_buffer *out, const lks_part *call);
 /* The free text of a call to a custom tool, as a JSON string. */
