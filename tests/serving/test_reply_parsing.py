@@ -112,6 +112,22 @@ def test_a_call_that_the_model_leaves_open_is_completed_unless_a_value_is(stages
 
 
 @pytest.mark.parametrize(
+    ("family", "last"), [("qwen3", "[1, "), ("llama", '[1, "a'), ("mistral", '{"b": '), ("named", "[1")]
+)
+def test_a_call_that_ends_within_a_list_or_an_object_stays_unfinished(stages, family, last):
+    stage = stages(family)
+    written = stage.calls([("set", SETTINGS)])
+    stage.play(written[: written.index(last) + len(last)])
+    assert chat(stage, tools=TOOLS)[1:3] == ("", [("set", '{"n": -3, "on": true')])
+
+
+def test_calls_go_on_after_one_that_is_closed_within_a_value(stages):
+    stage = stages("qwen3")
+    stage.play('<tool_call>{"name": "set", "arguments": {"items": [1, 2</tool_call>\n' + stage.calls([RUN]))
+    assert chat(stage, tools=TOOLS)[1:3] == ("", [("set", "{"), ("run", '{"command": "ls 2>&1"}')])
+
+
+@pytest.mark.parametrize(
     ("family", "written", "rest"),
     [
         (
@@ -125,6 +141,7 @@ def test_a_call_that_the_model_leaves_open_is_completed_unless_a_value_is(stages
             '[{"command": "x"}]',
         ),
         ("qwen3", '<tool_call>{"name": "run", "arguments": {command: 1}}</tool_call>', "command: 1"),
+        ("qwen3", '<tool_call>{"name": "run", "arguments": "{\\"command', '"{\\"command'),
         ("xml", FAMILIES["xml"].write_calls([("run", {"command": "a</parameter> b"})]), "b\n</parameter>"),
     ],
 )

@@ -84,7 +84,7 @@ void lks_arguments_end_value(lks_arguments *arguments) {
     lks_part *call = arguments->call;
     if (arguments->is_streaming) {
         lks_buffer_puts(&call->text, "\"");
-    } else if (arguments->is_in_value) {
+    } else {
         write_name(arguments);
         write_held_value(arguments, &call->text);
     }
@@ -94,7 +94,10 @@ void lks_arguments_end_value(lks_arguments *arguments) {
 }
 
 void lks_arguments_close(lks_arguments *arguments) {
-    lks_arguments_end_value(arguments);
+    if (arguments->is_in_value) {
+        lks_arguments_abandon(arguments);
+        return;
+    }
     lks_buffer_puts(&arguments->call->text, "}");
     arguments->call->is_whole = true;
     arguments->call = NULL;

@@ -27,7 +27,7 @@ void lks_arguments_begin_value(lks_arguments *arguments, const char *name, size_
 /* Whole characters. */
 void lks_arguments_add(lks_arguments *arguments, const char *bytes, size_t size);
 void lks_arguments_end_value(lks_arguments *arguments);
-void lks_arguments_close(lks_arguments *arguments);
+void lks_arguments_close(lks_arguments *arguments); /* Within a value, it abandons them. */
 /* Leaves the object open, so that no client runs a call whose values may be wrong. */
 void lks_arguments_abandon(lks_arguments *arguments);
 void lks_arguments_free(lks_arguments *arguments);

@@ -37,8 +37,10 @@ bool lks_scan_json(lks_reader *reader) {
         } else if (byte == '"' || (!scan->in_string && scan->depth > 0 && (byte == '}' || byte == ']'))) {
             scan->in_string ^= byte == '"';
             scan->depth -= byte != '"';
-            if (!scan->in_string && scan->depth == 0)
-                return ++reader->at > 0;
+            if (!scan->in_string && scan->depth == 0) {
+                reader->at++;
+                return true;
+            }
         } else if (!scan->in_string && (byte == '{' || byte == '[')) {
             scan->depth++;
         } else if (!scan->in_string && scan->depth == 0 && (byte == ',' || byte == '}' || byte == '\n')) {
@@ -127,13 +129,15 @@ static bool read_string(lks_reader *reader) {
     return lks_go_to(reader, read_member);
 }
 
+/* The end of a reply can end a number or a constant, but not a list or an object. */
 static bool read_other_value(lks_reader *reader) {
-    if (!lks_scan_json(reader) && !reader->is_last)
+    const bool has_ended = lks_scan_json(reader);
+    if (reader->is_cut || (!has_ended && !reader->is_last))
         return false;
+    if (reader->scan.depth > 0 || reader->scan.in_string)
+        return has_ended && lks_leave_call(reader);
     const lks_buffer *text = lks_shown(reader, reader->scan.start, reader->at);
     lks_arguments_add(&reader->arguments, text->data, text->size);
-    if (reader->is_cut)
-        return false;
     lks_arguments_end_value(&reader->arguments);
     return lks_go_to(reader, read_member);
 }
@@ -199,7 +203,8 @@ static bool scanned_a_tool(lks_reader *reader) {
 
 /* Without a marker, it takes arguments as well as a name to make a call. */
 static bool read_envelope_value(lks_reader *reader) {
-    if (!lks_scan_json(reader))
+    const bool is_arguments = reader->arguments.call && key_is_arguments(reader);
+    if (!lks_scan_json(reader) && !(is_arguments && reader->is_last && !reader->is_cut))
         return false;
     if (!reader->arguments.call && key_is(reader, "name")) {
         reader->name_at = reader->scan.start;
@@ -207,7 +212,7 @@ static bool read_envelope_value(lks_reader *reader) {
             return open_named_call(reader);
         return scanned_a_tool(reader) ? lks_go_to(reader, read_member) : lks_leave_call(reader);
     }
-    if (!reader->arguments.call || !key_is_arguments(reader))
+    if (!is_arguments)
         return lks_go_to(reader, read_member);
     json_t *value = parse_scanned(reader);
     bool is_sound = take_quoted_arguments(reader, value);

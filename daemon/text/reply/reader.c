@@ -287,9 +287,7 @@ bool lks_reader_finish(lks_reader *reader, bool is_cut) {
     bool is_after_thought = reader->state == read_thought && reader->at == reader->marked.size;
     bool is_in_markup =
         follows_call(reader) || (reader->state != read_text && (reader->is_announced || reader->name_at));
-    if (reader->arguments.call && !is_cut && reader->arguments.is_in_value)
-        lks_arguments_abandon(&reader->arguments);
-    else if (reader->arguments.call && !is_cut)
+    if (reader->arguments.call && !is_cut)
         lks_arguments_close(&reader->arguments);
     else if (!reader->arguments.call && !is_after_thought && !(is_cut && is_in_markup))
         give_out(reader, reader->marked.size);
