@@ -150,7 +150,7 @@ static bool add_stop(lks_task *task, const json_t *stop, const char *name, lks_p
         return false;
     /* A special token has no text in a reply, so its spelling would never be met. */
     const lks_tokenizer *tokenizer = task->model->tokenizer;
-    int32_t token = strlen(text) == size ? lks_tokenizer_find(tokenizer, text) : LKS_NO_TOKEN;
+    int32_t token = strlen(text) == size ? lks_tokenizer_find(tokenizer, text) : LKS_NO_ID;
     if (lks_tokenizer_is_special(tokenizer, token) && (uint32_t)token < task->model->facts->vocab)
         lks_buffer_append(&task->stop_tokens, &token, sizeof token);
     return lks_stops_add(&task->form.stops, text, (uint32_t)size) || lks_no_memory(problem);

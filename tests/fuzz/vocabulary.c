@@ -3,8 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/text/tokenizer/tokenizer.h"
-
 static void add_token(lks_vocabulary *vocabulary, const char *text, int32_t type) {
     CHECK(lks_string_list_add(&vocabulary->tokens, text, strlen(text)) &&
           lks_buffer_append(&vocabulary->token_types, &type, sizeof type));

@@ -2,11 +2,8 @@
 #ifndef LKS_TESTS_FUZZ_VOCABULARY_H
 #define LKS_TESTS_FUZZ_VOCABULARY_H
 
-#include "proto/vocabulary.h"
+#include "daemon/text/tokenizer/tokenizer.h"
 #include "tests/fuzz/fuzz.h"
-
-/* Its header cannot be included beside the kernels', which have an LKS_NO_TOKEN of their own. */
-typedef struct lks_tokenizer lks_tokenizer;
 
 /* In the byte vocabulary, ids below this are the bytes themselves. */
 #define END_TOKEN 256

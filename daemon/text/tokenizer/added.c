@@ -24,7 +24,7 @@ static uint32_t add_child(lks_added_set *set, uint32_t parent, char byte) {
     if (!made)
         return 0;
     uint32_t *first = parent ? &node_at(set, parent)->child : &set->roots[(unsigned char)byte];
-    *made = (node){.sibling = *first, .id = LKS_NO_TOKEN, .byte = byte};
+    *made = (node){.sibling = *first, .id = LKS_NO_ID, .byte = byte};
     *first = (uint32_t)(set->nodes.size / sizeof *made);
     return *first;
 }
@@ -37,7 +37,7 @@ bool lks_added_put(lks_added_set *set, const lks_token_table *table, int32_t id,
         if (!at)
             return false;
     }
-    if (at && node_at(set, at)->id == LKS_NO_TOKEN) {
+    if (at && node_at(set, at)->id == LKS_NO_ID) {
         lks_slice spelling = lks_table_spelling(table, id);
         node *last = node_at(set, at);
         last->id = id;
@@ -60,7 +60,7 @@ static const node *longest_at(const lks_added_set *set, lks_marked in, size_t st
         if (!at)
             break;
         const node *token = node_at(set, at);
-        if (token->id == LKS_NO_TOKEN)
+        if (token->id == LKS_NO_ID)
             continue;
         if (token->traits & LKS_TRAIT_CONTROL &&
             (!allow_control || lks_marked_is_untrusted(lks_marked_part(in, next - token->n_spelled, next))))
@@ -95,5 +95,5 @@ lks_added_match lks_added_next(const lks_added_set *set, lks_marked in, size_t f
         swallow_space(in.text, from, token->traits, &match);
         return match;
     }
-    return (lks_added_match){in.text.size, in.text.size, LKS_NO_TOKEN};
+    return (lks_added_match){in.text.size, in.text.size, LKS_NO_ID};
 }

@@ -19,7 +19,7 @@ typedef struct {
     int32_t id;
 } lks_added_match;
 
-/* The leftmost, then longest, token at or after `from`; past the last, LKS_NO_TOKEN at the end of the text.
+/* The leftmost, then longest, token at or after `from`; past the last, LKS_NO_ID at the end of the text.
  * A control token needs `allow_control` and a spelling without untrusted bytes. */
 lks_added_match lks_added_next(const lks_added_set *set, lks_marked in, size_t from, bool allow_control);
 

@@ -10,7 +10,7 @@ static int32_t find_joined(const lks_token_table *table, lks_slice left, lks_sli
     size_t size = left.size + right.size;
     char *joined = size <= sizeof small ? small : malloc(size);
     if (!joined)
-        return LKS_NO_TOKEN;
+        return LKS_NO_ID;
     memcpy(joined, left.data, left.size);
     memcpy(joined + left.size, right.data, right.size);
     int32_t id = lks_table_find(table, (lks_slice){joined, size});
@@ -23,7 +23,7 @@ bool lks_bpe_add_merge(lks_bpe *bpe, const lks_token_table *table, lks_slice lef
                        lks_error *err) {
     lks_merge merge = {lks_table_find(table, left), lks_table_find(table, right),
                        find_joined(table, left, right), (uint32_t)(bpe->pending.size / sizeof merge)};
-    if (merge.left == LKS_NO_TOKEN || merge.right == LKS_NO_TOKEN || merge.result == LKS_NO_TOKEN)
+    if (merge.left == LKS_NO_ID || merge.right == LKS_NO_ID || merge.result == LKS_NO_ID)
         return lks_fail(err, LKS_EFORMAT,
                         "the merge \"%.*s %.*s\" needs a token that is not in the vocabulary",
                         LKS_QUOTED(left), LKS_QUOTED(right));
@@ -57,7 +57,7 @@ static bool is_text(const lks_token_table *table, int32_t id) {
 
 static int32_t find_text(const lks_bpe *bpe, lks_slice spelling) {
     int32_t id = lks_table_find(bpe->table, spelling);
-    return is_text(bpe->table, id) ? id : LKS_NO_TOKEN;
+    return is_text(bpe->table, id) ? id : LKS_NO_ID;
 }
 
 static const char hex_digits[16] = {'0', '1', '2', '3', '4', '5', '6', '7',
@@ -80,7 +80,7 @@ bool lks_bpe_finish(lks_bpe *bpe, const lks_token_table *table, lks_error *err) 
     for (int byte = 0; byte < 256; byte++) {
         char spelling[] = {'<', '0', 'x', hex_digits[byte / 16], hex_digits[byte % 16], '>'};
         bpe->byte_ids[byte] =
-            bpe->byte_fallback ? find_text(bpe, (lks_slice){spelling, sizeof spelling}) : LKS_NO_TOKEN;
+            bpe->byte_fallback ? find_text(bpe, (lks_slice){spelling, sizeof spelling}) : LKS_NO_ID;
     }
     const lks_merge *pending = (const void *)bpe->pending.data;
     size_t n_pending = bpe->pending.size / sizeof *pending;
@@ -181,7 +181,7 @@ static void add_symbol(word_state *word, int32_t id) {
 static bool add_fallback(word_state *word, lks_slice character) {
     const int32_t *byte_ids = word->bpe->byte_ids;
     for (size_t i = 0; i < character.size; i++)
-        if (byte_ids[(unsigned char)character.data[i]] == LKS_NO_TOKEN)
+        if (byte_ids[(unsigned char)character.data[i]] == LKS_NO_ID)
             return false;
     for (size_t i = 0; i < character.size; i++)
         add_symbol(word, byte_ids[(unsigned char)character.data[i]]);
@@ -196,11 +196,11 @@ static size_t add_characters(word_state *word, lks_slice text) {
         uint32_t code = (uint32_t)lks_char_next(text, &end);
         lks_slice character = lks_slice_part(text, start, end);
         int32_t id = code < LKS_BYTE_ALPHABET_END ? bpe->char_ids[code] : find_text(bpe, character);
-        if (id != LKS_NO_TOKEN)
+        if (id != LKS_NO_ID)
             add_symbol(word, id);
         else if (add_fallback(word, character))
             continue;
-        else if (bpe->unknown == LKS_NO_TOKEN)
+        else if (bpe->unknown == LKS_NO_ID)
             n_dropped++;
         else if (!bpe->fuse_unknown || word->n_symbols == 0 ||
                  word->symbols[word->n_symbols - 1].id != bpe->unknown)
@@ -214,8 +214,8 @@ static void *reuse(lks_buffer *buffer, size_t size) {
 }
 
 bool lks_bpe_encode(const lks_bpe *bpe, lks_slice text, lks_bpe_scratch *scratch, lks_buffer *ids) {
-    int32_t whole = bpe->ignore_merges ? find_text(bpe, text) : LKS_NO_TOKEN;
-    if (whole != LKS_NO_TOKEN)
+    int32_t whole = bpe->ignore_merges ? find_text(bpe, text) : LKS_NO_ID;
+    if (whole != LKS_NO_ID)
         return lks_buffer_append(ids, &whole, sizeof whole);
     word_state word = {.bpe = bpe};
     word.symbols = text.size < NO_SYMBOL ? reuse(&scratch->symbols, (text.size + 1) * sizeof(symbol)) : NULL;

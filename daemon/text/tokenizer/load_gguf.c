@@ -113,7 +113,7 @@ static bool load_role(lks_tokenizer *tokenizer, lks_optional_int stored, const c
                       int32_t *id, lks_error *err) {
     bool is_none = stored.value == -1 || stored.value == UINT32_MAX;
     if (!stored.present || is_none)
-        *id = usual ? lks_tokenizer_find(tokenizer, usual) : LKS_NO_TOKEN;
+        *id = usual ? lks_tokenizer_find(tokenizer, usual) : LKS_NO_ID;
     else if (stored.value >= 0 && stored.value < tokenizer->table.count)
         *id = (int32_t)stored.value;
     else
@@ -126,7 +126,7 @@ static bool load_role(lks_tokenizer *tokenizer, lks_optional_int stored, const c
 
 static bool load_roles(lks_tokenizer *tokenizer, const lks_vocabulary *vocabulary, bool sentencepiece,
                        bool usually_bos, lks_error *err) {
-    int32_t *roles = tokenizer->roles, eot = LKS_NO_TOKEN, eom = LKS_NO_TOKEN;
+    int32_t *roles = tokenizer->roles, eot = LKS_NO_ID, eom = LKS_NO_ID;
     if (!load_role(tokenizer, vocabulary->bos_id, "bos", sentencepiece ? "<s>" : NULL, &roles[LKS_ROLE_BOS],
                    err) ||
         !load_role(tokenizer, vocabulary->eos_id, "eos", sentencepiece ? "</s>" : NULL, &roles[LKS_ROLE_EOS],
@@ -218,8 +218,8 @@ static bool derive_merges(lks_tokenizer *tokenizer, const lks_buffer *stored, lk
         for (size_t cut = 1; cut < piece.size; cut++) {
             merge.left = lks_table_find(table, lks_slice_part(piece, 0, cut));
             merge.right =
-                merge.left < 0 ? LKS_NO_TOKEN : lks_table_find(table, lks_slice_part(piece, cut, piece.size));
-            if (merge.right != LKS_NO_TOKEN)
+                merge.left < 0 ? LKS_NO_ID : lks_table_find(table, lks_slice_part(piece, cut, piece.size));
+            if (merge.right != LKS_NO_ID)
                 lks_buffer_append(&tokenizer->bpe.pending, &merge, sizeof merge);
         }
     }

@@ -66,7 +66,7 @@ static bool add_token(lks_token_table *table, int64_t id, const json_t *token, l
     if (spelling.size == 0)
         return true;
     int32_t known = lks_table_find(table, spelling);
-    if (known == LKS_NO_TOKEN)
+    if (known == LKS_NO_ID)
         return lks_table_put(table, id, spelling, added_traits(token), err);
     if (!(table->entries[known].traits & LKS_TRAIT_ADDED))
         table->entries[known].traits |= added_traits(token);
@@ -123,7 +123,7 @@ static bool load_config_tokens(lks_token_table *table, const json_t *config, lks
 /* A token is named by a string, or by an object with its content. */
 static int32_t named_token(const lks_tokenizer *tokenizer, const json_t *name) {
     lks_slice spelling = json_is_object(name) ? lks_json_member_text(name, "content") : lks_json_text(name);
-    return spelling.size > 0 ? lks_table_find(&tokenizer->table, spelling) : LKS_NO_TOKEN;
+    return spelling.size > 0 ? lks_table_find(&tokenizer->table, spelling) : LKS_NO_ID;
 }
 
 static void load_roles(lks_tokenizer *tokenizer, const json_t *file) {
@@ -136,7 +136,7 @@ static void load_roles(lks_tokenizer *tokenizer, const json_t *file) {
     static const char *const list_keys[] = {"additional_special_tokens", "extra_special_tokens"};
     for (int role = 0; role < LKS_ROLE_COUNT; role++) {
         int32_t id = named_token(tokenizer, json_object_get(file, role_keys[role]));
-        if (tokenizer->roles[role] == LKS_NO_TOKEN)
+        if (tokenizer->roles[role] == LKS_NO_ID)
             tokenizer->roles[role] = id;
         lks_tokenizer_note_role(tokenizer, id);
     }

@@ -31,7 +31,7 @@ struct lks_tokenizer {
 bool lks_tokenizer_load_json(lks_tokenizer *tokenizer, const lks_vocabulary *vocabulary, lks_error *err);
 bool lks_tokenizer_load_gguf(lks_tokenizer *tokenizer, const lks_vocabulary *vocabulary, lks_error *err);
 
-/* Skips LKS_NO_TOKEN. A failure stays in the buffer, and is checked when loading ends. */
+/* Skips LKS_NO_ID. A failure stays in the buffer, and is checked when loading ends. */
 void lks_id_list_add(lks_buffer *list, int32_t id);
 /* Makes a token special, and so also a control token that is matched by its spelling. */
 void lks_tokenizer_make_special(lks_tokenizer *tokenizer, int32_t id);

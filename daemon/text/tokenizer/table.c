@@ -22,7 +22,7 @@ static uint32_t hash_of(lks_slice spelling) {
 static lks_table_slot *slot_of(const lks_token_table *table, lks_slice spelling, uint32_t hash) {
     for (uint32_t at = hash;; at++) {
         lks_table_slot *slot = &table->slots[at & (table->n_slots - 1)];
-        if (slot->id == LKS_NO_TOKEN)
+        if (slot->id == LKS_NO_ID)
             return slot;
         if (slot->hash == hash && table->entries[slot->id].size == spelling.size &&
             lks_slice_starts(lks_table_spelling(table, slot->id), spelling))
@@ -31,7 +31,7 @@ static lks_table_slot *slot_of(const lks_token_table *table, lks_slice spelling,
 }
 
 int32_t lks_table_find(const lks_token_table *table, lks_slice spelling) {
-    return table->slots ? slot_of(table, spelling, hash_of(spelling))->id : LKS_NO_TOKEN;
+    return table->slots ? slot_of(table, spelling, hash_of(spelling))->id : LKS_NO_ID;
 }
 
 static bool grow_slots(lks_token_table *table) {
@@ -39,11 +39,11 @@ static bool grow_slots(lks_token_table *table) {
     lks_table_slot *old = table->slots, *slots = malloc(n_slots * sizeof *slots);
     if (!slots)
         return false;
-    memset(slots, 0xFF, n_slots * sizeof *slots); /* LKS_NO_TOKEN */
+    memset(slots, 0xFF, n_slots * sizeof *slots); /* LKS_NO_ID */
     table->slots = slots;
     table->n_slots = n_slots;
     for (uint32_t i = 0; i < n_old; i++)
-        if (old[i].id != LKS_NO_TOKEN)
+        if (old[i].id != LKS_NO_ID)
             *slot_of(table, lks_table_spelling(table, old[i].id), old[i].hash) = old[i];
     free(old);
     return true;
@@ -78,7 +78,7 @@ bool lks_table_put(lks_token_table *table, int64_t id, lks_slice spelling, uint3
         table->count = (uint32_t)id + 1;
     uint32_t hash = hash_of(spelling);
     lks_table_slot *slot = slot_of(table, spelling, hash);
-    if (traits && slot->id == LKS_NO_TOKEN) {
+    if (traits && slot->id == LKS_NO_ID) {
         *slot = (lks_table_slot){(int32_t)id, hash};
         table->n_used++;
     }

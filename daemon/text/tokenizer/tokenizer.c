@@ -123,7 +123,7 @@ static bool finish(lks_tokenizer *tokenizer, const lks_vocabulary *vocabulary, l
     /* An odd character must not start or end a turn, as it would where one token plays all the roles. */
     int32_t *unknown = &tokenizer->bpe.unknown;
     if (*unknown == tokenizer->roles[LKS_ROLE_BOS] || lks_tokenizer_is_stop(tokenizer, *unknown))
-        *unknown = LKS_NO_TOKEN;
+        *unknown = LKS_NO_ID;
     return lks_bpe_finish(&tokenizer->bpe, &tokenizer->table, err) && index_added_tokens(tokenizer, err) &&
            lks_tokenizer_prepare_decoding(tokenizer, err);
 }
@@ -135,9 +135,9 @@ bool lks_tokenizer_open(lks_tokenizer **out, const lks_vocabulary *vocabulary, l
     lks_tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
     if (!tokenizer)
         return lks_tokenizer_no_memory(err);
-    tokenizer->bpe.unknown = LKS_NO_TOKEN;
+    tokenizer->bpe.unknown = LKS_NO_ID;
     for (int role = 0; role < LKS_ROLE_COUNT; role++)
-        tokenizer->roles[role] = LKS_NO_TOKEN;
+        tokenizer->roles[role] = LKS_NO_ID;
     bool loaded = vocabulary->kind == LKS_VOCABULARY_JSON
                       ? lks_tokenizer_load_json(tokenizer, vocabulary, err)
                       : lks_tokenizer_load_gguf(tokenizer, vocabulary, err);

@@ -14,7 +14,7 @@
 #include "proto/error.h"
 #include "proto/vocabulary.h"
 
-#define LKS_NO_TOKEN (-1)
+#define LKS_NO_ID (-1)
 
 typedef struct lks_tokenizer lks_tokenizer;
 
@@ -64,14 +64,14 @@ bool lks_tokenizer_decode(const lks_tokenizer *tokenizer, const int32_t *ids, si
 bool lks_tokenizer_is_control(const lks_tokenizer *tokenizer, int32_t id);
 /* The control tokens that a reply does not show: <|im_end|> is special, <think> is not. */
 bool lks_tokenizer_is_special(const lks_tokenizer *tokenizer, int32_t id);
-/* The token with exactly this spelling in the vocabulary, such as "</think>", or LKS_NO_TOKEN. */
+/* The token with exactly this spelling in the vocabulary, such as "</think>", or LKS_NO_ID. */
 int32_t lks_tokenizer_find(const lks_tokenizer *tokenizer, const char *spelling);
 
 /* ---- Tokens with a role ---- */
 
 typedef enum { LKS_ROLE_BOS, LKS_ROLE_EOS, LKS_ROLE_UNK, LKS_ROLE_PAD, LKS_ROLE_COUNT } lks_token_role;
 
-/* LKS_NO_TOKEN if the model has none. */
+/* LKS_NO_ID if the model has none. */
 int32_t lks_tokenizer_role_id(const lks_tokenizer *tokenizer, lks_token_role role);
 /* For a template's bos_token, eos_token and so on. Borrowed, ended by NUL, and "" if the model has none. */
 const char *lks_tokenizer_role_text(const lks_tokenizer *tokenizer, lks_token_role role);

@@ -2,7 +2,6 @@
  * targets reach the tokenizers of GGUF files. */
 #include <stdlib.h>
 
-#include "daemon/text/tokenizer/tokenizer.h"
 #include "tests/fuzz/vocabulary.h"
 
 static void check_round_trip(span text) {
