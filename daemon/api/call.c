@@ -45,6 +45,14 @@ static void release_request(lks_choice *choice) {
     count_ended(choice);
 }
 
+void lks_choice_free(lks_choice *choice) {
+    lks_reader_free(&choice->reader);
+    lks_follower_free(&choice->follower);
+    lks_buffer_free(&choice->text);
+    for (size_t list = 0; list < LKS_CHOICE_LISTS; list++)
+        lks_buffer_free(&choice->lists[list]);
+}
+
 static void destroy(lks_call *call) {
     for (size_t i = 0; i < call->n_choices && !call->is_over; i++) {
         release_request(&call->choices[i]);
@@ -54,14 +62,8 @@ static void destroy(lks_call *call) {
     call->is_over = true;
     if (call->n_masking > 0)
         return;
-    for (size_t i = 0; i < call->n_choices; i++) {
-        lks_choice *choice = &call->choices[i];
-        lks_reader_free(&choice->reader);
-        lks_follower_free(&choice->follower);
-        lks_buffer_free(&choice->text);
-        for (size_t list = 0; list < LKS_CHOICE_LISTS; list++)
-            lks_buffer_free(&choice->lists[list]);
-    }
+    for (size_t i = 0; i < call->n_choices; i++)
+        lks_choice_free(&call->choices[i]);
     free(call->choices);
     lks_task_free(&call->task);
     lks_buffer *buffers[] = {&call->out, &call->headers, &call->trailers, &call->envelope, &call->body};
@@ -193,11 +195,16 @@ static void write_masks(void *context, uint32_t *drafts, uint32_t n_drafts, uint
 
 /* ---- Events from the engine ---- */
 
-static void settle_text(lks_choice *choice, bool has_memory) {
+void lks_choice_read(lks_choice *choice, const lks_row *row) {
     lks_reader *reader = &choice->reader;
+    if (!choice->call->task.wants_text)
+        return;
+    const bool was_thinking = lks_reader_is_thinking(reader);
+    bool has_memory = !row || row->is_stop || lks_reader_take(reader, row->token);
     if (has_memory && choice->end != LKS_END_NOT_YET)
         has_memory = lks_reader_finish(reader, choice->end == LKS_END_LENGTH);
     choice->call->out.failed |= !has_memory;
+    choice->n_reasoning += row && (was_thinking || lks_reader_is_thinking(reader));
     if (reader->stopped_by || reader->has_surplus_call)
         choice->end = reader->stopped_by ? LKS_END_STRING : LKS_END_TOKEN;
 }
@@ -215,11 +222,7 @@ static bool take_token(lks_choice *choice, const lks_row *row) {
     if (call->task.form.is_constrained &&
         !lks_follower_take(&choice->follower, row->token, &call->problem.error))
         return false;
-    if (!call->task.wants_text)
-        return true;
-    bool was_thinking = lks_reader_is_thinking(&choice->reader);
-    settle_text(choice, row->is_stop || lks_reader_take(&choice->reader, row->token));
-    choice->n_reasoning += was_thinking || lks_reader_is_thinking(&choice->reader);
+    lks_choice_read(choice, row);
     return true;
 }
 
@@ -256,7 +259,7 @@ static void on_done(void *context, const lks_outcome *outcome) {
     }
     if (choice->end == LKS_END_NOT_YET) {
         choice->end = LKS_END_LENGTH;
-        settle_text(choice, true);
+        lks_choice_read(choice, NULL);
         call->dialect->event(call, choice, NULL);
     }
     advance(call);

@@ -81,6 +81,11 @@ struct lks_call {
     bool is_reading, was_read, is_streaming, is_paused;
 };
 
+/* Gives the reader a generated row, or NULL if the choice has only ended. Set choice->end first: what is read
+ * may change it. */
+void lks_choice_read(lks_choice *choice, const lks_row *row);
+void lks_choice_free(lks_choice *choice);
+
 /* Answers the exchange, sooner or later. */
 void lks_call_start(lks_api *api, const lks_dialect *dialect, lks_http_exchange *exchange);
 

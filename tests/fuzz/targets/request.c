@@ -67,18 +67,12 @@ static void send_row(lks_choice *choice, uint32_t position, uint32_t token, bool
                    .top_tokens = top_tokens,
                    .top_logprobs = numbers,
                    .logits = numbers};
+    if (!in_prompt)
+        lks_choice_read(choice, &row);
     choice->call->dialect->event(choice->call, choice, &row);
 }
 
-static void settle_end(lks_choice *choice) {
-    lks_reader *reader = &choice->reader;
-    if (choice->end != LKS_END_NOT_YET && choice->call->task.wants_text)
-        CHECK(lks_reader_finish(reader, choice->end == LKS_END_LENGTH));
-    if (reader->stopped_by || reader->has_surplus_call)
-        choice->end = reader->stopped_by ? LKS_END_STRING : LKS_END_TOKEN;
-}
-
-/* A byte of 0x80 and up that no character starts with stands for a token past the bytes. */
+/* Bytes 0x80 to 0x8F, which start no character, stand for the tokens past the bytes. */
 static uint32_t take_free_token(span *written) {
     if (written->size == 0)
         return END_TOKEN;
@@ -96,15 +90,12 @@ static void generate(lks_choice *choice, span written) {
         if (choice->n_generated == params->max_tokens || choice->n_generated == MOST_TOKENS ||
             (task->form.is_constrained && !take_allowed_token(&choice->follower, &written, &token))) {
             choice->end = LKS_END_LENGTH;
-            settle_end(choice);
+            lks_choice_read(choice, NULL);
             choice->call->dialect->event(choice->call, choice, NULL);
             return;
         }
         if (token == END_TOKEN)
             choice->end = LKS_END_TOKEN;
-        else if (task->wants_text)
-            CHECK(lks_reader_take(&choice->reader, token));
-        settle_end(choice);
         send_row(choice, (uint32_t)params->n_prompt + choice->n_generated++, token, false);
     }
 }
@@ -129,14 +120,10 @@ static void answer(lks_call *call, span written) {
         generate(&choices[i], written);
     if (call->dialect->end)
         call->dialect->end(call);
-    for (size_t i = 0; i < n_choices; i++) {
-        lks_reader_free(&choices[i].reader);
-        lks_follower_free(&choices[i].follower);
-        lks_buffer_free(&choices[i].text);
-        for (size_t list = 0; list < LKS_CHOICE_LISTS; list++)
-            lks_buffer_free(&choices[i].lists[list]);
-    }
+    for (size_t i = 0; i < n_choices; i++)
+        lks_choice_free(&choices[i]);
     call->choices = NULL;
+    CHECK(!call->out.failed);
     if (!task->stream)
         check_json(call->out.data, call->out.size);
     else if (call->dialect != &lks_logits_dialect)
