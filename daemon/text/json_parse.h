@@ -8,8 +8,8 @@
 
 #define LKS_MOST_JSON_DEPTH 256
 
-/* Beyond what jansson takes: a byte order mark, half a surrogate pair (read
- * as U+FFFD), and integers past 64 bits (read as reals). NULL on failure. */
+/* Beyond what jansson takes: a byte order mark, half a surrogate pair (read as U+FFFD), and integers past 64
+ * bits (read as reals). NULL on failure. */
 json_t *lks_parse_json(const char *text, size_t size, lks_error *err);
 
 /* NULL if the object is NULL, or the member is missing or null. */

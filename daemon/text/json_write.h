@@ -1,5 +1,4 @@
-/* daemon/text/json_write.h: JSON written straight into a buffer, since a tree for each token costs too much.
- */
+/* daemon/text/json_write.h: JSON written straight into a buffer, as a tree per token costs too much. */
 #ifndef LKS_DAEMON_TEXT_JSON_WRITE_H
 #define LKS_DAEMON_TEXT_JSON_WRITE_H
 

@@ -1,4 +1,4 @@
-/* Drives the tokenizer for tokenizer_tool.py. Each line of standard input is a JSON request, and gets one
+/* Drives the tokenizer for tool.py. Each line of standard input is a JSON request, and gets one
  * line of JSON back. Bytes travel as hexadecimal strings, since not all of them are UTF-8. */
 #include <jansson.h>
 #include <pthread.h>

@@ -10,8 +10,8 @@
 /* The schemas that one value must all meet, with their references and allOf laid out. Starts zeroed. */
 typedef struct {
     const json_t *schemas[LKS_MOST_TERMS];
-    uint8_t
-        n_decided[LKS_MOST_TERMS]; /* of its anyOf and oneOf, in that order: the branch is among the terms */
+    /* How many of its anyOf and oneOf, in that order, have their branch among the terms. */
+    uint8_t n_decided[LKS_MOST_TERMS];
     size_t count;
     bool is_impossible;
 } lks_terms;
@@ -33,6 +33,7 @@ typedef struct {
     (lks_error_set((compiler)->error.code ? NULL : &(compiler)->error, __VA_ARGS__), (lks_rule)LKS_NEVER)
 #define lks_cannot_enforce(compiler, format, ...)                                                            \
     lks_give_up(compiler, LKS_EUNSUPPORTED, "the schema's " format " cannot be enforced", __VA_ARGS__)
+#define lks_lack_memory(compiler) lks_give_up(compiler, LKS_ENOMEM, "out of memory for the schema")
 
 /* terms.c */
 /* False once the schema has taken too long, or has an error. */

@@ -89,7 +89,7 @@ static lks_rule compile_property(lks_compiler *compiler, const lks_terms *object
     lks_buffer key = {0};
     lks_write_text(&key, name);
     lks_rule rule = key.failed
-                        ? lks_give_up(compiler, LKS_ENOMEM, "out of memory for the schema")
+                        ? lks_lack_memory(compiler)
                         : json_member(compiler, lks_literal(compiler->grammar, key.data, key.size), &value);
     lks_buffer_free(&key);
     return rule;
@@ -116,7 +116,7 @@ static json_t *list_properties(lks_compiler *compiler, const lks_terms *terms, s
         }
     }
     if (!ok)
-        (void)lks_give_up(compiler, LKS_ENOMEM, "out of memory for the schema");
+        (void)lks_lack_memory(compiler);
     return names;
 }
 
@@ -125,7 +125,7 @@ static lks_rule compile_listed_properties(lks_compiler *compiler, const lks_term
     lks_grammar *grammar = compiler->grammar;
     const char **order = calloc(json_object_size(names) + 1, sizeof *order);
     if (!order)
-        return lks_give_up(compiler, LKS_ENOMEM, "out of memory for the schema");
+        return lks_lack_memory(compiler);
     size_t count = 0;
     for (void *at = json_object_iter(names); at; at = json_object_iter_next(names, at))
         order[count++] = json_object_iter_key(at);

@@ -205,8 +205,7 @@ lks_rule lks_compile_listed(lks_compiler *compiler, const lks_terms *terms, unsi
             lks_buffer_append(&texts[count++], json_string_value(value), json_string_length(value));
         has_memory &= count == 0 || !texts[count - 1].failed;
     }
-    lks_rule rule = has_memory ? lks_one_of(compiler->grammar, texts, count)
-                               : lks_give_up(compiler, LKS_ENOMEM, "out of memory for the schema");
+    lks_rule rule = has_memory ? lks_one_of(compiler->grammar, texts, count) : lks_lack_memory(compiler);
     while (count > 0)
         lks_buffer_free(&texts[--count]);
     free(texts);

@@ -24,7 +24,7 @@ static bool settle_one_of(lks_compiler *compiler, lks_terms *terms, const json_t
         snprintf(key, sizeof key, "tag %p", (const void *)schema);
         if (!json_object_get(compiler->compiled, key) &&
             json_object_set_new(compiler->compiled, key, json_pack("{s[O]}", "required", tag)) != 0)
-            return lks_give_up(compiler, LKS_ENOMEM, "out of memory for the schema");
+            return lks_lack_memory(compiler);
         lks_add_term(compiler, terms, json_object_get(compiler->compiled, key));
     }
     return true;
@@ -92,7 +92,7 @@ lks_rule lks_compile(lks_compiler *compiler, const lks_terms *terms, unsigned ty
         return lks_cannot_enforce(compiler, "depth of over %d", MOST_DEPTH);
     lks_rule rule = lks_declare(compiler->grammar);
     if (json_object_set_new(compiler->compiled, key, json_integer(rule)) != 0)
-        return lks_give_up(compiler, LKS_ENOMEM, "out of memory for the schema");
+        return lks_lack_memory(compiler);
     compiler->depth++;
     lks_define(compiler->grammar, rule, compile_anew(compiler, *terms, types, form));
     compiler->depth--;

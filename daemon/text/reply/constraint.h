@@ -12,8 +12,7 @@ typedef struct {
     const char *tool; /* the only one that may be called, or NULL */
 } lks_demands;
 
-/* Without form->syntax, the reply is only the answer. On failure, *is_tools_fault says whose schema it was.
- */
+/* Without form->syntax, the reply is only the answer. *is_tools_fault says whose schema failed. */
 bool lks_constrain_reply(lks_grammar *grammar, const lks_reply_form *form, lks_demands demands,
                          bool *is_tools_fault, lks_error *err);
 

@@ -53,8 +53,7 @@ static bool read_json_value(lks_reader *reader) {
     return lks_go_to(reader, read_value);
 }
 
-/* Only where JSON is sure to be well formed can a closing tag within its strings be told from the real one.
- */
+/* Only in JSON that is sure to be well formed can a closing tag in a string be told from the real one. */
 static bool read_start_of_value(lks_reader *reader) {
     const lks_arguments *arguments = &reader->arguments;
     bool is_json =

@@ -8,8 +8,7 @@
 typedef struct lks_pattern lks_pattern;
 typedef struct lks_matcher lks_matcher;
 
-/* A regular expression is in Oniguruma's syntax. What PCRE2 would read differently is translated or refused.
- */
+/* A regular expression is in Oniguruma's syntax. What PCRE2 reads differently is translated or refused. */
 bool lks_pattern_open(lks_pattern **out, lks_slice source, bool is_regex, lks_error *err);
 void lks_pattern_close(lks_pattern *pattern); /* Accepts NULL. */
 
