@@ -55,10 +55,6 @@ lks_backend tensor_table() {
     table.matrix_bytes = matrix_bytes;
     table.matrix = create_matrix;
     table.embed = embed;
-    table.rms_norm = tensor_rms_norm;
-    table.rms_norm_columns = tensor_rms_norm_columns;
-    table.swiglu = tensor_swiglu;
-    table.swiglu_columns = tensor_swiglu_columns;
     table.matmul = matmul;
     table.attention = attention;
     table.attend_latent = attend_latent;

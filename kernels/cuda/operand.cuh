@@ -112,6 +112,12 @@ struct operand : scaled_rows<operand> {
     }
 };
 
+/* In kernels/cuda/rows.cu. */
+template <>
+void launch_norm(lks_device *device, operand out, lks_columns x, const float *weight, uint32_t dim, float eps,
+                 const uint32_t *rows);
+template <> void swiglu_columns<operand>(lks_device *device, lks_columns gate_up, uint32_t dim, float limit);
+
 /* In their natural order, as experts read them. */
 struct plain_rows : scaled_rows<plain_rows> {
     uint32_t pitch;

@@ -10,11 +10,6 @@ lks_matrix *create_matrix(lks_device *device, lks_type type, uint32_t rows, uint
 void pack_rows(lks_device *device, const upload &in);
 void embed(lks_device *device, float *y, const lks_matrix *table);
 void matmul(lks_device *device, float *y, const lks_matmul *matmul);
-void tensor_rms_norm(lks_device *device, const float *x, const float *weight, uint32_t dim, float eps,
-                     lks_row_set rows);
-void tensor_rms_norm_columns(lks_device *device, lks_columns x, const float *weight, uint32_t dim, float eps);
-void tensor_swiglu(lks_device *device, const float *gate_up, uint32_t dim);
-void tensor_swiglu_columns(lks_device *device, lks_columns gate_up, uint32_t dim, float limit);
 uint32_t item_pairs(const lks_device *device, const lks_step *step);
 void attention(lks_device *device, const lks_attention *attention);
 void attend_latent(lks_device *device, const lks_latent_form *form, const lks_latent_attention *attention);

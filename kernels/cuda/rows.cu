@@ -1,7 +1,6 @@
 /* kernels/cuda/rows.cu: RMS norms and SwiGLU with few steps between their first load and their last store. A
  * thread takes chunks of 8 columns. */
 #include "kernels/cuda/operand.cuh"
-#include "kernels/cuda/ops.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "kernels/cuda/bulk_copy.cuh"
@@ -144,42 +143,26 @@ uint32_t threads_for(uint32_t dim, uint32_t chunks_each) {
     return round_up(ceil_div(round_up(dim, operand_col_unit), chunk_cols * chunks_each), 32u);
 }
 
-void norm(lks_device *device, uint32_t n_rows, lks_columns x, const float *weight, uint32_t dim, float eps,
-          const uint32_t *rows) {
-    operand out = begin_operand<operand>(device, n_rows);
+} // namespace
+
+template <>
+void launch_norm(lks_device *device, operand out, lks_columns x, const float *weight, uint32_t dim, float eps,
+                 const uint32_t *rows) {
     uint32_t threads = threads_for(dim, norm_chunks);
     auto kernel = threads > max_threads                                ? norm_rows<operand>
                   : is_aligned(x, dim) && is_aligned({weight, 0}, dim) ? norm_chunked_rows<true>
                                                                        : norm_chunked_rows<false>;
-    launch(device, kernel, n_rows, min(threads, row_threads), 0, out, x, weight, dim, eps, rows);
+    launch(device, kernel, out.rows, min(threads, row_threads), 0, out, x, weight, dim, eps, rows);
 }
 
-} // namespace
-
-void tensor_rms_norm(lks_device *device, const float *x, const float *weight, uint32_t dim, float eps,
-                     lks_row_set rows) {
-    bool all = rows == LKS_ALL_ROWS;
-    norm(device, all ? device->plan.n_rows : device->plan.n_outputs, {x, dim}, weight, dim, eps,
-         all ? nullptr : device->plan.output_rows);
-}
-
-void tensor_rms_norm_columns(lks_device *device, lks_columns x, const float *weight, uint32_t dim,
-                             float eps) {
-    norm(device, device->plan.n_rows, x, weight, dim, eps, nullptr);
-}
-
-void tensor_swiglu_columns(lks_device *device, lks_columns gate_up, uint32_t dim, float limit) {
-    uint32_t threads = threads_for(dim, cluster_blocks);
-    if (!uses_hopper_code(device) || device->plan.n_rows > narrow_max_rows || threads > max_threads ||
-        !is_aligned(gate_up, dim))
-        return swiglu_columns<operand>(device, gate_up, dim, limit);
+template <> void swiglu_columns<operand>(lks_device *device, lks_columns gate_up, uint32_t dim, float limit) {
     operand out = begin_operand<operand>(device, device->plan.n_rows);
+    uint32_t threads = threads_for(dim, cluster_blocks);
+    if (!uses_hopper_code(device) || out.rows > narrow_max_rows || threads > max_threads ||
+        !is_aligned(gate_up, dim))
+        return launch_swiglu(device, out, out.rows, gate_up, dim, limit);
     launch(device, swiglu_in_clusters, {dim3(cluster_blocks, out.rows), cluster_blocks}, threads, 0, out,
            gate_up, dim, limit);
-}
-
-void tensor_swiglu(lks_device *device, const float *gate_up, uint32_t dim) {
-    tensor_swiglu_columns(device, {gate_up, 2 * dim}, dim, 0.0f);
 }
 
 } // namespace lks

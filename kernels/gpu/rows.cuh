@@ -147,19 +147,24 @@ void launch_swiglu(lks_device *device, Out out, uint32_t n_rows, lks_columns gat
            dim3(n_rows, Out::blocks_per_row(dim)), row_threads, 0, out, gate_up, dim, limit, rows);
 }
 
+/* `rows` is as in launch_swiglu. An arithmetic may specialise this and swiglu_columns. */
+template <class Out>
+void launch_norm(lks_device *device, Out out, lks_columns x, const float *weight, uint32_t dim, float eps,
+                 const uint32_t *rows) {
+    launch(device, norm_rows<Out>, out.rows, row_threads, 0, out, x, weight, dim, eps, rows);
+}
+
 template <class Out>
 void rms_norm(lks_device *device, const float *x, const float *weight, uint32_t dim, float eps,
               lks_row_set rows) {
     bool all = rows == LKS_ALL_ROWS;
     Out out = begin_operand<Out>(device, all ? device->plan.n_rows : device->plan.n_outputs);
-    launch(device, norm_rows<Out>, out.rows, row_threads, 0, out, lks_columns{x, dim}, weight, dim, eps,
-           all ? nullptr : device->plan.output_rows);
+    launch_norm(device, out, {x, dim}, weight, dim, eps, all ? nullptr : device->plan.output_rows);
 }
 
 template <class Out>
 void rms_norm_columns(lks_device *device, lks_columns x, const float *weight, uint32_t dim, float eps) {
-    Out out = begin_operand<Out>(device, device->plan.n_rows);
-    launch(device, norm_rows<Out>, out.rows, row_threads, 0, out, x, weight, dim, eps, nullptr);
+    launch_norm(device, begin_operand<Out>(device, device->plan.n_rows), x, weight, dim, eps, nullptr);
 }
 
 template <class Out> void swiglu_columns(lks_device *device, lks_columns gate_up, uint32_t dim, float limit) {
