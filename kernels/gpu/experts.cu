@@ -110,7 +110,7 @@ struct layer_run : mixture {
             router.n_chosen <= min(min(room.n_chosen, router.n_experts), (uint32_t)LKS_MAX_CHOSEN_EXPERTS) &&
             router.n_experts <= room.n_experts && hidden <= room.hidden && ffn <= room.ffn;
         if (!ok)
-            refuse(device, "the experts do not fit each other or the room for them");
+            refuse(device, "a layer's experts are more or larger than there is room for");
         return ok;
     }
 
@@ -140,7 +140,7 @@ void experts(lks_device *device, float *y, const lks_router *router, const lks_e
     layer_run layer(device, *router, experts->gate->cols, experts->gate->rows);
     expert_plan plan = plan_experts(device, router->n_experts, layer.n_pairs());
     if (!banks_fit(*router, *experts))
-        return refuse(device, "the experts do not fit each other or the room for them");
+        return refuse(device, "a layer's banks of experts do not fit each other or its router");
     if (!layer.fits() || !layer.can_launch(plan) || device->operand_rows == 0)
         return;
     layer.route(nullptr);

@@ -1,5 +1,5 @@
 /* kernels/mla/gpu/gather.cu: adds a batch's partials to their rows. A stable radix sort by row leaves each
- * row's partials in the order of token and slot, and one warp then adds them in that order. */
+ * row's partials in the order of token and slot, and one block then adds them in that order. */
 #include "kernels/mla/gpu/queue.cuh"
 
 namespace lks::mla {
