@@ -33,23 +33,9 @@ struct block_work {
     uint32_t kv_head, first_value_dim, first_key;
 };
 
-/* Rows that nothing has written may hold NaN, so they are read as zeros. */
-template <uint32_t Cols>
-__device__ __forceinline__ void copy_rows(swizzled<key_tile, Cols> &to, const uint16_t *tile, uint32_t width,
-                                          uint32_t first_dim, uint32_t n_keys) {
-    constexpr uint32_t chunks = Cols / 8;
-    uint32_t chunk = threadIdx.x % chunks, dim = first_dim + 8 * chunk;
-#pragma unroll 8
-    for (uint32_t skip = 0; skip < key_tile; skip += group_threads / chunks) {
-        uint32_t key = skip + threadIdx.x % group_threads / chunks;
-        bool real = dim < width && key < n_keys;
-        copy_16_or_zero(to.address(key, chunk), tile + (real ? key * width + dim : 0), real);
-    }
-}
-
-template <class Space>
-__device__ __forceinline__ void copy_tiles(const tensor_job &job, const block_work &work, Space &space,
-                                           ring_place at) {
+template <int Dim>
+__device__ __forceinline__ void copy_tiles(const tensor_job &job, const block_work &work,
+                                           workspace<Dim> &space, ring_place at) {
     uint32_t width = lks_kv_row_width(job.head_dim), end = work.item.end_key;
     auto page_of = [&](uint32_t key) { return key < end ? work.pages[key / key_tile] : nullptr; };
     uint8_t *next_page = page_of(work.first_key);
@@ -58,9 +44,12 @@ __device__ __forceinline__ void copy_tiles(const tensor_job &job, const block_wo
         uint8_t *page = next_page;
         next_page = page_of(key + key_tile);
         at.await_room();
-        copy_rows(space.stages[at.stage].keys, job.cached_rows(page, work.kv_head), width, 0, end - key);
-        copy_rows(space.stages[at.stage].values, job.cached_rows(page, work.kv_head + job.n_kv_heads), width,
-                  work.first_value_dim, end - key);
+        copy_tile<Dim, group_threads, copy_16_or_zero, 8>(space.stages[at.stage].keys,
+                                                          job.cached_rows(page, work.kv_head), width, 0,
+                                                          end - key, threadIdx.x % group_threads);
+        copy_tile<value_slice(Dim), group_threads, copy_16_or_zero, 8>(
+            space.stages[at.stage].values, job.cached_rows(page, work.kv_head + job.n_kv_heads), width,
+            work.first_value_dim, end - key, threadIdx.x % group_threads);
         arrive_after_copies(at.filled());
     }
     commit_copies();

@@ -47,9 +47,9 @@ template <int Dim> struct part_copier {
 #pragma unroll 1
         for (uint32_t unit = first; unit < min(end, 2 * n_tiles); unit++)
             if (wanted(key_of(unit) + key_tile))
-                copy_tile<Dim, threads, copy_16_once_or_zero>(shared_address(space.tiles[unit % part_tiles]),
-                                                              source(unit), lks_kv_row_width(job.head_dim), 0,
-                                                              end_key - key_of(unit));
+                copy_tile<Dim, threads, copy_16_once_or_zero>(
+                    padded<Dim>{shared_address(space.tiles[unit % part_tiles])}, source(unit),
+                    lks_kv_row_width(job.head_dim), 0, end_key - key_of(unit));
     }
 
     /* Each warp asks for one unit that will be copied later. */

@@ -27,7 +27,7 @@ template <int Dim> struct tile_stream {
         bool values = next_unit % 2;
         if (first_key < end_key)
             copy_tile<Dim, threads, copy_16_or_zero>(
-                ring + next_unit % S::buffers * S::buffer_bytes,
+                padded<Dim>{ring + next_unit % S::buffers * S::buffer_bytes},
                 job.cached_rows(pages[next_unit / 2], kv_head + (values ? job.n_kv_heads : 0)),
                 lks_kv_row_width(job.head_dim), values ? first_value_dim : 0, end_key - first_key);
         commit_copies();

@@ -40,7 +40,8 @@ template <lks_type Type, uint32_t Pairs> struct shape {
     static constexpr uint32_t room = (is_wide ? wide_shared_bytes - 1024 : 72 * 1024) - table_bytes;
     static constexpr uint32_t stages = room / stage_bytes >= 4 ? 4 : room / stage_bytes == 3 ? 3 : 2;
     static constexpr uint32_t shared_bytes = table_bytes + stages * stage_bytes;
-    static_assert(shared_bytes <= wide_shared_bytes - 1024 && stage_row_bytes <= expert_overread_bytes);
+    static_assert(shared_bytes <= wide_shared_bytes - 1024);
+    static_assert(16 * chunks <= LKS_EXPERT_OVERREAD); /* Rows are fetched in whole stages. */
 };
 
 __device__ __forceinline__ void fill_table(iq2_table &table) {

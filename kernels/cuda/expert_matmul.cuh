@@ -6,9 +6,6 @@
 
 namespace lks {
 
-/* Rows are fetched in whole stages and aligned chunks. */
-constexpr size_t expert_overread_bytes = LKS_EXPERT_OVERREAD;
-
 struct expert_product {
     expert_plan plan;
     plain_rows x;

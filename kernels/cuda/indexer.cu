@@ -69,8 +69,8 @@ struct query_heads {
         }
 #pragma unroll
         for (int distance = 1; distance < 4; distance *= 2) {
-            total.x += __shfl_xor_sync(all_lanes, total.x, distance);
-            total.y += __shfl_xor_sync(all_lanes, total.y, distance);
+            total.x += shuffle_xor(total.x, distance);
+            total.y += shuffle_xor(total.y, distance);
         }
         return total;
     }

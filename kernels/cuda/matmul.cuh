@@ -31,6 +31,11 @@ struct matmul_job {
     bool accumulate;
     matmul_part parts[LKS_MAX_MATMUL_PARTS];
 
+    /* Whether the parts read different columns of x. */
+    bool is_grouped() const {
+        return parts[1].first_x_tile > 0;
+    }
+
     /* Turns a padded row number into a part and a row of it. */
     __device__ __forceinline__ matmul_part locate(uint32_t &row) const {
         if (row < parts[0].padded_end)
@@ -75,25 +80,6 @@ struct output_column {
         return sum * scale * in.x_scale + bias + in.before;
     }
 };
-
-/* Writes a warp's mma sums for 16 weight rows and 8 * Blocks rows of x. */
-template <int Blocks>
-__device__ __forceinline__ void store_sums(const matmul_job &job, const matmul_part &part, uint32_t first_row,
-                                           uint32_t first_x_row, const float (&sums)[Blocks][4]) {
-    uint32_t lane = threadIdx.x % 32;
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        output_column column(job, part, first_row + lane / 4 + 8 * half);
-        output_column::inputs in[2 * Blocks];
-        auto x_row = [&](int i) { return first_x_row + i / 2 * 8 + lane % 4 * 2 + i % 2; };
-#pragma unroll
-        for (int i = 0; i < 2 * Blocks; i++)
-            in[i] = column.load(job, x_row(i));
-#pragma unroll
-        for (int i = 0; i < 2 * Blocks; i++)
-            column.store(job, x_row(i), sums[i / 2][2 * half + i % 2], in[i]);
-    }
-}
 
 void matmul_narrow(lks_device *device, const matmul_job &job);
 void matmul_streaming(lks_device *device, const matmul_job &job);

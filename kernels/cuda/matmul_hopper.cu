@@ -249,7 +249,7 @@ void matmul_hopper(lks_device *device, const matmul_job &job) {
         if (end < job.padded_rows && job.parts[i + 1].type == job.parts[i].type)
             continue;
         uint32_t units = (end - first) / matrix_row_unit, x_tiles = job.x.padded_rows() / wide_tile_rows;
-        uint32_t cluster = units % 2 == 0 && job.parts[1].first_x_tile == 0 ? 2 : 1;
+        uint32_t cluster = units % 2 == 0 && !job.is_grouped() ? 2 : 1;
         uint32_t blocks = min(units * x_tiles, device->properties.multiProcessorCount / cluster * cluster);
         with_tile_type(job.parts[i].type, [&](auto tag) {
             using Tile = typename decltype(tag)::type;

@@ -59,7 +59,7 @@ template <int Blocks>
 __global__ void __launch_bounds__(32 * max_segments, Blocks <= 2 ? 2 : 1)
     multiply(const __grid_constant__ matmul_job job) {
     extern __shared__ __align__(16) uint8_t rings[];
-    uint32_t segment = __shfl_sync(all_lanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    uint32_t segment = warp_index(), lane = threadIdx.x % 32;
     uint32_t first_row = blockIdx.x * block_rows;
     matmul_part part = job.locate(first_row);
     output_column column(job, part, first_row + lane);

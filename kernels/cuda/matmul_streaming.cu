@@ -214,8 +214,7 @@ void matmul_streaming(lks_device *device, const matmul_job &job) {
     uint32_t room = min(
         max_warps, min((most_bytes - x_bytes) / (2 * slot_bytes), most_bytes / (2 * slot_bytes + sum_bytes)));
     /* The strips of a grouped matmul have different columns of x. */
-    uint32_t rounds =
-        ceil_div(plan.block_strips, job.parts[1].first_x_tile > 0 ? 1 : max(1u, room / job.n_segments));
+    uint32_t rounds = ceil_div(plan.block_strips, job.is_grouped() ? 1 : max(1u, room / job.n_segments));
     plan.members = ceil_div(plan.block_strips, rounds);
     uint32_t warps = plan.members * job.n_segments, stage_bytes = warps * slot_bytes;
     uint32_t steps = rounds * job.segment_tiles;

@@ -70,6 +70,25 @@ __device__ __forceinline__ void sum_segments(warp_sums &totals, const matmul_job
     }
 }
 
+/* Writes a warp's mma sums for 16 weight rows and 8 * Blocks rows of x. */
+template <int Blocks>
+__device__ __forceinline__ void store_sums(const matmul_job &job, const matmul_part &part, uint32_t first_row,
+                                           uint32_t first_x_row, const float (&sums)[Blocks][4]) {
+    uint32_t lane = threadIdx.x % 32;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        output_column column(job, part, first_row + lane / 4 + 8 * half);
+        output_column::inputs in[2 * Blocks];
+        auto x_row = [&](int i) { return first_x_row + i / 2 * 8 + lane % 4 * 2 + i % 2; };
+#pragma unroll
+        for (int i = 0; i < 2 * Blocks; i++)
+            in[i] = column.load(job, x_row(i));
+#pragma unroll
+        for (int i = 0; i < 2 * Blocks; i++)
+            column.store(job, x_row(i), sums[i / 2][2 * half + i % 2], in[i]);
+    }
+}
+
 __global__ void __launch_bounds__(threads) multiply(const __grid_constant__ matmul_job job) {
     extern __shared__ __align__(128) uint8_t shared[];
     await_earlier_kernels();

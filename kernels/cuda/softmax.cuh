@@ -22,6 +22,14 @@ __host__ __device__ constexpr uint32_t pitch_of(uint32_t cols) {
     return 2 * cols + 16;
 }
 
+template <uint32_t Cols> struct padded {
+    uint32_t start; /* a shared_address */
+
+    __device__ __forceinline__ uint32_t address(uint32_t row, uint32_t chunk) const {
+        return start + row * pitch_of(Cols) + 16 * chunk;
+    }
+};
+
 /* For Tiles groups of 8 columns. The totals are an mma with ones, so they do not depend on how warps divide
  * the keys. */
 template <int Tiles> struct softmax_state {
@@ -144,18 +152,17 @@ __device__ __forceinline__ uint32_t first_seen_key(const tensor_job &job, const 
     return max(item.first_key, job.place(item, 0, 0).first_key) / key_tile * key_tile;
 }
 
-/* Copies a tile of K or V with Threads threads. Rows that nothing has written may hold NaN, so they are read
- * as zeros. */
-template <int Dim, uint32_t Threads, auto Copy>
-__device__ __forceinline__ void copy_tile(uint32_t to, const uint16_t *tile, uint32_t width,
-                                          uint32_t first_dim, uint32_t n_keys) {
+/* Copies a tile of K or V into padded or swizzled rows with Threads threads, of which the caller is number
+ * `thread`. Rows that nothing has written may hold NaN, so they are read as zeros. */
+template <int Dim, uint32_t Threads, auto Copy, int Unrolled = key_tile, class Rows>
+__device__ __forceinline__ void copy_tile(Rows &&to, const uint16_t *tile, uint32_t width, uint32_t first_dim,
+                                          uint32_t n_keys, uint32_t thread = threadIdx.x) {
     constexpr uint32_t chunks = Dim / 8;
-    uint32_t key = threadIdx.x / chunks, chunk = threadIdx.x % chunks, dim = first_dim + 8 * chunk;
-#pragma unroll
+    uint32_t key = thread / chunks, chunk = threadIdx.x % chunks, dim = first_dim + 8 * chunk;
+#pragma unroll Unrolled
     for (uint32_t skip = 0; skip < key_tile; skip += Threads / chunks) {
         bool real = dim < width && key + skip < n_keys;
-        Copy(to + (key + skip) * pitch_of(Dim) + 16 * chunk, tile + (real ? (key + skip) * width + dim : 0),
-             real);
+        Copy(to.address(key + skip, chunk), tile + (real ? (key + skip) * width + dim : 0), real);
     }
 }
 

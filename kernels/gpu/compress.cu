@@ -61,10 +61,6 @@ __device__ float norm_gain(const quad &vector, uint32_t dim, float eps) {
                        dim, eps);
 }
 
-__device__ quad load_quad(const float *from) {
-    return {{from[0], from[1], from[2], from[3]}};
-}
-
 __global__ void __launch_bounds__(threads) compress_rows(LKS_IN_PLACE compress_job job) {
     start_next_kernel();
     const lks_compressor &op = job.compressors[blockIdx.y];
@@ -76,11 +72,11 @@ __global__ void __launch_bounds__(threads) compress_rows(LKS_IN_PLACE compress_j
     uint32_t start = place.position + 1 - op.ratio, width = lks_latent_width(form.rounds, op.dim);
     span_plan span = job.state.span_of(row);
     float2 turns[2] = {turn_at(form, op.dim, col, start), turn_at(form, op.dim, col + 2, start)};
-    quad weights = col < op.dim ? load_quad(op.norm + col) : quad{}, vector = {};
+    quad weights = col < op.dim ? quad::load(op.norm + col) : quad{}, vector = {};
     await_earlier_kernels();
 
     if (col < op.dim)
-        vector = op.ratio == 1 ? load_quad(row_of(op.source.fresh, row) + col)
+        vector = op.ratio == 1 ? quad::load(row_of(op.source.fresh, row) + col)
                                : pool(job.state, op, span, start, col);
     float gain = norm_gain(vector, op.dim, form.norm_eps);
 #pragma unroll

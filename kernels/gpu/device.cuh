@@ -101,8 +101,8 @@ struct slot_array {
     uint8_t *base;
     size_t bytes;
     uint32_t count;
-    uint8_t *
-        *reached; /* only where `base` is the arena: the device's address of each slot, once it is known */
+    /* Only where `base` is the arena: the device's address of each slot, once it is known. */
+    uint8_t **reached;
 };
 
 /* Some of the (row, choice) pairs that one expert has. */

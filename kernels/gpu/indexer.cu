@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(32 * block_heads) prepare_queries(LKS_IN_PLACE
     for (uint32_t head = blockIdx.y * block_heads + threadIdx.x / 32; head < LKS_MAX_INDEX_HEADS;
          head += gridDim.y * block_heads) {
         const float *from = row_of(job.op.queries, row) + head * LKS_INDEX_DIM + 4 * lane;
-        quad query = head < job.op.n_heads ? quad{{from[0], from[1], from[2], from[3]}} : quad{};
+        quad query = head < job.op.n_heads ? quad::load(from) : quad{};
         query.turn(turns);
         if (job.form.rounds)
             query.round_as_index();

@@ -36,6 +36,10 @@ __device__ __forceinline__ float2 turned(float2 pair, float2 turn) {
 struct quad {
     float values[4];
 
+    __device__ __forceinline__ static quad load(const float *from) {
+        return {{from[0], from[1], from[2], from[3]}};
+    }
+
     __device__ __forceinline__ void turn(const float2 (&turns)[2]) {
 #pragma unroll
         for (int i = 0; i < 2; i++) {

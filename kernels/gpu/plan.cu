@@ -171,7 +171,7 @@ bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
     section<attention_item> items(bytes, counted.n_items);
     section<uint8_t *> pages(bytes, counted.n_pages);
     section<lks_adjustment> adjustments(bytes, step->n_adjustments);
-    size_t mask_words = step->n_masks * lks_mask_words(lks_shape_of(&device->limits, step->is_draft).vocab);
+    size_t mask_words = step->n_masks * lks_mask_words(device->shape.vocab);
     section<uint32_t> masks(bytes, mask_words);
     if (!make_room(device, bytes, fault))
         return false;

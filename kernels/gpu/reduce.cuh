@@ -96,10 +96,15 @@ __device__ __forceinline__ float inverse_rms(float squares, uint32_t dim, float 
     return 1.0f / sqrtf(squares / (float)dim + eps);
 }
 
-/* Above 0 and ordered as the floats are. Both zeros are equal, and NaN is -infinity. */
-__device__ __forceinline__ uint32_t ordered_bits(float value) {
-    uint32_t bits = lks_f32_bits(value > -INFINITY ? value + 0.0f : -INFINITY);
+/* A whole number that sorts as the float does. */
+__device__ __forceinline__ uint32_t rank_of(float value) {
+    uint32_t bits = lks_f32_bits(value);
     return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+/* A rank above 0, in which both zeros are equal, and NaN is -infinity. */
+__device__ __forceinline__ uint32_t ordered_bits(float value) {
+    return rank_of(value > -INFINITY ? value + 0.0f : -INFINITY);
 }
 
 __device__ __forceinline__ float4 add_scaled(float4 sum, float gain, float4 x) {

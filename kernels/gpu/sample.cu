@@ -9,12 +9,7 @@ using u64 = unsigned long long;
 
 constexpr uint32_t short_list = 512;
 
-/* A whole number that sorts as the float does. */
-__device__ uint32_t rank_of(float value) {
-    uint32_t bits = lks_f32_bits(value);
-    return bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
+/* The inverse of rank_of. */
 __device__ float value_of(uint32_t rank) {
     return lks_f32_from_bits(rank >> 31 ? rank & 0x7FFFFFFFu : ~rank);
 }

@@ -1,4 +1,5 @@
 /* kernels/gpu/scratch.cu: the memory that operations work in, sized once from the limits. */
+#include "kernels/gpu/experts.cuh"
 #include "kernels/gpu/latent.cuh"
 #include "kernels/gpu/ops.cuh"
 #include "kernels/gpu/portable/int8.cuh"
@@ -61,6 +62,7 @@ void each_latent_scratch(const arithmetic &math, const lks_limits *limits, Visit
 template <class Visit>
 void each_expert_scratch(const arithmetic &math, const lks_limits *limits, Visit visit) {
     const lks_expert_limits &experts = limits->experts;
+    mixture largest = {experts.n_chosen, experts.hidden, experts.ffn};
     size_t rows = limits->max_rows, pairs = rows * experts.n_chosen;
     visit(&lks_device::chosen_experts, pairs * sizeof(uint32_t));
     visit(&lks_device::sorted_pairs, pairs * sizeof(uint32_t));
@@ -73,7 +75,7 @@ void each_expert_scratch(const arithmetic &math, const lks_limits *limits, Visit
     visit(&lks_device::expert_activations,
           pairs * round_up(experts.ffn, operand_col_unit) * math.element_bytes);
     visit(&lks_device::wave_addresses, size_t{LKS_EXPERT_MATRICES} * experts.n_experts * sizeof(void *));
-    visit(&lks_device::expert_outputs, pairs * max(2 * experts.ffn, experts.hidden) * sizeof(float));
+    visit(&lks_device::expert_outputs, pairs * largest.pitch() * sizeof(float));
 }
 
 /* Calls visit(member, bytes) for each scratch array of a device. */
