@@ -115,7 +115,7 @@ RECORD(state, U32(seat), PLAIN(restores, BOOL), U32(from), U32(save_at), U32(to)
 RECORD(job, U32(position), U32(n_rows), U32(feedback), U32(n_outputs), U32(next_token), U32(n_uses),
        PLAIN(is_masked, BOOL), NESTED(sampling, sampling), PLAIN(logprobs, BOOL),
        ENUM(n_top, LKS_TOP_LOGPROBS), ENUM(logits, LKS_LOGITS_FULL), ENUM(n_drafts, LKS_MAX_DRAFTS),
-       PLAIN(drafter_reads, BOOL), U32(n_lagging), PLAIN(defers_reading, BOOL),
+       U32(drafts_from), PLAIN(drafter_reads, BOOL), U32(n_lagging), PLAIN(defers_reading, BOOL),
        ENUM(n_wanted, LKS_MAX_DRAFTS), U32(n_kept), U32(anchor), PLAIN(shows_draft_logits, BOOL),
        NESTED(state, state));
 #undef OWNER

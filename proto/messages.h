@@ -184,6 +184,7 @@ typedef struct {
      * if the tokens up to its row were the reply. A draft is accepted if the output before it, and every
      * draft before that, agree with it. The rows up to the last accepted draft are kept. */
     uint32_t n_drafts;
+    uint32_t drafts_from; /* 0, or one more than the job of the previous step whose proposals replace them */
 
     /* Drafting, after the target. The drafter reads the n_lagging rows before `position`, and the kept rows.
      * Then it proposes n_wanted tokens to follow the anchor, which is the last kept row's sample. */
@@ -239,7 +240,8 @@ typedef struct {
     lks_error error;
 } lks_job_failure;
 
-/* The next outputs of a step, in the order of its jobs. Many outputs come in several messages. */
+/* The next outputs of a step, in the order of its jobs. Many outputs come in several messages. A worker
+ * with every layer sends them all before it proposes, so that the next step can be queued meanwhile. */
 typedef struct {
     uint64_t step;
     bool is_last;
@@ -253,6 +255,7 @@ typedef struct {
     lks_buffer drafts;          /* uint32_t: n_wanted a job, from the worker with the drafter */
     lks_buffer draft_logits;    /* float: a row for each of those drafts, with shows_draft_logits */
     uint64_t draft_nanoseconds; /* spent on proposing */
+    /* With the last outputs. */
     uint64_t other_nanoseconds; /* spent on the rest of the step, the drafter's reading included */
 } lks_result_message;
 

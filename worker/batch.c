@@ -1,5 +1,7 @@
 #include "worker/batch.h"
 
+#include <string.h>
+
 #include "worker/draft/penalties.h"
 
 /* A job's place in its step's lists. */
@@ -126,17 +128,30 @@ static bool add_outputs(lks_batch *batch, const lks_session *session, const lks_
     return true;
 }
 
+static bool feed_back(const lks_job *job, uint32_t *tokens, const lks_job_yield *yields, uint32_t n_yields) {
+    if (job->feedback != LKS_NO_FEEDBACK && job->feedback != LKS_FEEDBACK_FILLED) {
+        if (job->feedback >= n_yields || job->n_rows != 1)
+            return false;
+        tokens[0] = yields[job->feedback].sampled;
+    }
+    if (job->drafts_from == 0)
+        return true;
+    if (job->drafts_from > n_yields || job->n_drafts > yields[job->drafts_from - 1].n_proposed)
+        return false;
+    memcpy(tokens + job->n_rows - job->n_drafts, yields[job->drafts_from - 1].proposed,
+           job->n_drafts * sizeof *tokens);
+    return true;
+}
+
 static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_message *step,
-                     const uint32_t *sampled, uint32_t n_sampled) {
+                     const lks_job_yield *yields, uint32_t n_yields) {
     cursor at = {0};
     for (; at.job < LKS_N_ITEMS(step->jobs, lks_job); at.job++) {
         const lks_job *job = &LKS_ITEMS(step->jobs, lks_job)[at.job];
         if (!job_fits(session, step, job, at))
             return false;
         uint32_t *tokens = LKS_ITEMS(step->tokens, uint32_t) + at.row;
-        if (job->feedback != LKS_NO_FEEDBACK && job->feedback != LKS_FEEDBACK_FILLED)
-            tokens[0] = job->feedback < n_sampled && job->n_rows == 1 ? sampled[job->feedback] : LKS_NO_TOKEN;
-        if (!all_below(tokens, job->n_rows, session->vocab) ||
+        if (!feed_back(job, tokens, yields, n_yields) || !all_below(tokens, job->n_rows, session->vocab) ||
             (session->has_last && !add_outputs(batch, session, step, job, at)))
             return false;
         lks_span span = {.n_rows = job->n_rows,
@@ -171,13 +186,13 @@ static bool add_jobs(lks_batch *batch, const lks_session *session, lks_step_mess
 }
 
 bool lks_batch_build(lks_batch *batch, const lks_session *session, lks_step_message *step,
-                     const uint32_t *sampled, uint32_t n_sampled, lks_error *err) {
+                     const lks_job_yield *yields, uint32_t n_yields, lks_error *err) {
     lks_buffer *lists[] = {&batch->spans,       &batch->output_rows, &batch->output_jobs, &batch->samplers,
                            &batch->adjustments, &batch->uses,        &batch->draft_jobs};
     for (size_t i = 0; i < LKS_COUNT(lists); i++)
         lks_buffer_truncate(lists[i], 0);
     batch->n_masks = 0;
-    if (!add_jobs(batch, session, step, sampled, n_sampled))
+    if (!add_jobs(batch, session, step, yields, n_yields))
         return lks_fail(err, LKS_EFORMAT,
                         "damaged step: a row, token, mask, page, seat or checkpoint is out of range");
     for (size_t i = 0; i < LKS_COUNT(lists); i++)

@@ -19,10 +19,16 @@ typedef struct {
     uint32_t n_masks;       /* the samplers take the step's in order */
 } lks_batch;
 
-/* sampled[j] is the last output of job j of the previous step, or LKS_NO_TOKEN. Writes the tokens that are
- * fed back into the step, whose lists the batch then points into. */
+/* What a job leaves for the next step to feed back. */
+typedef struct {
+    uint32_t sampled; /* its last output, or LKS_NO_TOKEN */
+    uint32_t n_proposed, proposed[LKS_MAX_DRAFTS];
+} lks_job_yield;
+
+/* `yields` are those of the previous step's jobs. Writes the tokens that are fed back into the step, whose
+ * lists the batch then points into. */
 bool lks_batch_build(lks_batch *batch, const lks_session *session, lks_step_message *step,
-                     const uint32_t *sampled, uint32_t n_sampled, lks_error *err);
+                     const lks_job_yield *yields, uint32_t n_yields, lks_error *err);
 /* Takes the outputs in order, and finds each job's kept rows and anchor. */
 void lks_batch_note_sample(lks_batch *batch, uint32_t output, uint32_t token);
 void lks_batch_free(lks_batch *batch);

@@ -19,10 +19,10 @@ struct lks_runner {
     lks_step_message step;
     lks_result_message result;
     lks_batch batch;
-    lks_sample *samples; /* [max_outputs] */
-    float *logits;       /* [vocab] */
-    uint32_t *sampled;   /* [max_rows]: each job's last output, for the next step to feed back */
-    uint32_t n_sampled;
+    lks_sample *samples;   /* [max_outputs] */
+    float *logits;         /* [vocab] */
+    lks_job_yield *yields; /* [max_rows] */
+    uint32_t n_yields;
 };
 
 bool lks_runner_open(lks_runner **out, const lks_session *session, lks_pinner *pinner, lks_link *link,
@@ -34,8 +34,8 @@ bool lks_runner_open(lks_runner **out, const lks_session *session, lks_pinner *p
         runner->link = link;
         runner->samples = calloc(session->capacity.max_outputs, sizeof *runner->samples);
         runner->logits = calloc(session->vocab, sizeof *runner->logits);
-        runner->sampled = calloc(session->capacity.max_rows, sizeof *runner->sampled);
-        if (runner->samples && runner->logits && runner->sampled)
+        runner->yields = calloc(session->capacity.max_rows, sizeof *runner->yields);
+        if (runner->samples && runner->logits && runner->yields)
             return true;
     }
     lks_runner_close(runner);
@@ -143,7 +143,7 @@ static bool run_batch(lks_runner *runner, bool drafter_joins, lks_error *err) {
         for (uint32_t i = 0; i < pass.n_outputs; i++) {
             uint32_t job = LKS_ITEMS(batch->output_jobs, uint32_t)[first + i];
             const lks_job *asked = &LKS_ITEMS(step->jobs, lks_job)[job];
-            runner->sampled[job] = asked->n_drafts ? LKS_NO_TOKEN : runner->samples[i].token;
+            runner->yields[job].sampled = asked->n_drafts ? LKS_NO_TOKEN : runner->samples[i].token;
             lks_batch_note_sample(batch, first + i, runner->samples[i].token);
             if (!add_output(runner, asked, i, err))
                 return false;
@@ -195,9 +195,26 @@ static bool hand_off(const lks_runner *runner, bool inward, lks_error *err) {
            lks_session_fail(&fault, err);
 }
 
+/* The daemon answers the outputs with the next step while the drafter runs, which hides the round trip. */
+static bool propose(lks_runner *runner, const lks_draft_step *step, lks_error *err) {
+    const lks_session *session = runner->session;
+    if (session->has_first && session->has_last && !send_result(runner, false, err))
+        return false;
+    lks_fault fault = {0};
+    int64_t start = lks_nanoseconds();
+    if (!lks_drafter_propose(session->drafter, step, &runner->result, &fault))
+        return lks_session_fail(&fault, err);
+    runner->result.draft_nanoseconds = (uint64_t)(lks_nanoseconds() - start);
+    for (uint32_t j = 0; j < step->n_jobs; j++) {
+        lks_job_yield *yield = &runner->yields[j];
+        yield->n_proposed = step->jobs[j].asked->n_wanted;
+        memcpy(yield->proposed, step->jobs[j].drafts, yield->n_proposed * sizeof *yield->proposed);
+    }
+    return true;
+}
+
 static bool run_step(lks_runner *runner, lks_error *err) {
     const lks_session *session = runner->session;
-    lks_result_message *result = &runner->result;
     lks_draft_step step = {
         .jobs = LKS_ITEMS(runner->batch.draft_jobs, lks_draft_job),
         .n_jobs = LKS_N_ITEMS(runner->batch.draft_jobs, lks_draft_job),
@@ -212,12 +229,8 @@ static bool run_step(lks_runner *runner, lks_error *err) {
         return false;
     if (drafts && !joins && !lks_drafter_read(session->drafter, &step, &fault))
         return lks_session_fail(&fault, err);
-    int64_t middle = lks_nanoseconds();
-    if (drafts && !lks_drafter_propose(session->drafter, &step, result, &fault))
-        return lks_session_fail(&fault, err);
-    result->other_nanoseconds = (uint64_t)(middle - start);
-    result->draft_nanoseconds = result->drafts.size ? (uint64_t)(lks_nanoseconds() - middle) : 0;
-    return true;
+    runner->result.other_nanoseconds = (uint64_t)(lks_nanoseconds() - start);
+    return !drafts || lks_most_wanted(&step) == 0 || propose(runner, &step, err);
 }
 
 /* Slots are pinned from 0 upwards, and ahead of their use, so this seldom waits. */
@@ -240,13 +253,14 @@ bool lks_runner_step(lks_runner *runner, lks_error *err) {
     if (!lks_session_works(session))
         return lks_fail(err, LKS_EFORMAT, "unexpected message: this worker holds no layers and no drafter");
     if (!lks_link_read(runner->link, LKS_MESSAGE_STEP, step, err) ||
-        !lks_batch_build(&runner->batch, session, step, runner->sampled, runner->n_sampled, err) ||
+        !lks_batch_build(&runner->batch, session, step, runner->yields, runner->n_yields, err) ||
         (session->info.needs_pins && !await_pins(runner, err)))
         return false;
     if (step->path.threads >= session->info.threads)
         step->path.threads = 0;
-    runner->n_sampled = LKS_N_ITEMS(step->jobs, lks_job);
-    memset(runner->sampled, 0xFF, runner->n_sampled * sizeof *runner->sampled); /* LKS_NO_TOKEN */
+    runner->n_yields = LKS_N_ITEMS(step->jobs, lks_job);
+    for (uint32_t j = 0; j < runner->n_yields; j++)
+        runner->yields[j] = (lks_job_yield){.sampled = LKS_NO_TOKEN};
     return run_step(runner, err) && send_result(runner, true, err);
 }
 
@@ -258,6 +272,6 @@ void lks_runner_close(lks_runner *runner) {
     lks_batch_free(&runner->batch);
     free(runner->samples);
     free(runner->logits);
-    free(runner->sampled);
+    free(runner->yields);
     free(runner);
 }

@@ -81,7 +81,7 @@ static uint32_t streams_of(const lks_pace *pace) {
 static void find_prices(const lks_pace *pace, lks_draft_price price, prices *found) {
     found->price = price;
     found->n_streams = streams_of(pace);
-    found->pause = pace->pause;
+    found->pause = price != LKS_DRAFTS_FREE && pace->drafter_hides_pause ? 0 : pace->pause;
     lks_costs_curve(&pace->steps, pace->keys, &found->steps);
     found->drafts.n_points = 0;
     if (price != LKS_DRAFTS_FREE)
@@ -130,7 +130,7 @@ uint32_t lks_choose_width(const lks_pace *pace, lks_draft_price price, const lks
 uint32_t lks_probe_interval(const lks_pace *pace, lks_draft_price price, uint32_t width) {
     prices at;
     find_prices(pace, price, &at);
-    at.pause *= 2; /* one step proposes, and the next verifies */
+    at.pause += pace->pause; /* nothing is queued behind the step that verifies either */
     double interval = (cycle_cost(&at, 1, width) - 1) * at.n_streams / PROBE_SHARE;
     interval *= MAX(1, MIN(pace->n_misses, MOST_PROBE_THRIFT));
     return interval < LEAST_PROBE_INTERVAL  ? LEAST_PROBE_INTERVAL

@@ -28,9 +28,10 @@ typedef enum { LKS_DRAFTS_FREE, LKS_DRAFTS_IN_ONE_PASS, LKS_DRAFTS_ONE_BY_ONE } 
 
 /* One lane, as its last step found it. */
 typedef struct {
-    lks_costs steps, drafts; /* of the target's passes, and of one of the drafter's */
-    double pause;            /* seconds between steps when the next cannot be queued ahead */
-    double pass_guess;       /* the drafter's pass in plain steps, until it is measured */
+    lks_costs steps, drafts;  /* of the target's passes, and of one of the drafter's */
+    double pause;             /* seconds between steps when the next cannot be queued ahead */
+    double pass_guess;        /* the drafter's pass in plain steps, until it is measured */
+    bool drafter_hides_pause; /* the step that verifies its drafts is queued while it proposes them */
     uint32_t chunk, n_streams;
     uint32_t n_hopeful; /* of those, with a fair chance of a right draft */
     uint64_t keys;

@@ -39,6 +39,7 @@ lks_job lks_request_make_job(lks_request *request, const lks_sched_job *planned,
     job.n_outputs = end > first_output ? end - first_output : 0;
     job.next_token = end < seq->n_known ? tokens[end] : LKS_TOKEN_NONE;
     job.n_drafts = planned->n_drafts;
+    job.drafts_from = planned->drafts_from;
     job.drafter_reads = planned->drafter_reads;
     job.n_lagging = planned->n_lagging;
     job.defers_reading = planned->defers_reading;

@@ -63,22 +63,23 @@ static void tell_drafter(lks_engine *engine, const lks_sched_step *step, const l
     }
 }
 
+static void end_sampling(lks_engine *engine, const lks_sched_step *step) {
+    lks_speculation_after_sampling(engine, step, (double)engine->sent[step->index].nanoseconds / NANOSECONDS);
+    lks_sched_end_sampling(engine->sched, step->worker);
+}
+
 static bool end_stage(lks_engine *engine, const lks_sched_step *step) {
     uint32_t worker = step->worker;
-    lks_sent_step *sent = &engine->sent[step->index];
-    sent->nanoseconds += engine->result.other_nanoseconds;
-    if (step->samples_here)
-        lks_speculation_after_sampling(engine, step, (double)sent->nanoseconds / NANOSECONDS);
     if (step->is_at_last_stage && !lks_speculation_after_drafting(engine, step, &engine->result))
         return false;
-    bool has_sampled = step->samples_here;
+    bool sampled_here = step->samples_here;
     lks_worker_books *books = &engine->workers[worker];
     books->next_job = 0;
     books->steps++;
     books->rows += lks_dispatch_size_of(step).rows;
     lks_stage_end end = lks_sched_end_stage(engine->sched, worker);
     lks_dispatch_expect_step(engine, worker);
-    if (end.next && has_sampled)
+    if (end.next && sampled_here)
         tell_drafter(engine, end.next, lks_sched_step_at(engine->sched, worker, 0));
     if (end.next)
         lks_dispatch_to_stage(engine, end.next);
@@ -125,8 +126,11 @@ static bool take_result(lks_engine *engine, uint32_t worker) {
         if (seq && seq->owner) /* read anew: a callback may cancel any request */
             lks_request_take_row(seq->owner, job, index, row);
     }
-    if (result->is_last != (expected_job(engine, step) == NULL))
-        return false;
+    engine->sent[step->index].nanoseconds += result->other_nanoseconds;
+    if (expected_job(engine, step))
+        return !result->is_last;
+    if (step->samples_here && !step->has_sampled)
+        end_sampling(engine, step);
     return !result->is_last || end_stage(engine, step);
 }
 

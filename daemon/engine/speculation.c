@@ -53,6 +53,7 @@ bool lks_speculation_start(lks_engine *engine) {
         const lks_layout_worker *last = &layout->workers[lane->stages[lane->n_stages - 1]];
         paces[l].pass_guess = MIN(weight_share, MOST_PASS_GUESS);
         paces[l].chunk = lane->chunk;
+        paces[l].drafter_hides_pause = lane->n_stages == 1;
         paces[l].steps.fixed_rows = first->is_gpu ? GPU_FIXED_ROWS : CPU_FIXED_ROWS;
         paces[l].drafts.fixed_rows = last->is_gpu ? GPU_FIXED_ROWS : CPU_FIXED_ROWS;
         paces[l].pause = ROUND_TRIP_SECONDS * ((first->n_layers == engine->model.n_layers) + !last->n_layers);
@@ -156,7 +157,8 @@ void lks_drafts_begin(lks_request *request) {
     uint32_t lane = 0;
     while (!(engine->layout->lanes[lane].roles & LKS_ROLE_VERIFY))
         lane++;
-    request->seq->is_never_queued = request->drafts.width > 0 || request->events.write_masks;
+    request->seq->is_masked = request->events.write_masks != NULL;
+    request->seq->is_never_queued = request->drafts.width > 0 || request->seq->is_masked;
     if (request->drafts.source == LKS_FROM_WORKER) {
         request->seq->draft_context = drafter_of(engine)->context;
         prepare(request, &engine->drafting.paces[lane]);
@@ -314,7 +316,6 @@ bool lks_speculation_after_drafting(lks_engine *engine, const lks_sched_step *st
         if (!drafting_owner(job) || job->n_wanted == 0)
             continue;
         memcpy(drafting_owner(job)->drafts.tokens, tokens, job->n_wanted * sizeof *tokens);
-        job->seq->n_drafts = job->n_wanted;
     }
     double seconds =
         (double)(result->draft_nanoseconds + (step->samples_here ? 0 : result->other_nanoseconds)) /

@@ -50,9 +50,8 @@ bool lks_drafts_judge(lks_request *request, const lks_job *job, uint32_t index, 
 /* The request's tokens have just got one more. */
 void lks_drafts_note_token(lks_request *request);
 
-/* Each follows a stage's last result, before the scheduler hears of it. The first is for the stage that
- * samples, and the second for the one with the drafter; it returns false if the result's drafts are unsound.
- */
+/* Each comes before the scheduler hears of it: the step's last output, and the last result of its last stage.
+ * The second returns false if the result's drafts are unsound. */
 void lks_speculation_after_sampling(lks_engine *engine, const lks_sched_step *step, double seconds);
 bool lks_speculation_after_drafting(lks_engine *engine, const lks_sched_step *step,
                                     const lks_result_message *result);

@@ -49,6 +49,7 @@ void lks_drafts_plan(lks_sched *sched, lks_seq *seq, lks_sched_job *job, bool is
     uint32_t end = job->position + job->n_rows;
     job->samples = end >= seq->n_known;
     job->n_drafts = job->position < seq->n_known ? room_between(seq->n_known, end) : 0;
+    job->drafts_from = job->n_drafts > 0 && seq->are_drafts_promised ? seq->last_job + 1 : 0;
     if (job->samples && layout->has_drafter) {
         uint32_t reach =
             lks_smaller(lks_smaller(seq->n_pages * LKS_PAGE_ROWS, layout->context), seq->draft_context);
@@ -70,13 +71,27 @@ void lks_drafts_plan(lks_sched *sched, lks_seq *seq, lks_sched_job *job, bool is
 }
 
 /* The owner has added the accepted drafts and one token more, or fewer if the reply ended among them. */
-void lks_drafts_settle(lks_sched_job *job) {
+void lks_drafts_settle(const lks_lane_state *lane, lks_sched_job *job) {
     lks_seq *seq = job->seq;
     job->n_kept = job->n_rows - job->n_drafts;
-    if (!seq || job->n_drafts == 0)
+    if (!seq || job->n_drafts + job->n_wanted == 0)
         return;
-    job->n_kept += room_between(job->position + 2, seq->n_known);
-    seq->n_sent = job->position + job->n_kept;
-    seq->n_read = lks_smaller(seq->n_read, seq->n_sent);
-    seq->is_unsettled = job->n_wanted > 0;
+    if (job->n_drafts > 0) {
+        job->n_kept += room_between(job->position + 2, seq->n_known);
+        seq->n_sent = job->position + job->n_kept;
+        seq->n_read = lks_smaller(seq->n_read, seq->n_sent);
+    }
+    seq->are_drafts_promised = job->n_wanted > 0 && lane->shape->n_stages == 1 && !seq->is_masked;
+    seq->is_unsettled = job->n_wanted > 0 && !seq->are_drafts_promised;
+    if (seq->are_drafts_promised)
+        seq->n_drafts = job->n_wanted;
+}
+
+void lks_drafts_arrive(const lks_sched_step *step, const lks_sched_job *job) {
+    lks_seq *seq = job->seq;
+    if (job->n_wanted == 0)
+        return;
+    seq->n_drafts = job->n_wanted;
+    seq->are_drafts_promised = false;
+    seq->is_unsettled &= seq->last_step != step->id;
 }

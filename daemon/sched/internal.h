@@ -210,7 +210,9 @@ void lks_drafts_plan(lks_sched *sched, lks_seq *seq, lks_sched_job *job, bool is
 /* The features that a worker keeps for the sequence, which still has its lane, are no longer wanted. */
 void lks_drafts_stop_deferring(lks_sched *sched, const lks_seq *seq);
 /* The job has been sampled: the rows of rejected drafts are taken back. */
-void lks_drafts_settle(lks_sched_job *job);
+void lks_drafts_settle(const lks_lane_state *lane, lks_sched_job *job);
+/* The job's proposals have come. */
+void lks_drafts_arrive(const lks_sched_step *step, const lks_sched_job *job);
 
 /* blame.c */
 void lks_blame(lks_sched *sched, uint32_t worker);

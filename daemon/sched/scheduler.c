@@ -169,12 +169,14 @@ void lks_sched_forget(lks_sched *sched, const lks_seq *seq, bool in_arena_too) {
  * will sample. In a pipeline, the first stage would not know it. */
 uint32_t lks_rows_ready(const lks_sched *sched, const lks_seq *seq) {
     const lks_lane_state *lane = &sched->lanes[seq->lane];
-    if (seq->n_sent >= seq->stop || seq->is_unsettled || seq->is_held)
+    bool is_in_latest_step = seq->last_step == lane->last_step; /* a worker feeds back no other */
+    if (seq->n_sent >= seq->stop || seq->is_unsettled || seq->is_held ||
+        (seq->are_drafts_promised && !is_in_latest_step))
         return 0;
     if (seq->n_sent < seq->n_known)
         return lks_smaller(seq->n_known, seq->stop) - seq->n_sent;
-    return seq->n_sent == seq->n_known && lane->n_target_stages == 1 && seq->last_step == lane->last_step &&
-           !seq->n_drafts && !seq->is_never_queued;
+    return seq->n_sent == seq->n_known && lane->n_target_stages == 1 && is_in_latest_step && !seq->n_drafts &&
+           !seq->is_never_queued;
 }
 
 void lks_unseat(lks_sched *sched, lks_seq *seq) {
@@ -186,7 +188,9 @@ void lks_unseat(lks_sched *sched, lks_seq *seq) {
     lks_seats_leave(sched, seq);
     lks_drafts_stop_deferring(sched, seq);
     seq->lane = LKS_NO_LANE;
-    seq->is_unsettled = false;
+    if (seq->are_drafts_promised)
+        seq->n_drafts = 0;
+    seq->is_unsettled = seq->are_drafts_promised = false;
 }
 
 void lks_sweep(lks_sched *sched) {

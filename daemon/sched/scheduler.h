@@ -63,10 +63,10 @@ void lks_sched_advance(lks_sched *sched);
 typedef struct {
     lks_seq *seq; /* NULL once it was preempted. Without it or its owner, the job's outputs are discarded. */
     uint32_t position, n_rows;
-    uint32_t feedback; /* as in lks_job, like the next five */
-    uint32_t n_drafts, n_lagging, n_wanted;
+    uint32_t feedback; /* as in lks_job, like the next six */
+    uint32_t n_drafts, drafts_from, n_lagging, n_wanted;
     bool drafter_reads, defers_reading;
-    uint32_t n_kept; /* once it is past the stage that samples */
+    uint32_t n_kept; /* once the step has sampled */
     bool samples;    /* its rows reach the sequence's last token */
     bool is_first;   /* that the sequence has ever had */
 } lks_sched_job;
@@ -82,7 +82,8 @@ typedef struct {
     /* Where it is now. */
     uint32_t worker;
     bool samples_here, is_at_last_stage; /* a stage after the one that samples only drafts */
-    const uint32_t *slots;               /* each job's, lks_job_pages from position 0 on */
+    bool has_sampled;
+    const uint32_t *slots; /* each job's, lks_job_pages from position 0 on */
     uint32_t n_slots;
     const lks_job_state *states; /* each job's */
 } lks_sched_step;
@@ -93,12 +94,16 @@ const lks_sched_step *lks_sched_begin_step(lks_sched *sched);
 /* The steps that a worker has: 0 is the oldest. NULL past the last. */
 const lks_sched_step *lks_sched_step_at(const lks_sched *sched, uint32_t worker, uint32_t index);
 
+/* The worker's oldest step has given all its outputs, and the owners have added the tokens. In a lane of one
+ * stage, the next step can then begin while this one proposes drafts. */
+void lks_sched_end_sampling(lks_sched *sched, uint32_t worker);
+
 typedef struct {
     const lks_sched_step *next; /* the step at its next stage, to be sent there; NULL if it has ended */
     lks_worker_set progressed;  /* the workers that have brought a sequence further than it had ever been */
 } lks_stage_end;
 
-/* The worker has finished its oldest step. Before that, the owners have added the tokens that it sampled. */
+/* The worker has finished its oldest step. Where that samples, lks_sched_end_sampling comes first. */
 lks_stage_end lks_sched_end_stage(lks_sched *sched, uint32_t worker);
 
 /* ---- Copies: a page here may also be a checkpoint ---- */

@@ -42,6 +42,7 @@ typedef struct {
     uint32_t n_wanted;      /* drafts that its next job should bring back from the worker */
     uint32_t draft_context; /* the positions that those may reach */
     bool is_never_queued; /* each job waits for the last one's tokens, on which its drafts or masks depend */
+    bool is_masked;       /* its masks depend on its drafts, so it waits for those too */
     bool is_noted;        /* the disk tier has been told of it, */
     uint32_t n_noted;     /* and already knew so many of its first pages */
 
@@ -56,6 +57,7 @@ typedef struct {
     uint32_t n_sent, n_computed; /* rows */
     uint32_t n_read;             /* of those sent, the rows that the drafter is sent too */
     bool is_unsettled;           /* its next job depends on what one under way accepts or drafts */
+    bool are_drafts_promised;    /* its n_drafts are those that its last job is still proposing */
     uint32_t *slots;             /* a table for the arena, and one for each device of the lane */
     /* Pages: held; found in the cache; of those, in place; full and named; and on their way to the arena. */
     uint32_t n_pages, n_found, n_arrived, n_published, n_backed;

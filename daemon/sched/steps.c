@@ -132,7 +132,7 @@ static bool awaits_drafts(const lks_sched_step *step) {
     for (uint32_t j = 0; j < step->n_jobs; j++) {
         const lks_seq *seq = step->jobs[j].seq;
         if (seq && seq->owner && step->jobs[j].samples &&
-            (seq->is_unsettled || seq->n_drafts || seq->is_never_queued))
+            (seq->is_unsettled || (!step->has_sampled && (seq->n_drafts || seq->is_never_queued))))
             return true;
     }
     return false;
@@ -210,7 +210,7 @@ static const lks_sched_step *begin_in_lane(lks_sched *sched, uint32_t index) {
         return NULL;
     step->shown.id = lane->last_step = ++sched->totals.steps;
     step->shown.n_jobs = step->shown.n_slots = 0;
-    step->starts_one = step->is_void = false;
+    step->starts_one = step->is_void = step->shown.has_sampled = false;
     step->is_solo = is_solo;
     for (size_t i = 0; i < sched->n_seqs; i++)
         if (sched->rows[i] > 0)
@@ -242,11 +242,16 @@ static void end_step(lks_sched *sched, lks_step_state *step) {
     step->arrival = 0;
 }
 
+void lks_sched_end_sampling(lks_sched *sched, uint32_t worker) {
+    lks_sched_step *step = &sched->steps[lks_sched_step_at(sched, worker, 0)->index].shown;
+    step->has_sampled = true;
+    for (uint32_t j = 0; j < step->n_jobs; j++)
+        lks_drafts_settle(&sched->lanes[step->lane], &step->jobs[j]);
+}
+
 lks_stage_end lks_sched_end_stage(lks_sched *sched, uint32_t worker) {
     lks_step_state *step = &sched->steps[lks_sched_step_at(sched, worker, 0)->index];
     lks_stage_end end = {0};
-    for (uint32_t j = 0; step->shown.samples_here && j < step->shown.n_jobs; j++)
-        lks_drafts_settle(&step->shown.jobs[j]);
     if (!step->shown.is_at_last_stage && !step->is_void) {
         enter_stage(sched, step, step->stage + 1);
         end.next = &step->shown;
@@ -257,7 +262,7 @@ lks_stage_end lks_sched_end_stage(lks_sched *sched, uint32_t worker) {
         if (!seq)
             continue;
         seq->n_computed = job->position + job->n_kept;
-        seq->is_unsettled &= job->n_wanted == 0;
+        lks_drafts_arrive(&step->shown, job);
         if (seq->n_computed > seq->furthest) {
             seq->furthest = seq->n_computed;
             end.progressed = sched->lanes[step->shown.lane].shape->workers;

@@ -40,12 +40,12 @@ static const lks_session whole = {
 };
 
 static bool build(lks_batch *batch, const lks_session *session, step_lists *lists) {
-    static const uint32_t sampled[] = {9, LKS_NO_TOKEN};
+    static const lks_job_yield yields[] = {{.sampled = 9}, {.sampled = LKS_NO_TOKEN}};
     lks_step_message step = {.jobs = VIEW(lists->jobs),
                              .tokens = VIEW(lists->tokens),
                              .slots = VIEW(lists->slots),
                              .uses = VIEW(lists->uses)};
-    return lks_batch_build(batch, session, &step, sampled, LKS_COUNT(sampled), NULL);
+    return lks_batch_build(batch, session, &step, yields, LKS_COUNT(yields), NULL);
 }
 
 static void test_a_sound_step(void **state) {

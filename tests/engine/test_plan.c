@@ -92,6 +92,7 @@ static lks_seq *add(lks_sched *sched, arrival one, uint32_t number) {
     lks_sched_advance(sched);
     assert_non_null(lks_sched_begin_step(sched));
     lks_sched_add_token(seq, tokens);
+    lks_sched_end_sampling(sched, 0);
     lks_sched_end_stage(sched, 0);
     seq->next_output++;
     seq->is_paused = true;

@@ -38,6 +38,7 @@ void arrive(world *w, client *c) {
     assert_non_null(c->seq = lks_sched_add(w->sched, c, &settings, c->tokens));
     c->drafts = c->poison == NO_POISON && one_in(w, 2);
     c->seq->is_never_queued = c->drafts && one_in(w, 3);
+    c->seq->is_masked = c->seq->is_never_queued && one_in(w, 2);
     c->seq->draft_context = one_in(w, 4) ? random_below(&w->seed, context) : context;
     if (one_in(w, 8))
         c->seq->next_output = 0;
@@ -57,11 +58,6 @@ void let_client_act(world *w, client *c) {
         leave(w, c);
     else if (c->seq && one_in(w, c->seq->is_paused ? 5 : 40))
         c->seq->is_paused = !c->seq->is_paused;
-}
-
-static void set_drafts(world *w, client *c, uint32_t n_drafts) {
-    c->seq->n_drafts = n_drafts;
-    c->n_right = random_below(&w->seed, n_drafts + 1);
 }
 
 void take_outputs(world *w, const lks_sched_job *job, uint32_t n_kept) {
@@ -84,13 +80,12 @@ void take_outputs(world *w, const lks_sched_job *job, uint32_t n_kept) {
         return;
     }
     uint32_t width = c->drafts && one_in(w, 2) ? random_below(&w->seed, LKS_MAX_DRAFTS + 1) : 0;
-    if (w->layout.has_drafter)
-        seq->n_wanted = width;
-    else
-        set_drafts(w, c, width);
+    *(w->layout.has_drafter ? &seq->n_wanted : &seq->n_drafts) = width;
+    c->has_drafts = !w->layout.has_drafter;
+    c->n_right = random_below(&w->seed, (w->layout.has_drafter ? job->n_wanted : width) + 1);
 }
 
-void take_drafts(world *w, const lks_sched_job *job) {
+void take_drafts(const lks_sched_job *job) {
     if (job->seq && job->seq->owner && job->n_wanted > 0)
-        set_drafts(w, job->seq->owner, job->n_wanted);
+        ((client *)job->seq->owner)->has_drafts = true;
 }

@@ -28,6 +28,9 @@ static void record_job(const world *w, sent_job *sent, const lks_sched_step *ste
                ? job->position + n_certain <= seq->n_known
                : job->position == seq->n_known && job->n_rows == 1 && step->samples_here,
            "a row without a token");
+    EXPECT(job->drafts_from ? !c->has_drafts && !seq->is_masked && step->is_at_last_stage
+                            : !job->n_drafts || c->has_drafts,
+           "drafts without tokens");
     EXPECT(!job->n_wanted || (job->drafter_reads && end + job->n_wanted + 1 <= seq->draft_context),
            "drafts past the drafter's context");
     EXPECT(!w->layout.drafter_reads_features || job->drafter_reads, "features are lost");
@@ -131,6 +134,15 @@ static void run_job(world *w, uint32_t index, const sent_job *sent, const uint32
                    source->job.position + source->job.n_rows == job->position,
                "feedback from the wrong job");
     }
+    if (job->drafts_from) {
+        const sent_step *last = &w->workers[index].last_run;
+        const sent_job *source = &last->jobs[job->drafts_from - 1];
+        EXPECT(job->drafts_from <= last->n_jobs && source->request == sent->request &&
+                   job->n_drafts <= source->job.n_wanted &&
+                   source->job.position + source->n_kept == job->position,
+               "drafts from the wrong job");
+        w->tally->drafts_fed_back++;
+    }
     bool drafter_reads = shape->has_drafter && job->drafter_reads && !job->defers_reading;
     uint32_t end = shape->first_layer + shape->n_layers + drafter_reads;
     if (shape->has_drafter && w->layout.drafter_reads_features)
@@ -166,14 +178,20 @@ static void run_step(world *w, uint32_t index) {
     self->last_run = *step;
 }
 
-static void end_stage(world *w, uint32_t index) {
+/* Where the step also drafts, anything may happen between its outputs and its end. */
+static void answer(world *w, uint32_t index) {
     worker *self = &w->workers[index];
     const lks_sched_step *step = lks_sched_step_at(w->sched, index, 0);
     EXPECT(step && step->index == self->steps[0], "the steps of worker %u are out of order", index);
-    for (uint32_t j = 0; step->samples_here && j < step->n_jobs; j++)
-        take_outputs(w, &step->jobs[j], w->steps[step->index].jobs[j].n_kept);
+    if (step->samples_here && !step->has_sampled) {
+        for (uint32_t j = 0; j < step->n_jobs; j++)
+            take_outputs(w, &step->jobs[j], w->steps[step->index].jobs[j].n_kept);
+        lks_sched_end_sampling(w->sched, index);
+        if (w->layout.workers[index].has_drafter && one_in(w, 2))
+            return;
+    }
     for (uint32_t j = 0; step->is_at_last_stage && j < step->n_jobs; j++)
-        take_drafts(w, &step->jobs[j]);
+        take_drafts(&step->jobs[j]);
     const lks_sched_step *next = lks_sched_end_stage(w->sched, index).next;
     w->steps[self->steps[0]].is_under_way = next != NULL;
     memmove(self->steps, self->steps + 1, --self->n_steps * sizeof *self->steps);
@@ -302,7 +320,7 @@ void let_devices_act(world *w) {
     if (self->n_run < self->n_steps && !one_in(w, 3))
         run_step(w, index);
     if (self->n_run > 0 && !one_in(w, 3))
-        end_stage(w, index);
+        answer(w, index);
     if (self->n_copies > 0 && one_in(w, 3))
         end_copy(w, index);
     if (w->n_tasks > 0 && one_in(w, 3))

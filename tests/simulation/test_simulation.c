@@ -229,6 +229,7 @@ static void test_seeded_scenarios(void **state) {
         {"requests finished", seen.finished, 10000},
         {"preemptions", sum.preemptions, 1000},
         {"drafts accepted", seen.accepted, 10000},
+        {"jobs queued before their drafts came", seen.drafts_fed_back, 1000},
         {"workers lost", seen.deaths, 1000},
         {"requests given up", seen.fatal, 100},
         {"pages found in the cache", sum.cached_tokens / LKS_PAGE_ROWS, 1000},

@@ -72,8 +72,10 @@ static void end_step(scene *s, uint32_t worker) {
             lks_sched_remove(s->sched, seq);
         }
     }
-    if (step)
-        lks_sched_end_stage(s->sched, worker);
+    if (!step)
+        return;
+    lks_sched_end_sampling(s->sched, worker);
+    lks_sched_end_stage(s->sched, worker);
 }
 
 /* Each worker ends one step and all its copies. */

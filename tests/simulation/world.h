@@ -33,6 +33,7 @@ typedef struct {
     uint32_t stop_at;               /* it meets a stop token when it knows this many */
     uint32_t poison;                /* the row that kills its worker */
     bool drafts;
+    bool has_drafts;    /* those that its sequence counts have come */
     uint32_t n_right;   /* of the drafts that it has ready */
     uint32_t n_mishaps; /* random kills of a worker that had nothing but its jobs */
 } client;
@@ -85,7 +86,8 @@ typedef struct {
 } disk_task;
 
 typedef struct {
-    uint64_t deaths, fatal, finished, reads, damaged, accepted, checkpoints_read, saves_rejected;
+    uint64_t deaths, fatal, finished, reads, damaged, accepted, checkpoints_read, saves_rejected,
+        drafts_fed_back;
 } tally;
 
 typedef struct {
@@ -112,7 +114,7 @@ void arrive(world *w, client *c);
 void leave(world *w, client *c);
 void let_client_act(world *w, client *c);
 void take_outputs(world *w, const lks_sched_job *job, uint32_t n_kept);
-void take_drafts(world *w, const lks_sched_job *job);
+void take_drafts(const lks_sched_job *job);
 
 /* devices.c */
 bool disk_has(void *context, lks_digest key);

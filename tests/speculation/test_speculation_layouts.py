@@ -99,6 +99,25 @@ def test_every_layout_gives_the_same_bits_and_drafts(start, crowd_bits, cold, la
     assert all((one["restarts"], one["steps"] > 0) == (0, True) for one in daemon.settle()["workers"])
 
 
+@each_drafter
+@pytest.mark.parametrize("mishap", ["none", "death"])
+def test_the_next_step_is_queued_while_the_drafter_runs(rig, start, plain_cpu, drafter, mishap):
+    """Only the drafter's pass reaches past the prompt, so that is what is held."""
+    daemon, request = start("together", drafter), sequence(10, 30, draft_width=5, **SAMPLINGS["seeded"])
+    rig.set("hold-at", 10)
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(run, daemon, request)
+        rig.wait_until_holding()
+        now = daemon.wait_for(lambda now: now["steps"] == 2)
+        assert (now["generated_tokens"], now["workers"][0]["steps"]) == (1, 0)
+        if mishap == "death":
+            os.kill(worker_pid(daemon), signal.SIGKILL)
+        rig.clear("hold-at")
+        result = reply.result()
+    assert bits([result]) == bits([run(plain_cpu, request, draft_width=0)])
+    assert result["cycles"] > 0 and (drafter != "itself" or result["rejected"] == 0)
+
+
 def test_a_draft_only_worker_counts_every_token_in_its_penalties(serve, files):
     """`auto` queues plain steps between those that draft, and the drafter is the target, so never wrong."""
     daemon = serve(files.target, "--worker=cpu", "--worker=cpu,roles=draft", files.flag("itself"))

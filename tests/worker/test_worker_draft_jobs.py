@@ -25,6 +25,9 @@ EDGES = {
     "an-output-more": ("none", VERIFY, {"n_outputs": 4}),
     "drafts-and-a-forced-token": ("none", VERIFY, {"next_token": 5}),
     "drafts-and-feedback": ("none", VERIFY, {"feedback": 0}),
+    "drafts-that-were-not-proposed": ("none", VERIFY, {"drafts_from": 1}),
+    "drafts-from-no-job": ("dflash", BOTH, {"drafts_from": 2}),
+    "more-drafts-than-were-proposed": ("dflash", replace(BOTH, n_wanted=1), {"drafts_from": 1}),
     "draft-past-the-vocabulary": ("none", VERIFY, {"tokens": [1, 2, 3, TARGET.vocab]}),
     "drafts-past-the-context": ("none", replace(VERIFY, position=124, slots=[0, 1]), {"position": 125}),
     "no-drafter": ("none", VERIFY, {"drafter_reads": True}),
@@ -79,6 +82,20 @@ def test_a_job_past_an_edge_is_refused(opened, place, job, change):
     assert len(result.tokens) == (0 if apart else job.n_drafts + 1)
     with pytest.raises(WorkerError, match=r"damaged (step|message: field n_(drafts|wanted))"):
         stage.run([replace(job, **change)])
+
+
+@pytest.mark.parametrize("kind", DRAFTERS)
+def test_a_job_can_verify_what_the_step_before_proposed(opened, kind):
+    stage = opened(kind).load(has_drafter=True)
+
+    def verify(is_fed_back):
+        first = stage.run([replace(DRAFT, tokens=[9, 8], slots=[1], seat=1), DRAFT])
+        assert first.n_messages == 2, "the outputs come ahead of the drafts"
+        drafts = first.drafts[DRAFT.n_wanted :][:2]
+        tokens = [first.tokens[1], *((draft + is_fed_back) % TARGET.vocab for draft in drafts)]
+        return stage.run([Job(4, tokens, [0], n_drafts=2, drafts_from=2 if is_fed_back else 0)]).logits
+
+    assert verify(True) == verify(False)
 
 
 @pytest.mark.parametrize(("kind", "layers"), [("none", None), ("dflash", range(1))])

@@ -23,7 +23,7 @@ from support.daemon import Programs, assert_no_sanitizer_report
 from support.tiny_drafters import DraftSpec
 from support.tiny_models import Spec
 
-VERSION = 5
+VERSION = 6
 KINDS = "FAILURE OPEN DEVICE MODEL LOAD READY STEP RESULT COPY COPIED PINNED HASHED QUIT".split()  # noqa: SIM905
 DEVICE_FIELDS = "name architecture math kernel_version threads own_memory graphs plain free_bytes thresholds"
 MODEL_FIELDS = (
@@ -89,6 +89,7 @@ class Job:
     feedback: int = NONE
     next_token: int = NONE
     n_drafts: int = 0
+    drafts_from: int = 0
     drafter_reads: bool = False
     defers_reading: bool = False
     lagging: Sequence[int] = ()
@@ -106,7 +107,7 @@ class Job:
         drafting = [*reading, self.n_wanted, self.n_kept, self.anchor]
         outputs = [self.sampling, False, 0, FULL_LOGITS]
         state = [self.seat, self.restores is not None, self.restores or 0, *self.saves]
-        return [*rows, False, *outputs, self.n_drafts, *drafting, self.n_wanted > 0, state]
+        return [*rows, False, *outputs, self.n_drafts, self.drafts_from, *drafting, self.n_wanted > 0, state]
 
 
 @dataclass
@@ -117,6 +118,7 @@ class Result:
     draft_logits: bytes
     draft_nanoseconds: int
     other_nanoseconds: int
+    n_messages: int
 
 
 class Arena:
@@ -257,13 +259,17 @@ class Worker:
         handoff = self.arena.handoff if handoff is None else handoff
         path = [0, no_graphs, False, False, 0, False, False]
         self.jobs.send("STEP", 7, path, handoff, [job.fields() for job in jobs], *lists)
-        outputs, logits, is_last = b"", b"", False
+        outputs, logits, is_last, times = b"", b"", False, []
         while not is_last:
-            step, is_last, more, _, _, more_logits, failures, _, drafts, *rest = self.jobs.expect("RESULT")
+            step, is_last, more, _, _, more_logits, failures, _, *last = self.jobs.expect("RESULT")
             assert step == 7 and not failures
+            drafts, draft_logits, *nanoseconds = last
             outputs, logits = outputs + more, logits + more_logits
+            times.append(nanoseconds)
         tokens = [token for _, token, _ in struct.iter_unpack("QIf", outputs)]
-        return Result(tokens, logits, list(memoryview(drafts).cast("I")), *rest)
+        drafting, other = map(sum, zip(*times, strict=True))
+        proposed = list(memoryview(drafts).cast("I"))
+        return Result(tokens, logits, proposed, draft_logits, drafting, other, len(times))
 
     def step(self, jobs: Sequence[tuple[int, list[int], list[int]]], handoff: int | None = None) -> bytes:
         """A job is (position, tokens, slots). Returns the logits of every row."""

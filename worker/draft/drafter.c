@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "worker/draft/deepseek4/forms.h"
 #include "worker/draft/kind.h"
@@ -15,6 +16,13 @@ struct lks_drafter {
     bool has_targets_heads; /* of K and V */
     lks_draft_queue queue;
 };
+
+uint32_t lks_most_wanted(const lks_draft_step *step) {
+    uint32_t most = 0;
+    for (uint32_t i = 0; i < step->n_jobs; i++)
+        most = MAX(most, step->jobs[i].asked->n_wanted);
+    return most;
+}
 
 static bool choose_kind(const char *path, const lks_drafter_class **kind, lks_error *err) {
     lks_source *source;
@@ -104,8 +112,6 @@ bool lks_drafter_propose(lks_drafter *drafter, const lks_draft_step *step, lks_r
         n_drafts += asked->n_wanted;
         n_shown += asked->shows_draft_logits ? asked->n_wanted : 0;
     }
-    if (n_drafts == 0)
-        return true;
     uint32_t *drafts = lks_buffer_extend(&result->drafts, n_drafts * sizeof *drafts);
     float *logits = lks_buffer_extend(&result->draft_logits, n_shown * vocab * sizeof *logits);
     if (!drafts || !logits)

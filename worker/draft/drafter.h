@@ -46,6 +46,9 @@ typedef struct {
     lks_kernel_path path;
 } lks_draft_step;
 
+/* The most drafts that any job wants. */
+uint32_t lks_most_wanted(const lks_draft_step *step);
+
 /* Reads headers only, and refuses a drafter that does not suit the target, which is not loaded yet and
  * outlives it. The caller owns *out, which is NULL on failure. */
 bool lks_drafter_open(lks_drafter **out, const lks_backend *backend, const lks_model *target,
@@ -62,9 +65,9 @@ bool lks_drafter_load(lks_drafter *drafter, const lks_drafter_place *place, lks_
 bool lks_drafter_can_join(const lks_drafter *drafter, const lks_draft_step *step);
 /* At the end of the target's pass, in place of lks_drafter_read. */
 void lks_drafter_join(const lks_drafter *drafter, const lks_step *pass);
-/* A drafter may leave its reading to lks_drafter_propose, which must follow. */
+/* If some job wants drafts, a drafter may leave its reading to lks_drafter_propose, which must follow. */
 bool lks_drafter_read(lks_drafter *drafter, const lks_draft_step *step, lks_fault *fault);
-/* Fills in the result's empty lists of drafts and their logits. */
+/* Only if some job wants drafts. Fills in the result's empty lists of drafts and their logits. */
 bool lks_drafter_propose(lks_drafter *drafter, const lks_draft_step *step, lks_result_message *result,
                          lks_fault *fault);
 

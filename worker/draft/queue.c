@@ -6,13 +6,6 @@
 
 #include "worker/draft/penalties.h"
 
-uint32_t lks_most_wanted(const lks_draft_step *step) {
-    uint32_t most = 0;
-    for (uint32_t i = 0; i < step->n_jobs; i++)
-        most = MAX(most, step->jobs[i].asked->n_wanted);
-    return most;
-}
-
 bool lks_draft_queue_start(lks_draft_queue *queue, const lks_backend *backend, const lks_drafter_place *place,
                            lks_shape shape, lks_error *err) {
     uint32_t rows = place->capacity.max_rows;

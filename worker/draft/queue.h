@@ -39,9 +39,6 @@ typedef struct {
     lks_buffer uses;           /* lks_token_use */
 } lks_draft_queue;
 
-/* The most drafts that any job wants. */
-uint32_t lks_most_wanted(const lks_draft_step *step);
-
 static inline uint32_t lks_anchor_position(const lks_draft_job *job) {
     return job->asked->position + job->n_kept;
 }

@@ -13,7 +13,7 @@ static const lks_session plain = {.has_first = true,
                                   .sizes = {.context = 512}};
 
 static void try_step(lks_step_message *step) {
-    static const uint32_t sampled[] = {9, LKS_TOKEN_NONE};
+    static const lks_job_yield yields[] = {{.sampled = 9}, {.sampled = LKS_TOKEN_NONE, .n_proposed = 3}};
     lks_session sessions[] = {plain, plain, plain};
     sessions[1].drafter_facts = sessions[2].drafter_facts = (lks_drafter_facts){
         .kind = LKS_DRAFTER_DFLASH, .most_drafts = 7, .context = 256, .reads_features = true};
@@ -23,7 +23,7 @@ static void try_step(lks_step_message *step) {
     for (size_t i = 0; i < LKS_COUNT(sessions); i++) {
         lks_batch batch = {0};
         lks_error err = {0};
-        if (accepted(lks_batch_build(&batch, &sessions[i], step, sampled, LKS_COUNT(sampled), &err), &err)) {
+        if (accepted(lks_batch_build(&batch, &sessions[i], step, yields, LKS_COUNT(yields), &err), &err)) {
             for (uint32_t at = 0; at < LKS_N_ITEMS(step->tokens, uint32_t); at++)
                 CHECK(LKS_ITEMS(step->tokens, uint32_t)[at] < plain.vocab);
             for (uint32_t at = 0; at < LKS_N_ITEMS(batch.output_rows, uint32_t); at++) {
