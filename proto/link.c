@@ -10,16 +10,20 @@
 #include <errno.h>
 #include <nng/nng.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/param.h>
 #include <sys/queue.h>
 #include <unistd.h>
 
 #define MAX_MESSAGE_BYTES ((size_t)1 << 30)
 #define REPLY_BACKLOG 2 /* small, because a result may hold megabytes of logits */
 #define HEAD_BYTES 9    /* a 1, and the body's size, big-endian */
+/* Every read wakes one of nng's threads, so a small message is taken with its head in one. */
+#define AHEAD_BYTES 8192
 
 static const char greeting[8] = {0, 'S', 'P', 0, 0, 0x10, 0, 0};
 
@@ -31,7 +35,8 @@ typedef struct frame {
 
 typedef struct {
     STAILQ_HEAD(, frame) frames;
-    unsigned count, most;
+    atomic_uint count; /* lks_link_has_message reads it without the lock */
+    unsigned most;
 } frame_queue;
 
 typedef enum { GREETING, HEAD, BODY } part;
@@ -53,6 +58,7 @@ struct lks_link {
     frame_queue in, out;
     frame *arriving;
     part awaited;
+    char ahead[AHEAD_BYTES]; /* what a read brings beyond `arriving` */
 };
 
 /* ---- Frames ---- */
@@ -76,9 +82,8 @@ static frame *pop(frame_queue *queue) {
     return first;
 }
 
-static nng_aio *aim(nng_aio *aio, frame *at) {
-    nng_aio_set_iov(aio, 1, &(nng_iov){.iov_buf = at->bytes + at->moved, .iov_len = at->size - at->moved});
-    return aio;
+static nng_iov rest_of(frame *at) {
+    return (nng_iov){.iov_buf = at->bytes + at->moved, .iov_len = at->size - at->moved};
 }
 
 /* ---- Moving bytes, under the lock ---- */
@@ -88,11 +93,13 @@ static void pump(lks_link *link) {
         return;
     if (!link->is_writing && link->out.count > 0) {
         link->is_writing = true;
-        nng_stream_send(link->stream, aim(link->writing, STAILQ_FIRST(&link->out.frames)));
+        nng_aio_set_iov(link->writing, 1, (nng_iov[]){rest_of(STAILQ_FIRST(&link->out.frames))});
+        nng_stream_send(link->stream, link->writing);
     }
     if (!link->is_reading && link->in.count <= link->in.most) {
         link->is_reading = true;
-        nng_stream_recv(link->stream, aim(link->reading, link->arriving));
+        nng_aio_set_iov(link->reading, 2, (nng_iov[]){rest_of(link->arriving), {link->ahead, AHEAD_BYTES}});
+        nng_stream_recv(link->stream, link->reading);
     }
 }
 
@@ -118,6 +125,19 @@ static bool take_part(lks_link *link) {
     return link->arriving != NULL;
 }
 
+static bool take_bytes(lks_link *link, size_t count) {
+    size_t n_taken = MIN(count, rest_of(link->arriving).iov_len);
+    link->arriving->moved += n_taken;
+    for (const char *next = link->ahead; link->arriving->moved == link->arriving->size; next += n_taken) {
+        if (!take_part(link))
+            return false;
+        count -= n_taken;
+        link->arriving->moved = n_taken = MIN(count, link->arriving->size);
+        memcpy(link->arriving->bytes, next, n_taken);
+    }
+    return true;
+}
+
 /* Ends one of nng's callbacks, and gives up the lock. */
 static void carry_on(lks_link *link, bool succeeded) {
     void (*on_lost)(void) = !succeeded && !link->is_lost && !link->is_shut ? link->on_lost : NULL;
@@ -135,9 +155,7 @@ static void on_read(void *context) {
     lks_link *link = context;
     pthread_mutex_lock(&link->lock);
     link->is_reading = false;
-    link->arriving->moved += nng_aio_count(link->reading);
-    carry_on(link, nng_aio_result(link->reading) == 0 &&
-                       (link->arriving->moved < link->arriving->size || take_part(link)));
+    carry_on(link, nng_aio_result(link->reading) == 0 && take_bytes(link, nng_aio_count(link->reading)));
 }
 
 static void on_written(void *context) {
@@ -288,6 +306,10 @@ bool lks_link_send(lks_link *link, lks_message_kind kind, const void *message, l
     bool ok = encode_and_send(link, kind, message, err);
     pthread_mutex_unlock(&link->sending);
     return ok;
+}
+
+bool lks_link_has_message(const lks_link *link) {
+    return link->in.count > 0;
 }
 
 lks_link_state lks_link_receive(lks_link *link, bool wait, lks_message_kind *kind, lks_error *err) {

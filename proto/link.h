@@ -26,6 +26,8 @@ bool lks_link_send(lks_link *link, lks_message_kind kind, const void *message, l
 
 typedef enum { LKS_LINK_MESSAGE, LKS_LINK_EMPTY, LKS_LINK_BROKEN } lks_link_state;
 
+/* For spinning: it takes no lock, so it cannot hold up the thread that brings the message. */
+bool lks_link_has_message(const lks_link *link);
 /* Takes the next message and says its kind. err is set with LKS_LINK_BROKEN. */
 lks_link_state lks_link_receive(lks_link *link, bool wait, lks_message_kind *kind, lks_error *err);
 /* Decodes the message that was taken last, which must be of this kind. */

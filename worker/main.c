@@ -32,13 +32,10 @@ typedef struct {
 /* False after QUIT too. A CPU worker never spins: it shares its cores with the daemon. */
 static bool next_message(worker *self, lks_error *err) {
     lks_message_kind kind = LKS_MESSAGE_KINDS;
-    lks_link_state state = LKS_LINK_EMPTY;
-    if (self->pinner)
-        for (int64_t end = lks_nanoseconds() + SPIN_NANOSECONDS;
-             state == LKS_LINK_EMPTY && lks_nanoseconds() < end;)
-            state = lks_link_receive(self->jobs, false, &kind, err);
-    if (state == LKS_LINK_EMPTY)
-        state = lks_link_receive(self->jobs, true, &kind, err);
+    int64_t end = lks_nanoseconds() + SPIN_NANOSECONDS;
+    while (self->pinner && !lks_link_has_message(self->jobs) && lks_nanoseconds() < end) {
+    }
+    lks_link_state state = lks_link_receive(self->jobs, true, &kind, err);
     self->was_told_to_quit = state == LKS_LINK_MESSAGE && kind == LKS_MESSAGE_QUIT;
     return state == LKS_LINK_MESSAGE && !self->was_told_to_quit;
 }

@@ -218,12 +218,46 @@ static void test_a_link_keeps_order_without_its_folder(void **state) {
     lks_link_close(daemon);
 }
 
+/* They wait in the socket together, so reads end at any place in their heads and bodies. */
+static void test_a_link_parts_messages_of_any_size(void **state) {
+    (void)state;
+    char folder[] = "/tmp/lks-link-XXXXXX";
+    lks_link *daemon, *worker;
+    lks_message_kind kind;
+    lks_copy_message sent[LKS_LINK_BACKLOG / 2] = {0}, got = {0};
+    uint64_t seed = 3;
+    assert_non_null(mkdtemp(folder));
+    assert_true(lks_link_listen(&daemon, folder, LKS_JOBS_SOCKET, NULL));
+    assert_true(lks_link_dial(&worker, folder, LKS_JOBS_SOCKET, NULL));
+    lks_link_remove_folder(folder);
+    for (int round = 0; round < 200; round++) {
+        for (lks_copy_message *one = sent; one < sent + LKS_COUNT(sent); one++) {
+            for (uint32_t left = 1 + random_below(&seed, 1u << random_below(&seed, 13)); left > 0; left--)
+                lks_buffer_append(&one->pages, &(lks_page_copy){(uint32_t)seed, left, 0},
+                                  sizeof(lks_page_copy));
+            assert_true(lks_link_send(daemon, LKS_MESSAGE_COPY, one, NULL));
+        }
+        for (lks_copy_message *one = sent; one < sent + LKS_COUNT(sent); one++) {
+            assert_int_equal(lks_link_receive(worker, true, &kind, NULL), LKS_LINK_MESSAGE);
+            assert_true(lks_link_read(worker, LKS_MESSAGE_COPY, &got, NULL));
+            assert_int_equal(got.pages.size, one->pages.size);
+            assert_memory_equal(got.pages.data, one->pages.data, got.pages.size);
+            lks_buffer_free(&one->pages);
+        }
+        assert_false(lks_link_has_message(worker));
+    }
+    lks_buffer_free(&got.pages);
+    lks_link_close(worker);
+    lks_link_close(daemon);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_kind_survives_a_round_trip),
         cmocka_unit_test(test_cut_and_scrambled_messages),
         cmocka_unit_test(test_named_damage),
         cmocka_unit_test(test_a_link_keeps_order_without_its_folder),
+        cmocka_unit_test(test_a_link_parts_messages_of_any_size),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
