@@ -107,10 +107,6 @@ static inline bool lks_covers(uint32_t bits, uint32_t wanted) {
     return (bits & wanted) == wanted;
 }
 
-static inline uint32_t lks_smaller(uint32_t a, uint32_t b) {
-    return a < b ? a : b;
-}
-
 /* scheduler.c */
 /* The rows that a sequence in a lane has tokens for. */
 uint32_t lks_rows_ready(const lks_sched *sched, const lks_seq *seq);

@@ -3,10 +3,6 @@
 #define LONG_STEPS 4
 #define SHORTER_BY 4
 
-static uint32_t smaller(uint32_t a, uint32_t b) {
-    return a < b ? a : b;
-}
-
 static bool is_decoding(const lks_seq *seq, uint32_t rows) {
     return rows > 0 && seq->n_sent >= seq->settings.n_prompt && seq->n_sent + 1 >= seq->n_known;
 }
@@ -59,7 +55,7 @@ static uint32_t share_drafts(const lks_seq *const *seqs, size_t n, uint32_t budg
     }
     for (size_t i = 0; i < n; i++)
         if (is_decoding(seqs[i], rows[i]))
-            rows[i] = smaller(rows[i], most + 1);
+            rows[i] = lks_smaller(rows[i], most + 1);
     return n_drafts;
 }
 
@@ -68,7 +64,7 @@ static uint32_t rows_left(const lks_seq *seq) {
 }
 
 static uint32_t rows_wanted(const lks_seq *seq, uint32_t rows) {
-    return is_decoding(seq, rows) ? 0 : seq->settings.chunk ? smaller(rows, seq->settings.chunk) : rows;
+    return is_decoding(seq, rows) ? 0 : seq->settings.chunk ? lks_smaller(rows, seq->settings.chunk) : rows;
 }
 
 /* Oldest first. But one that needs several more steps leaves up to half of each to those much shorter. */
@@ -82,14 +78,14 @@ static void share_prompt_rows(const lks_seq *const *seqs, size_t n, uint32_t bud
     uint32_t kept = 0; /* for the short ones that are still to come */
     for (size_t i = oldest; i < n; i++)
         if (rows_left(seqs[i]) <= longest_short)
-            kept = smaller(budget / 2, kept + smaller(budget, rows_wanted(seqs[i], rows[i])));
+            kept = lks_smaller(budget / 2, kept + lks_smaller(budget, rows_wanted(seqs[i], rows[i])));
     for (size_t i = oldest; i < n; i++) {
         if (is_decoding(seqs[i], rows[i]))
             continue;
         bool is_short = rows_left(seqs[i]) <= longest_short;
-        rows[i] = smaller(rows_wanted(seqs[i], rows[i]), is_short ? budget : budget - kept);
+        rows[i] = lks_smaller(rows_wanted(seqs[i], rows[i]), is_short ? budget : budget - kept);
         budget -= rows[i];
-        kept -= is_short ? smaller(kept, rows[i]) : 0;
+        kept -= is_short ? lks_smaller(kept, rows[i]) : 0;
     }
 }
 
@@ -99,10 +95,10 @@ static void share_rows(const lks_seq *const *seqs, size_t n, uint32_t chunk, uin
     uint32_t n_decodes = 0, n_prompt_rows = 0;
     for (size_t i = 0; i < n; i++) {
         n_decodes += is_decoding(seqs[i], rows[i]);
-        n_prompt_rows = smaller(chunk, n_prompt_rows + (is_decoding(seqs[i], rows[i]) ? 0 : rows[i]));
+        n_prompt_rows = lks_smaller(chunk, n_prompt_rows + (is_decoding(seqs[i], rows[i]) ? 0 : rows[i]));
     }
     uint32_t spare = chunk > n_decodes ? chunk - n_decodes : 0;
-    spare -= share_drafts(seqs, n, spare - smaller(n_prompt_rows, (spare + 1) / 2), rows);
+    spare -= share_drafts(seqs, n, spare - lks_smaller(n_prompt_rows, (spare + 1) / 2), rows);
     share_prompt_rows(seqs, n, spare ? spare : 1, rows);
 }
 

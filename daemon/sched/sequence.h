@@ -76,4 +76,8 @@ typedef struct {
     uint32_t n_deaths_alone, deadly_from, deadly_to;
 } lks_seq;
 
+static inline uint32_t lks_smaller(uint32_t a, uint32_t b) {
+    return a < b ? a : b;
+}
+
 #endif
