@@ -124,11 +124,9 @@ static bool run_batch(lks_runner *runner, bool drafter_joins, lks_error *err) {
         .n_rows = LKS_N_ITEMS(step->tokens, uint32_t),
         .spans = LKS_ITEMS(batch->spans, lks_span),
         .n_spans = LKS_N_ITEMS(batch->spans, lks_span),
-        .path = {.threads = step->path.threads,
-                 .no_graphs = step->path.no_graphs || experts,
-                 .plain = step->path.plain,
-                 .no_avx512 = step->path.no_avx512},
     };
+    lks_set_path(&pass, step->path);
+    pass.path.no_graphs |= experts != NULL;
     uint32_t n_outputs = LKS_N_ITEMS(batch->samplers, lks_sampler), most = session->capacity.max_outputs;
     if (experts)
         lks_expert_store_begin(experts, step);

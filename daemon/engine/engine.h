@@ -20,8 +20,8 @@ typedef struct lks_request lks_request;
 
 typedef struct {
     void *context;
-    void (*described)(
-        void *context);           /* once, when the model's facts are known and its weights start to load */
+    /* Once, when the model's facts are known and its weights start to load. */
+    void (*described)(void *context);
     void (*ready)(void *context); /* once, when the model can first serve */
     /* At most once, before `ready`: the model did not load. Call lks_engine_stop. */
     void (*failed)(void *context, const lks_error *error);
@@ -214,8 +214,8 @@ typedef struct {
     lks_error error; /* with LKS_FINISH_ERROR */
     uint64_t seed;
     uint32_t prompt_tokens, generated_tokens;
-    uint32_t
-        cached_tokens; /* of the prompt: whole pages, and never its last token or a row that is reported */
+    /* Of the prompt: whole pages, and never its last token or a row that is reported. */
+    uint32_t cached_tokens;
     lks_draft_counts drafts;
     double prefill_seconds; /* from submission to the end of the prompt */
     double decode_seconds;  /* from there to the last token */

@@ -87,6 +87,8 @@ lks_job lks_request_make_job(lks_request *request, const lks_sched_job *planned,
 void lks_request_take_row(lks_request *request, const lks_job *job, uint32_t index, lks_row row);
 
 /* request.c */
+bool lks_check_tokens(const lks_engine_model *model, const char *list, const uint32_t *tokens, size_t count,
+                      lks_error *err);
 /* Reports the outcome, and frees the request. */
 void lks_request_finish(lks_request *request, lks_finish reason, const lks_error *error);
 void lks_request_free(lks_request *request);

@@ -29,9 +29,13 @@ static bool check_sampling(const lks_sampling *sampling, lks_error *err) {
            check_range("presence_penalty", sampling->presence_penalty, -INFINITY, INFINITY, "finite", err);
 }
 
-static bool check_token(const char *list, uint32_t token, uint32_t vocab, lks_error *err) {
-    return token < vocab || lks_fail(err, LKS_EINVAL, "%s has token id %u, and the vocabulary has %u tokens",
-                                     list, token, vocab);
+bool lks_check_tokens(const lks_engine_model *model, const char *list, const uint32_t *tokens, size_t count,
+                      lks_error *err) {
+    for (size_t i = 0; i < count; i++)
+        if (tokens[i] >= model->vocab)
+            return lks_fail(err, LKS_EINVAL, "%s has token id %u, and the vocabulary has %u tokens", list,
+                            tokens[i], model->vocab);
+    return true;
 }
 
 static bool check_prompt(const lks_engine_model *model, const lks_request_params *params, lks_error *err) {
@@ -41,10 +45,7 @@ static bool check_prompt(const lks_engine_model *model, const lks_request_params
         return lks_fail(err, LKS_ECONTEXT, "the prompt has %zu tokens and the context holds %u%s",
                         params->n_prompt, model->context,
                         params->n_prompt == model->context ? ", which leaves no room for a reply" : "");
-    for (size_t i = 0; i < params->n_prompt; i++)
-        if (!check_token("the prompt", params->prompt[i], model->vocab, err))
-            return false;
-    return true;
+    return lks_check_tokens(model, "the prompt", params->prompt, params->n_prompt, err);
 }
 
 static bool check_request(const lks_engine *engine, const lks_request_params *params, lks_error *err) {
@@ -55,7 +56,7 @@ static bool check_request(const lks_engine *engine, const lks_request_params *pa
         !check_sampling(&params->sampling, err) || !lks_speculation_check(engine, params, err))
         return false;
     for (size_t i = 0; i < params->n_logit_bias; i++) {
-        if (!check_token("logit_bias", params->logit_bias[i].token, engine->model.vocab, err))
+        if (!lks_check_tokens(&engine->model, "logit_bias", &params->logit_bias[i].token, 1, err))
             return false;
         if (isnan(params->logit_bias[i].bias))
             return lks_fail(err, LKS_EINVAL, "the bias of token %u is not a number",

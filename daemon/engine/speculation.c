@@ -68,11 +68,8 @@ bool lks_speculation_check(const lks_engine *engine, const lks_request_params *p
     if (width && width != LKS_DRAFT_OFF && !params->n_draft_tokens &&
         default_source(engine) == LKS_FROM_NOWHERE)
         return lks_fail(err, LKS_EINVAL, "draft_width needs a drafter, and the daemon has --draft off");
-    for (size_t i = 0; i < params->n_draft_tokens; i++)
-        if (params->draft_tokens[i] >= engine->model.vocab)
-            return lks_fail(err, LKS_EINVAL, "draft_tokens has token id %u, and the vocabulary has %u tokens",
-                            params->draft_tokens[i], engine->model.vocab);
-    return true;
+    return lks_check_tokens(&engine->model, "draft_tokens", params->draft_tokens, params->n_draft_tokens,
+                            err);
 }
 
 /* ---- Guessing ---- */

@@ -46,6 +46,14 @@ typedef struct {
     lks_kernel_path path;
 } lks_draft_step;
 
+/* Gives the pass what the back end has to know of a step's path. */
+static inline void lks_set_path(lks_step *pass, lks_kernel_path path) {
+    pass->path.threads = path.threads;
+    pass->path.no_graphs = path.no_graphs;
+    pass->path.plain = path.plain;
+    pass->path.no_avx512 = path.no_avx512;
+}
+
 /* The most drafts that any job wants. */
 uint32_t lks_most_wanted(const lks_draft_step *step);
 

@@ -128,11 +128,8 @@ bool lks_draft_queue_run(lks_draft_queue *queue, lks_fault *fault) {
         .is_draft = queue->has_own_shape,
         .is_block = how->is_block,
         .may_finish_late = how->may_finish_late,
-        .path = {.threads = how->path.threads,
-                 .no_graphs = how->path.no_graphs,
-                 .plain = how->path.plain,
-                 .no_avx512 = how->path.no_avx512},
     };
+    lks_set_path(&step, how->path);
     bool ok = (!queue->adjustments.failed && !queue->uses.failed) ||
               lks_fault_set(fault, LKS_STATUS_NO_MEMORY, "no host memory for a drafter's penalties");
     for (uint32_t first = 0; ok && (step.n_rows > 0 || first < queue->n_outputs); first += step.n_outputs) {
