@@ -17,7 +17,6 @@ from engine.engine_rig import (
     SPEC,
     run_alone,
     sequence,
-    status,
     wait_for,
     worker_flags,
 )
@@ -42,7 +41,7 @@ def start(rig, folder):
 
 
 def disk(daemon):
-    return status(daemon)["disk"]
+    return daemon.status()["disk"]
 
 
 def hashed(daemon):
@@ -52,7 +51,7 @@ def hashed(daemon):
 
 def settle(daemon):
     def is_settled():
-        now = status(daemon)
+        now = daemon.status()
         return not (now["running"] or now["pages_copying"] or now["disk"]["pending"])
 
     wait_for(is_settled)

@@ -31,33 +31,19 @@ def is_running(pid: int) -> bool:
         return False
 
 
-def status(daemon: Daemon) -> Any:
-    return daemon.get("/lockstep/status").json()
-
-
 def worker_pid(daemon: Daemon, index: int = 0) -> int:
-    pid: int = status(daemon)["workers"][index]["pid"]
+    pid: int = daemon.status()["workers"][index]["pid"]
     assert pid > 0
     return pid
 
 
 def of_each_worker(daemon: Daemon, field: str) -> list[Any]:
-    return [worker[field] for worker in status(daemon)["workers"]]
+    return [worker[field] for worker in daemon.status()["workers"]]
 
 
 def worker_flags(layout: str) -> list[str]:
     """A --worker for each word."""
     return [f"--worker={word}" for word in layout.split()]
-
-
-def wait_until_idle(daemon: Daemon) -> None:
-    def is_idle() -> bool:
-        now = status(daemon)
-        return not (
-            now["running"] or now["waiting"] or now["arena"]["pages_used"] + now["device"]["pages_used"]
-        )
-
-    wait_for(is_idle)
 
 
 def sequence(length: int, max_tokens: int, variant: int = 0, **fields: Any) -> dict[str, Any]:

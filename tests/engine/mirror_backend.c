@@ -3,6 +3,7 @@
  * as `hold-at.1`, applies only to device N. As lockstep-worker-hip, it looks in the subfolder `hip`. Whatever
  * waits first creates `holding` and `holding.N`.
  *   no-device      opening fails
+ *   old-card       opening fails for want of code
  *   free-bytes N   the size of its memory
  *   unified        it computes in host memory
  *   sm N           its architecture is sm_N

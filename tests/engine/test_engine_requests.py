@@ -6,17 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from engine_rig import (
+
+from engine.engine_rig import (
     PAGE_BYTES,
     SPEC,
     run_alone,
     run_together,
     sequence,
-    status,
-    wait_for,
-    wait_until_idle,
 )
-
 from support.tiny_models import Spec, token_ids, write_gguf
 
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.25}
@@ -44,29 +41,29 @@ def test_preemption_changes_no_bit(serve, model, worker):
     flag = "--kv-size" if worker == "cpu" else "--kv-device-size"
     daemon = serve(model, "--worker", worker, flag, 9 * PAGE_BYTES, "--chunk", 48)
     assert run_together(daemon, *CROWD) == expected
-    assert status(daemon)["preemptions"] > 0
+    assert daemon.status()["preemptions"] > 0
     assert "the context is 576 tokens, not the model's 1024" in daemon.log()
-    wait_until_idle(daemon)
+    daemon.settle()
 
 
 def test_chunk_one_still_batches_decodes(serve, model, worker):
     daemon = serve(model, "--worker", worker, "--chunk", 1)
     run_together(daemon, *(sequence(2, 100, i) for i in range(8)))
-    assert status(daemon)["largest_batch"] == 8
-    assert status(daemon)["steps"] < 130
+    assert daemon.status()["largest_batch"] == 8
+    assert daemon.status()["steps"] < 130
 
 
 def test_parallel_bounds_the_batch(serve, model):
     daemon = serve(model, "--worker", "cpu", "--parallel", 3)
     assert run_together(daemon, *CROWD) == run_alone(daemon, *CROWD)
-    assert status(daemon)["largest_batch"] == 3
+    assert daemon.status()["largest_batch"] == 3
 
 
 def test_more_sequences_than_one_run_has_outputs(serve, model, worker):
     daemon = serve(model, "--worker", worker, "--parallel", 100, "--chunk", 400)
     many = [sequence(3, 6, i, temperature=1, seed=i, **PENALTIES) for i in range(100)]
     assert run_together(daemon, *many) == run_alone(daemon, *many)
-    assert status(daemon)["largest_batch"] == 100
+    assert daemon.status()["largest_batch"] == 100
 
 
 def test_penalties_follow_their_definition(serve, model, worker):
@@ -127,11 +124,11 @@ def test_a_cancel_stops_work_within_two_steps(rig, length, max_tokens):
     body = {"prompt": token_ids(length, SPEC.vocab), "max_tokens": max_tokens, "stream": True}
     with daemon.open("POST", "/v1/completions", body):
         rig.wait_until_holding()
-    wait_for(lambda: status(daemon)["running"] == 0)
-    assert status(daemon)["device"]["pages_used"] > 0, "the step under way still names its pages"
+    daemon.wait_for(lambda now: now["running"] == 0)
+    assert daemon.status()["device"]["pages_used"] > 0, "the step under way still names its pages"
     rig.set("runs")
     rig.clear("hold-at")
-    wait_until_idle(daemon)
+    daemon.settle()
     assert len(rig.runs()) in (1, 2)
 
 
@@ -141,8 +138,8 @@ def test_the_next_step_waits_in_the_worker(rig):
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(run_together, daemon, sequence(10, 50))
         rig.wait_until_holding()
-        wait_for(lambda: status(daemon)["steps"] == 5)  # the prompt, rows 10 and 11, the held row, one more
-        assert status(daemon)["generated_tokens"] == 3
+        daemon.wait_for(lambda now: now["steps"] == 5)  # the prompt, rows 10 and 11, the held row, one more
+        assert daemon.status()["generated_tokens"] == 3
         rig.clear("hold-at")
         assert len(reply.result()[0]["tokens"]) == 50
 
@@ -154,7 +151,7 @@ def test_a_stalled_reader_of_logits_costs_no_memory_and_blocks_nobody(serve, tmp
     with daemon.open("POST", "/lockstep/logits", {"format": "f32", "sequences": [one]}) as stalled:
         head = stalled.read(4)
         assert len(run_together(daemon, sequence(5, 3))[0]["tokens"]) == 3
-        now = status(daemon)
+        now = daemon.status()
         assert (now["preemptions"], now["prompt_tokens"]) == (1, 5), "the stalled prompt must not have ended"
         digest = hashlib.sha256(head + stalled.read()).digest()
     assert digest == hashlib.sha256(read_logits(daemon, one, spec.vocab)).digest()
@@ -168,18 +165,18 @@ class TestMirror:
         expected = run_together(rig.serve("--worker", "cpu"), *CROWD)
         daemon = rig.serve("--kv-size", arena * PAGE_BYTES, "--kv-device-size", device * PAGE_BYTES)
         assert run_together(daemon, *({**one, "path": {"reload": True}} for one in CROWD)) == expected
-        now = status(daemon)
+        now = daemon.status()
         assert (now["arena"]["pages"], now["device"]["pages"]) == (arena, device)
         assert now["pages_written"] > 0
         assert now["pages_reloaded"] > 0
-        wait_until_idle(daemon)
+        daemon.settle()
 
     def test_reloading_really_reads_the_arena(self, rig):
         daemon = rig.serve()
         reloaded = {**self.LONG, "path": {"reload": True, "chunk": 100}}
         expected = run_together(daemon, self.LONG)
         assert run_together(daemon, reloaded) == expected
-        assert status(daemon)["pages_reloaded"] == 6
+        assert daemon.status()["pages_reloaded"] == 6
         rig.set("spoil-stores")
         assert run_together(daemon, self.LONG) == expected
         spoiled = run_together(daemon, reloaded)[0]["digests"]
@@ -191,7 +188,9 @@ class TestMirror:
         rig.set("hold-stores")
         first, *others = run_alone(daemon, *[self.LONG] * 5)
         assert others == [first] * 4
-        assert status(daemon)["pages_written"] == 0
+        assert daemon.status()["pages_written"] == 0
         rig.clear("hold-stores")
-        wait_until_idle(daemon)
-        assert status(daemon)["pages_written"] == 4 + 1, "only the two copies under way outlive their request"
+        daemon.settle()
+        assert daemon.status()["pages_written"] == 4 + 1, (
+            "only the two copies under way outlive their request"
+        )

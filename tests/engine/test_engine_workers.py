@@ -10,21 +10,19 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from engine_rig import (
+
+from engine.engine_rig import (
     PAGE_BYTES,
     SPEC,
     is_running,
     of_each_worker,
     run_together,
     sequence,
-    status,
     wait_for,
-    wait_until_idle,
     worker_flags,
     worker_pid,
     worker_sockets,
 )
-
 from support.daemon import run_program
 from support.tiny_models import Spec, write_gguf
 
@@ -36,11 +34,11 @@ def has_pci_card(vendor):
 
 
 def test_the_default_is_the_gpu_if_it_works(rig):
-    found = status(rig.serve())["workers"][0]
+    found = rig.serve().status()["workers"][0]
     assert (found["device"], found["own_memory"]) == ("cuda:0", True)
     rig.set("no-device")
     daemon = rig.serve()
-    found = status(daemon)["workers"][0]
+    found = daemon.status()["workers"][0]
     assert (found["device"], found["restarts"]) == ("cpu", 0)
     assert daemon.log().count("cuda:0 cannot be used: the card is unplugged") == 1
 
@@ -68,7 +66,7 @@ def test_the_default_passes_over_each_kind_of_gpu_that_is_missing(rig):
 def test_a_gpu_worker_that_cannot_start_falls_back_too(rig, script, reason):
     rig.programs.worker("cuda").write_text(script)
     daemon = rig.serve()
-    assert status(daemon)["workers"][0]["device"] == "cpu"
+    assert daemon.status()["workers"][0]["device"] == "cpu"
     assert reason in daemon.log()
     assert not worker_sockets()
 
@@ -144,9 +142,9 @@ def test_streams_outlive_a_killed_worker(rig):
             rig.set("hold-at", position)
             os.kill(pid, signal.SIGKILL)
         assert reply.result() == expected
-    assert status(daemon)["workers"][0]["restarts"] == 4
+    assert daemon.status()["workers"][0]["restarts"] == 4
     assert "killed by signal 9" in daemon.log()
-    wait_until_idle(daemon)
+    daemon.settle()
 
 
 def test_an_idle_worker_is_replaced(serve, tmp_path, worker):
@@ -167,7 +165,7 @@ def test_requests_wait_while_a_worker_is_replaced(rig):
     assert daemon.get("/health").status == 503
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(run_together, daemon, sequence(5, 3))
-        wait_for(lambda: status(daemon)["waiting"] == 1)
+        daemon.wait_for(lambda now: now["waiting"] == 1)
         rig.clear("hold-load")
         assert len(reply.result()[0]["tokens"]) == 3
 
@@ -182,15 +180,15 @@ def test_a_request_that_always_faults_fails_alone(rig):
         others = threads.submit(run_together, daemon, *innocents)
         rig.wait_until_holding()
         poisoned = threads.submit(daemon.post, "/v1/completions", {"prompt": [1, 77]})
-        wait_for(lambda: status(daemon)["running"] + status(daemon)["waiting"] == 4)
+        daemon.wait_for(lambda now: now["running"] + now["waiting"] == 4)
         rig.clear("hold-at")
         assert others.result() == expected
         reply = poisoned.result()
     assert reply.status == 500
     assert "the card caught fire" in reply.json()["error"]["message"]
     assert run_together(daemon, *innocents) == expected
-    assert 3 <= status(daemon)["workers"][0]["restarts"] <= 6
-    wait_until_idle(daemon)
+    assert 3 <= daemon.status()["workers"][0]["restarts"] <= 6
+    daemon.settle()
 
 
 @pytest.mark.parametrize("moment", ["step", "idle", "load"])
@@ -225,14 +223,14 @@ def test_a_job_that_hangs_in_a_live_worker_has_a_deadline(rig, control, job):
         wait_for(lambda: f"did not finish a {job} in 1 s" in daemon.log())
         rig.clear(control)
         assert reply.result() == expected
-    wait_until_idle(daemon)
+    daemon.settle()
 
 
 def test_pages_whose_load_always_hangs_are_computed(rig):
     daemon = rig.serve("--job-timeout", 1)
     request = sequence(200, 5, cache_salt="")
     expected = run_together(daemon, request)
-    wait_until_idle(daemon)
+    daemon.settle()
     rig.set("hold-loads")
     assert run_together(daemon, {**request, "path": {"from": "arena"}}) == expected
     assert of_each_worker(daemon, "restarts") == [2]
@@ -301,7 +299,7 @@ def test_a_replacement_finishes_the_hash(rig, tmp_path):
     os.truncate(rig.model, 1 << 28)  # a hole, which takes a while to read
     daemon = rig.serve("--kv-dir", tmp_path / "kv", *worker_flags("cpu,roles=draft cuda:0"))
     os.kill(worker_pid(daemon, 1), signal.SIGKILL)
-    wait_for(lambda: status(daemon)["disk"]["ready"])
+    daemon.wait_for(lambda now: now["disk"]["ready"])
     assert "changed before it was hashed" not in daemon.log()
 
 
@@ -312,7 +310,7 @@ def test_other_files_are_not_hashed_in_the_name_of_the_first(rig, tmp_path):
     os.kill(worker_pid(daemon), signal.SIGKILL)
     assert run_together(daemon, sequence(5, 3))
     assert "changed before it was hashed" in daemon.log()
-    assert not status(daemon)["disk"]["ready"]
+    assert not daemon.status()["disk"]["ready"]
 
 
 def test_kills_while_a_replacement_loads_do_not_break_it(rig):

@@ -4,10 +4,11 @@
 
 #include "daemon/sched/internal.h"
 
+/* The functions below take one for each class. */
 typedef struct {
     uint32_t users[LKS_POOLS][MOST_SLOTS], pins[LKS_POOLS][MOST_SLOTS];
     bool is_open[LKS_POOLS][MOST_SLOTS]; /* a sequence still writes it */
-} census;                                /* The functions below take one for each class. */
+} census;
 
 static void count_sequence(const lks_sched *sched, const lks_seq *seq, census *found) {
     EXPECT(seq->lane != LKS_NO_LANE || seq->n_pages == 0, "a waiting sequence holds pages");

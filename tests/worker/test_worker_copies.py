@@ -5,8 +5,9 @@ import time
 
 import pytest
 
+from engine.engine_rig import wait_for
 from support.tiny_models import Spec, write_gguf
-from worker.worker_rig import WorkerError, wait_until
+from worker.worker_rig import WorkerError
 
 # A page is no whole number of the system's, so neither are most runs of slots.
 SPEC = Spec(layers=3, kv_heads=1, head_dim=8)
@@ -71,7 +72,7 @@ def test_pinning_stays_a_little_ahead_of_the_copies(start, tmp_path):
 
 def test_nothing_waits_for_pinning(start, tmp_path):
     worker = start("hold-pins", "copies", pins_all=True)
-    wait_until((tmp_path / "holding").exists)
+    wait_for((tmp_path / "holding").exists)
     assert worker.step(STEP)
     worker.copy(True, {0: 7})
     assert any(worker.arena.page(0))
@@ -84,7 +85,7 @@ def test_a_failure_to_pin_is_one_line(start, tmp_path):
     worker.await_pinned(SLAB)
     (tmp_path / "no-pins").touch()
     worker.copy(True, {0: 0})
-    wait_until(worker.log)
+    wait_for(worker.log)
     worker.copy(True, {1: 0, N_SLOTS - 1: 1})
     assert copy_log(tmp_path)[-1] == (1, 2, 1)
     assert worker.quit() == 0
@@ -98,7 +99,7 @@ def test_no_step_waits_for_a_copy(start, tmp_path, control, to_arena):
     held, other = start(f"{control}.1", "math.1", index=1), start()
     assert (held.device["math"], other.device["math"]) == ("tensor", "portable")
     held.start_copy(to_arena, {0: 0})
-    wait_until((tmp_path / "holding.1").exists)
+    wait_for((tmp_path / "holding.1").exists)
     assert held.step(STEP)
     other.copy(to_arena, {0: 0})
     (tmp_path / f"{control}.1").unlink()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from oracle.cases import DROP
+from oracle.cases import DROP, changed
 from support import gguf_writer, tiny_models, tiny_v4, tiny_v4_drafters
 from support.gguf_writer import Tensor
 from support.tiny_v4_drafters import FORMS, write_drafter
@@ -44,9 +44,6 @@ def refused(opened, path):
 
 
 def write_changed(path, kind, form, settings=(), tensors=()):
-    def changed(base, changes):
-        return {key: value for key, value in {**base, **dict(changes)}.items() if value is not DROP}
-
     keys = changed(tiny_v4_drafters.settings(TARGET, kind, form), settings)
     weights = changed(tiny_v4_drafters.tensors(TARGET, kind, form), tensors)
     if form == "official":

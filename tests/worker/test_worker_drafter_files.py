@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from oracle.cases import DROP, edit_config
+from oracle.cases import DROP, changed, edit_config
 from support import gguf_writer, tiny_drafters, tiny_models
 from support.gguf_writer import Tensor, Typed
 from support.tiny_drafters import FORMS, DraftSpec, write_drafter
@@ -55,9 +55,6 @@ def refused(start, path):
 
 
 def write_changed(path, form, settings=(), tensors=(), draft=DRAFT):
-    def changed(base, changes):
-        return {key: value for key, value in {**base, **dict(changes)}.items() if value is not DROP}
-
     weights = changed(tiny_drafters.tensors(TARGET, draft, form), tensors)
     if form != "folder":
         metadata = changed(tiny_drafters.gguf_metadata(TARGET, draft, form), settings)

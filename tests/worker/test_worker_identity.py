@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from engine.engine_rig import wait_for
 from support.tiny_models import Spec, write_folder, write_gguf
-from worker.worker_rig import WorkerError, wait_until
+from worker.worker_rig import WorkerError
 
 SPEC = Spec()
 PAGE_BYTES = 2 * 2 * 2 * 64 * 16 * 2
@@ -159,6 +160,6 @@ def test_the_hash_of_a_changed_file_is_dropped(start, model, memos):
     worker = start(model)
     os.utime(model, (1, 1))
     worker.load(range(0), hash_folder=memos)  # without layers, only the hash can notice
-    wait_until(lambda: "changed while it was being hashed" in worker.log())
+    wait_for(lambda: "changed while it was being hashed" in worker.log())
     assert worker.quit() == 0
     assert (worker.hash, worker.copies.reader.read(), list(memos.iterdir())) == (None, b"", [])
