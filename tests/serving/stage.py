@@ -151,5 +151,6 @@ def chat(stage: Stage, **fields: Any) -> tuple[str, str, list[tuple[str, str]], 
         name, arguments = (call["function"]["name"], "") if "id" in call else joined.pop(call["index"])
         joined.append((name, arguments + call["function"]["arguments"]))
     assert [piece["finish_reason"] for piece in pieces[:-1]] == [None] * (len(pieces) - 1)
-    assert (reasoning, text, joined, pieces[-1]["finish_reason"]) == whole
+    streamed = reasoning, text, joined, pieces[-1]["finish_reason"]
+    assert streamed == whole, f"streamed: {streamed}\nwhole: {whole}\n{stage.log()[-2000:]}"
     return whole
