@@ -3,9 +3,11 @@
  * the cue, and ends in the anchor and a start of the reply, gets the reply's next token, if its mask allows
  * that. The first script that fits is taken. In a reply, -2 stands for a pause, which lasts while
  * the file $PAUSED exists. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "kernels/backend.h"
@@ -24,8 +26,9 @@ typedef struct {
     size_t count, pause_at;
 } list;
 
-/* A cached page keeps its slot, so this knows the tokens that a step no longer brings. */
-static int32_t tokens_by_slot[MOST_SLOTS][LKS_KV_PAGE_ROWS];
+/* A cached page keeps its slot, so this knows the tokens that a step no longer brings. It lies in the file
+ * $TOKENS, because the arena outlives a worker too. */
+static int32_t (*tokens_by_slot)[LKS_KV_PAGE_ROWS];
 
 static int32_t *token_at(const lks_span *span, size_t position) {
     return &tokens_by_slot[span->pages[position / LKS_KV_PAGE_ROWS] % MOST_SLOTS]
@@ -112,8 +115,23 @@ static bool run(lks_device *device, const lks_step *step, lks_pass pass, void *m
     return true;
 }
 
+static bool map_tokens(void) {
+    const char *path = getenv("TOKENS");
+    size_t bytes = MOST_SLOTS * sizeof *tokens_by_slot;
+    int fd = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : -1;
+    if (fd < 0)
+        return false;
+    tokens_by_slot = ftruncate(fd, (off_t)bytes) == 0
+                         ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
+                         : MAP_FAILED;
+    close(fd);
+    return tokens_by_slot != MAP_FAILED;
+}
+
 static bool reserve(lks_device *device, const lks_limits *limits, lks_fault *fault) {
     vocab = limits->vocab;
+    if (!map_tokens())
+        return lks_fault_set(fault, LKS_STATUS_FAULT, "cannot map the file $TOKENS");
     return __real_lks_backend_get()->reserve(device, limits, fault);
 }
 

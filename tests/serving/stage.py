@@ -44,7 +44,7 @@ class Stage(Daemon):
         self.controls = {token.content: i for i, token in self.tokenizer.get_added_tokens_decoder().items()}
         programs = install(built, folder, "cpu", "scripted_worker")
         flags = ("--worker", "cpu", "--threads", 1, "--name", family, *flags)
-        env = {"SCRIPTS": str(self.scripts), "PAUSED": str(self.pause_file)}
+        env = {"SCRIPTS": str(self.scripts), "PAUSED": str(self.pause_file), "TOKENS": str(folder / "tokens")}
         super().__init__(programs, model, *flags, env=env)
 
     def __enter__(self) -> "Stage":

@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import os
 import random
 import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from serving.families import FAMILIES
-from serving.stage import CHAT, MESSAGES, SPELLED, STRADDLED, chat, tool, user
+from serving.stage import CHAT, MESSAGES, PAUSE, SPELLED, STRADDLED, chat, tool, user
 
 TOOLS = [
     tool("run", command="string"),
@@ -270,6 +273,20 @@ def test_reasoning_is_counted_and_can_stay_in_the_text(stages):
     assert chat(stage, raw_reply=True)[:2] == ("", "<think>abc</think>de")
     stage.play("\n a <think>b</think>")
     assert chat(stage)[:2] == ("", "\n a <think>b</think>")
+
+
+def test_a_call_goes_on_after_its_worker_is_killed(stages):
+    stage = stages("qwen3")
+    call = stage.calls([RUN])
+    with ThreadPoolExecutor() as threads:
+        before = stage.settle()
+        with stage.paused(f"{'.' * 200}{call[:-20]}{PAUSE}{call[-20:]}"):
+            reply = threads.submit(chat, stage, tools=TOOLS, draft_width=0)
+            written = before["generated_tokens"] + len(stage.ids("." * 200 + call[:-20]))
+            stage.wait_for(lambda now: now["generated_tokens"] == written)
+            os.kill(before["workers"][0]["pid"], signal.SIGKILL)
+        _, text, calls, _ = reply.result()
+    assert (text, parsed(calls)) == ("." * 200, [RUN])
 
 
 def test_stop_strings_are_looked_for_only_in_text(stages):
