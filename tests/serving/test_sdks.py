@@ -380,8 +380,10 @@ def test_a_silent_worker_gets_keep_alives_that_each_client_counts(stages):
     def listen(path, stage):
         began = time.monotonic()
         with stage.paused(f"ab{PAUSE}cd"), stage.open("POST", path, asked) as response:
+            opened = time.monotonic()
             lines = read_past(response, '"b"', *signs[path])
-        assert time.monotonic() - began > 1.9
+            heard = time.monotonic()
+        assert opened - began < 1.5 and heard - began > 1.9 and heard - opened < 4.9
         assert not any(line.startswith(("id:", "retry:")) for line in lines)
 
         before = stage.settle()["generated_tokens"]
