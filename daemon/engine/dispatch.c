@@ -62,6 +62,7 @@ lks_job_size lks_dispatch_size_of(const lks_sched_step *step) {
     lks_job_size size = {0};
     for (const lks_sched_job *job = step->jobs; job < step->jobs + step->n_jobs; job++) {
         size.rows += job->n_rows;
+        size.draft_rows += job->n_lagging + job->n_wanted;
         size.keys += (uint64_t)job->n_rows * (job->position + job->n_rows);
     }
     return size;
