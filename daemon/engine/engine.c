@@ -24,11 +24,21 @@ static void shut_down(lks_engine *engine) {
     lks_disk_stop(engine->disk);
 }
 
+/* Their replies may have ended, but their pages are cached only once the drafter is done. */
+static uint32_t count_drafting_steps(const lks_engine *engine) {
+    uint32_t count = 0;
+    const lks_sched_step *step;
+    for (uint32_t w = 0; w < engine->layout->n_workers; w++)
+        for (uint32_t i = 0; (step = lks_sched_step_at(engine->sched, w, i)); i++)
+            count += step->has_sampled;
+    return count;
+}
+
 static uint32_t count_unflushed(const lks_engine *engine) {
     if (!engine->disk || !engine->sched)
         return 0;
     lks_sched_totals totals = lks_sched_get_totals(engine->sched);
-    return totals.pages_copying + totals.pages_saving;
+    return totals.pages_copying + totals.pages_saving + count_drafting_steps(engine);
 }
 
 static void on_stalled(uv_timer_t *timer) {

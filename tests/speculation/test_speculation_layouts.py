@@ -102,20 +102,40 @@ def test_every_layout_gives_the_same_bits_and_drafts(start, crowd_bits, cold, la
 @each_drafter
 @pytest.mark.parametrize("mishap", ["none", "death"])
 def test_the_next_step_is_queued_while_the_drafter_runs(rig, start, plain_cpu, drafter, mishap):
-    """Only the drafter's pass reaches past the prompt, so that is what is held."""
-    daemon, request = start("together", drafter), sequence(10, 30, draft_width=5, **SAMPLINGS["seeded"])
-    rig.set("hold-at", 10)
+    """The second step verifies the rows up to 16, and its drafter's pass is the first to go past them."""
+    daemon = start("together", drafter)
+    request = sequence(10, 30, draft_width=5, **SAMPLINGS["seeded"])
+    rig.set("hold-at", 16)
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(run, daemon, request)
         rig.wait_until_holding()
-        now = daemon.wait_for(lambda now: now["steps"] == 2)
-        assert (now["generated_tokens"], now["workers"][0]["steps"]) == (1, 0)
+        now = daemon.wait_for(lambda now: now["steps"] == 3)
+        assert (now["workers"][0]["steps"], now["workers"][0]["restarts"]) == (1, 0)
+        assert now["generated_tokens"] == 2 + now["draft"]["accepted"]
         if mishap == "death":
             os.kill(worker_pid(daemon), signal.SIGKILL)
         rig.clear("hold-at")
         result = reply.result()
     assert bits([result]) == bits([run(plain_cpu, request, draft_width=0)])
     assert result["cycles"] > 0 and (drafter != "itself" or result["rejected"] == 0)
+
+
+@pytest.mark.parametrize(("layout", "held"), [("together", 0), ("drafts-on-gpu", 1)])
+def test_a_stop_waits_for_the_pages_of_a_step_that_still_drafts(rig, start, tmp_path, layout, held):
+    request = sequence(100, 30, draft_width=5, logit_bias={"1": 100}, stop_token_ids=[1], cache_salt="")
+    flags = (layout, "dflash", "--kv-dir", tmp_path / "kv", "--chunk=128")
+    daemon = start(*flags)
+    daemon.wait_for(lambda now: now["disk"]["ready"])
+    rig.set(f"hold-at.{held}", 100)
+    assert run(daemon, request)["tokens"] == [1]
+    rig.wait_until_holding()
+    daemon.process.terminate()
+    wait_for(lambda: "flushing" in daemon.log() or daemon.process.poll() is not None)
+    rig.clear(f"hold-at.{held}")
+    assert daemon.process.wait(60) == 0
+    daemon = start(*flags)
+    daemon.wait_for(lambda now: now["disk"]["ready"])
+    assert run(daemon, request)["cached_tokens"] == 64
 
 
 def test_a_draft_only_worker_counts_every_token_in_its_penalties(serve, files):
