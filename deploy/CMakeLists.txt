@@ -18,6 +18,7 @@ add_subdirectory(manual)
 
 # systemd does not look in lib64 or in a multiarch folder.
 install(FILES systemd/lockstep.service DESTINATION lib/systemd/system COMPONENT service)
+install(FILES systemd/lockstep.sysusers DESTINATION lib/sysusers.d RENAME lockstep.conf COMPONENT service)
 install(FILES systemd/lockstep.conf DESTINATION ${CMAKE_INSTALL_DATADIR}/lockstep COMPONENT service)
 
 include(debian/packages.cmake)
