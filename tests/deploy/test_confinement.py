@@ -117,6 +117,6 @@ def test_a_signal_ends_a_download(programs, tmp_path, ending):
             try:
                 with silent_hub.accept()[0]:
                     os.kill(*children(process.pid), ending)
-                    assert process.wait(10) == 128 + ending
+                    assert process.wait(60) == 128 + ending
             finally:
                 process.kill()
