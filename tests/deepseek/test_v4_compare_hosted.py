@@ -32,3 +32,5 @@ def test_it_passes_equal_replies_and_names_each_difference(programs, serve, tmp_
     assert far.startswith("DIFFERENT  sky: token 0 is") and far.endswith("not among the likeliest 20")
     assert longer == f"DIFFERENT  sky: the prompt has {length} tokens, not 3"
     assert equal.startswith("equal")
+    [refused] = check(1, {"prompt": "sky? " * 1000})
+    assert refused.startswith("DIFFERENT  sky: the request was refused: the maximum context length")

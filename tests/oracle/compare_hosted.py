@@ -29,7 +29,9 @@ def chat_request(case: Any) -> dict[str, Any]:
 
 
 def first_difference(daemon: Daemon, case: Any) -> str | None:
-    reply = daemon.call("/v1/chat/completions", chat_request(case))
+    reply = daemon.post("/v1/chat/completions", chat_request(case)).json()
+    if "error" in reply:
+        return f"the request was refused: {reply['error']['message']}"
     if (length := reply["usage"]["prompt_tokens"]) != case["prompt_tokens"]:
         return f"the prompt has {length} tokens, not {case['prompt_tokens']}"
     rows = reply["choices"][0]["logprobs"]["content"]
