@@ -31,6 +31,7 @@ provide_rocm() {
         need clang-19 has_command clang++-19
         need lld-19 has_command ld.lld-19
         need clang-tools-19 has_command clang-offload-bundler-19
+        need llvm-19 has_command llvm-objcopy-19
         need libamdhip64-dev test -f /usr/include/hip/hip_runtime.h
         install_missing
     ) || return
