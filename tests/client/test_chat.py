@@ -22,7 +22,6 @@ CTRL_C, CTRL_D, CTRL_Z, UP, LEFT, BACKSPACE = "\x03", "\x04", "\x1a", "\x1b[A", 
 
 def take_terminal():
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 class Terminal:

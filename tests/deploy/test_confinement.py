@@ -112,8 +112,7 @@ def test_a_signal_ends_a_download(programs, tmp_path, ending):
             "HF_TOKEN": None,
             "no_proxy": "127.0.0.1",
         }
-        # A shell's background job inherits an ignored SIGINT, and the program respects that.
-        command = ["env", "--default-signal=INT", *launcher(), programs.lockstep, "serve", "owner/name"]
+        command = [*launcher(), programs.lockstep, "serve", "owner/name"]
         with subprocess.Popen(command, env=environment(settings)) as process:
             try:
                 with silent_hub.accept()[0]:
