@@ -1,4 +1,4 @@
-add_library(lks_kernels STATIC fault.c quant/quantize.c quant/types.c)
+add_library(lks_kernels STATIC cpu/host.c fault.c quant/quantize.c quant/types.c)
 target_link_libraries(lks_kernels PUBLIC m)
 
 add_subdirectory(cpu)

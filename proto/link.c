@@ -10,7 +10,6 @@
 #include <errno.h>
 #include <nng/nng.h>
 #include <pthread.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,8 +34,7 @@ typedef struct frame {
 
 typedef struct {
     STAILQ_HEAD(, frame) frames;
-    atomic_uint count; /* lks_link_has_message reads it without the lock */
-    unsigned most;
+    unsigned count, most;
 } frame_queue;
 
 typedef enum { GREETING, HEAD, BODY } part;
@@ -46,6 +44,7 @@ struct lks_link {
     int fd;
     nng_stream_listener *listener;
     nng_aio *connecting, *reading, *writing;
+    nng_aio *polling; /* has no callback, so no thread is woken for it */
     frame *received;
     pthread_mutex_t sending; /* guards encoded */
     lks_buffer encoded;
@@ -53,7 +52,7 @@ struct lks_link {
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t changed;
     nng_stream *stream; /* NULL until the other end is there */
-    bool is_shut, is_lost, is_reading, is_writing;
+    bool is_shut, is_lost, is_reading, is_writing, is_polled;
     void (*on_lost)(void);
     frame_queue in, out;
     frame *arriving;
@@ -88,18 +87,26 @@ static nng_iov rest_of(frame *at) {
 
 /* ---- Moving bytes, under the lock ---- */
 
+static bool is_open(const lks_link *link) {
+    return link->stream && !link->is_shut && !link->is_lost;
+}
+
+static void begin_read(lks_link *link, nng_aio *read) {
+    nng_aio_set_iov(read, 2, (nng_iov[]){rest_of(link->arriving), {link->ahead, AHEAD_BYTES}});
+    nng_stream_recv(link->stream, read);
+}
+
 static void pump(lks_link *link) {
-    if (!link->stream || link->is_shut || link->is_lost)
+    if (!is_open(link))
         return;
     if (!link->is_writing && link->out.count > 0) {
         link->is_writing = true;
         nng_aio_set_iov(link->writing, 1, (nng_iov[]){rest_of(STAILQ_FIRST(&link->out.frames))});
         nng_stream_send(link->stream, link->writing);
     }
-    if (!link->is_reading && link->in.count <= link->in.most) {
+    if (!link->is_reading && !link->is_polled && link->in.count <= link->in.most) {
         link->is_reading = true;
-        nng_aio_set_iov(link->reading, 2, (nng_iov[]){rest_of(link->arriving), {link->ahead, AHEAD_BYTES}});
-        nng_stream_recv(link->stream, link->reading);
+        begin_read(link, link->reading);
     }
 }
 
@@ -138,7 +145,13 @@ static bool take_bytes(lks_link *link, size_t count) {
     return true;
 }
 
-/* Ends one of nng's callbacks, and gives up the lock. */
+/* A cancel may come too late to stop a read, and bytes that were read count. */
+static bool end_read(lks_link *link, nng_aio *read) {
+    size_t count = nng_aio_count(read);
+    return count > 0 ? take_bytes(link, count) : nng_aio_result(read) == NNG_ECANCELED;
+}
+
+/* Ends one of nng's operations, and gives up the lock. */
 static void carry_on(lks_link *link, bool succeeded) {
     void (*on_lost)(void) = !succeeded && !link->is_lost && !link->is_shut ? link->on_lost : NULL;
     link->is_lost |= !succeeded;
@@ -155,7 +168,7 @@ static void on_read(void *context) {
     lks_link *link = context;
     pthread_mutex_lock(&link->lock);
     link->is_reading = false;
-    carry_on(link, nng_aio_result(link->reading) == 0 && take_bytes(link, nng_aio_count(link->reading)));
+    carry_on(link, end_read(link, link->reading));
 }
 
 static void on_written(void *context) {
@@ -208,6 +221,7 @@ static int connect_link(lks_link *link, const char *url) {
     int status = (link->arriving = new_frame(sizeof greeting)) ? 0 : NNG_ENOMEM;
     if (status != 0 || (status = nng_aio_alloc(&link->connecting, on_connected, link)) != 0 ||
         (status = nng_aio_alloc(&link->reading, on_read, link)) != 0 ||
+        (status = nng_aio_alloc(&link->polling, NULL, NULL)) != 0 ||
         (status = nng_aio_alloc(&link->writing, on_written, link)) != 0)
         return status;
     return link->is_worker ? dial(link, url) : listen_for_one(link, url);
@@ -308,14 +322,37 @@ bool lks_link_send(lks_link *link, lks_message_kind kind, const void *message, l
     return ok;
 }
 
-bool lks_link_has_message(const lks_link *link) {
-    return link->in.count > 0;
+void lks_link_set_polled(lks_link *link, bool is_polled) {
+    pthread_mutex_lock(&link->lock);
+    link->is_polled = is_polled;
+    if (is_polled && link->is_reading)
+        nng_aio_cancel(link->reading);
+    pump(link);
+    pthread_mutex_unlock(&link->lock);
+}
+
+/* nng has no read that does not wait, but it tries each one at once. */
+bool lks_link_poll(lks_link *link) {
+    pthread_mutex_lock(&link->lock);
+    bool is_sound = true;
+    if (is_open(link) && !link->is_reading && link->in.count == 0) {
+        begin_read(link, link->polling);
+        nng_aio_cancel(link->polling);
+        nng_aio_wait(link->polling);
+        is_sound = end_read(link, link->polling);
+    }
+    bool has_message = link->in.count > 0;
+    carry_on(link, is_sound);
+    return has_message;
 }
 
 lks_link_state lks_link_receive(lks_link *link, bool wait, lks_message_kind *kind, lks_error *err) {
     pthread_mutex_lock(&link->lock);
-    while (wait && !link->is_shut && link->in.count == 0)
+    while (wait && !link->is_shut && link->in.count == 0) {
+        link->is_polled = false;
+        pump(link);
         pthread_cond_wait(&link->changed, &link->lock);
+    }
     bool is_shut = link->is_shut;
     frame *message = !is_shut && link->in.count > 0 ? pop(&link->in) : NULL;
     if (message && link->fd >= 0 && link->in.count == 0)
@@ -355,7 +392,7 @@ void lks_link_close(lks_link *link) {
     if (!link)
         return;
     lks_link_shut(link);
-    nng_aio *operations[] = {link->connecting, link->reading, link->writing};
+    nng_aio *operations[] = {link->connecting, link->reading, link->polling, link->writing};
     for (size_t i = 0; i < LKS_COUNT(operations); i++) {
         nng_aio_stop(operations[i]);
         nng_aio_free(operations[i]);

@@ -14,7 +14,7 @@ typedef struct lks_link lks_link;
 bool lks_link_listen(lks_link **out, const char *folder, const char *name, lks_error *err);
 /* The worker's end. Sending blocks while the daemon does not read, which bounds the memory in between. */
 bool lks_link_dial(lks_link **out, const char *folder, const char *name, lks_error *err);
-/* on_lost runs on another thread should the other end vanish. */
+/* on_lost runs, on any thread, should the other end vanish. */
 void lks_link_on_lost(lks_link *link, void (*on_lost)(void));
 /* Removes a worker's sockets and their folder. Connected links go on working. */
 void lks_link_remove_folder(const char *folder);
@@ -26,8 +26,11 @@ bool lks_link_send(lks_link *link, lks_message_kind kind, const void *message, l
 
 typedef enum { LKS_LINK_MESSAGE, LKS_LINK_EMPTY, LKS_LINK_BROKEN } lks_link_state;
 
-/* For spinning: it takes no lock, so it cannot hold up the thread that brings the message. */
-bool lks_link_has_message(const lks_link *link);
+/* A polled link is read by lks_link_poll alone, which spares each message the waking of two threads. A
+ * receive that has to wait ends this. */
+void lks_link_set_polled(lks_link *link, bool is_polled);
+/* Never waits. Says whether a message can be taken. */
+bool lks_link_poll(lks_link *link);
 /* Takes the next message and says its kind. err is set with LKS_LINK_BROKEN. */
 lks_link_state lks_link_receive(lks_link *link, bool wait, lks_message_kind *kind, lks_error *err);
 /* Decodes the message that was taken last, which must be of this kind. */

@@ -87,6 +87,8 @@ const lks_flag lks_flags[] = {
          "guess ahead from the text so far (default), or with a drafter or a small model"),
     FLAG("draft-width", "N|auto", WIDTH, ENGINE, draft_width, 1, LKS_MAX_DRAFTS,
          "tokens drafted for each step (default auto: as many as pay)"),
+    FLAG("busy-wait", "auto|on|off", CHOICE, ENGINE, busy_wait, 0, 0,
+         "spend a core on answering a GPU sooner (default auto: if one is spare)"),
     FLAG("job-timeout", "SECONDS", COUNT, ENGINE, job_timeout, 1, 86400,
          "replace a worker whose step takes longer (default: by the step's size)"),
     FLAG("parallel", "N", COUNT, ENGINE, parallel, 1, 1024,

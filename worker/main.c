@@ -33,9 +33,10 @@ typedef struct {
 static bool next_message(worker *self, lks_error *err) {
     lks_message_kind kind = LKS_MESSAGE_KINDS;
     int64_t end = lks_nanoseconds() + SPIN_NANOSECONDS;
-    while (self->pinner && !lks_link_has_message(self->jobs) && lks_nanoseconds() < end) {
+    while (self->pinner && !lks_link_poll(self->jobs) && lks_nanoseconds() < end) {
     }
     lks_link_state state = lks_link_receive(self->jobs, true, &kind, err);
+    lks_link_set_polled(self->jobs, self->pinner != NULL);
     self->was_told_to_quit = state == LKS_LINK_MESSAGE && kind == LKS_MESSAGE_QUIT;
     return state == LKS_LINK_MESSAGE && !self->was_told_to_quit;
 }

@@ -1,10 +1,12 @@
 /* The first start, for which the workers wait for each other, and the identity that comes of it. */
 #include <string.h>
+#include <strings.h>
 
 #include "daemon/layout/arithmetic.h"
 #include "daemon/layout/arrange.h"
 #include "daemon/layout/budget.h"
 #include "daemon/workers/internal.h"
+#include "kernels/cpu/host.h"
 #include "proto/arena.h"
 
 bool lks_group_choose_workers(lks_supervisor *group, lks_error *err) {
@@ -100,11 +102,24 @@ static bool all_are(const lks_supervisor *group, lks_phase phase) {
     return true;
 }
 
+/* A CPU worker takes every core, and a GPU's takes one. The daemon needs one more, and its clients another.
+ */
+static bool should_busy_wait(const lks_supervisor *group) {
+    const char *choice = group->demand.options->busy_wait;
+    if (choice && strcasecmp(choice, "auto") != 0)
+        return strcasecmp(choice, "on") == 0;
+    for (uint32_t i = 0; i < group->flags.count; i++)
+        if (!lks_is_gpu(&group->flags.items[i]))
+            return false;
+    return lks_host_cores() >= group->flags.count + 2;
+}
+
 void lks_group_advance(lks_supervisor *group) {
     if (!group->has_started && all_are(group, LKS_PHASE_DESCRIBED))
         lay_out(group);
     if (!group->has_started && all_are(group, LKS_PHASE_SERVING)) {
         group->has_started = true;
+        group->busy_waits = should_busy_wait(group);
         lks_explain_experts(group);
         group->events.started(group->events.context);
     }

@@ -50,7 +50,7 @@ struct lks_supervisor {
     uv_timer_t tick;
     lks_worker_set portable; /* whatever their devices' defaults */
     lks_device_search search;
-    bool has_started;
+    bool has_started, busy_waits;
     bool is_over; /* it has failed or been stopped, and no event follows */
 };
 

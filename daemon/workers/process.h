@@ -31,6 +31,8 @@ int lks_process_pid(const lks_process *process);
 void lks_process_send(lks_process *process, lks_channel channel, lks_message_kind kind, const void *message);
 /* While held, the jobs link is not read, and the worker soon blocks. */
 void lks_process_hold(lks_process *process, bool is_held);
+/* Keeps the loop turning for a short while, and polls the jobs link in each turn. */
+void lks_process_busy_wait(lks_process *process, bool is_wanted);
 /* Whether it has given a sign of life since the last call. */
 bool lks_process_take_pulse(lks_process *process);
 void lks_process_kill(lks_process *process, const lks_error *cause);

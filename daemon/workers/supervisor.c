@@ -95,6 +95,12 @@ void lks_supervisor_note_progress(lks_supervisor *supervisor, uint32_t worker) {
     supervisor->workers[worker].watchdog.doublings = 0;
 }
 
+void lks_supervisor_hurry(lks_supervisor *supervisor, uint32_t worker, bool is_urgent) {
+    lks_worker *target = if_serving(supervisor, worker);
+    if (target && supervisor->busy_waits)
+        lks_process_busy_wait(target->process, is_urgent);
+}
+
 void lks_supervisor_hold(lks_supervisor *supervisor, uint32_t worker, bool is_held) {
     lks_worker *target = if_serving(supervisor, worker);
     if (!target)

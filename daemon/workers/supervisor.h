@@ -76,6 +76,8 @@ void lks_supervisor_expect(lks_supervisor *supervisor, uint32_t worker, lks_chan
                            const lks_job_size *size);
 /* The worker has brought some request further than it had ever been, which ends its back-off. */
 void lks_supervisor_note_progress(lks_supervisor *supervisor, uint32_t worker);
+/* Says whether the worker will stand idle until its next result has been answered. See --busy-wait. */
+void lks_supervisor_hurry(lks_supervisor *supervisor, uint32_t worker, bool is_urgent);
 /* While held, the jobs link is not read and has no deadline, and the worker soon blocks. */
 void lks_supervisor_hold(lks_supervisor *supervisor, uint32_t worker, bool is_held);
 

@@ -1,5 +1,5 @@
 add_library(lks_backend_cpu STATIC
-  attention.c backend.c bank.c choose.c experts.c host.c indexer.c latent.c matmul.c matrix.c memory.c pool.c
+  attention.c backend.c bank.c choose.c experts.c indexer.c latent.c matmul.c matrix.c memory.c pool.c
   recurrence.c rings.c rows.c scratch.c step.c streams.c)
 target_link_libraries(lks_backend_cpu PUBLIC lks_kernels Threads::Threads)
 

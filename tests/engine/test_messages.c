@@ -244,7 +244,7 @@ static void test_a_link_parts_messages_of_any_size(void **state) {
             assert_memory_equal(got.pages.data, one->pages.data, got.pages.size);
             lks_buffer_free(&one->pages);
         }
-        assert_false(lks_link_has_message(worker));
+        assert_false(lks_link_poll(worker));
     }
     lks_buffer_free(&got.pages);
     lks_link_close(worker);
