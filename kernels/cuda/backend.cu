@@ -24,7 +24,7 @@ bool start(lks_device *device, lks_fault *fault) {
 arithmetic describe_tensor() {
     return {
         .name = "tensor",
-        .version = 3,
+        .version = 4,
         .element_bytes = sizeof(__half),
         .segment_sum_bytes = segment_sum_bytes,
         .rounds_to_int8 = false,
@@ -54,6 +54,8 @@ lks_backend tensor_table() {
     table.in_math = in_math;
     table.matrix_bytes = matrix_bytes;
     table.matrix = create_matrix;
+    table.table_bytes = table_bytes;
+    table.table = create_table;
     table.embed = embed;
     table.matmul = matmul;
     table.attention = attention;

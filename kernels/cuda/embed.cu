@@ -1,5 +1,5 @@
 /* kernels/cuda/embed.cu: looks tokens up in the tiles that the matmul reads, so a tied table is stored once.
- */
+ * Tiles would round an F32 table, which therefore keeps its rows too. */
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/tile.cuh"
 
@@ -37,11 +37,21 @@ __global__ void embed_rows(float *y, lks_matrix table, const row_plan *rows) {
     });
 }
 
+__global__ void embed_exact_rows(float *y, lks_matrix table, const row_plan *rows) {
+    start_next_kernel();
+    await_earlier_kernels();
+    const float *row = table.exact_rows + (size_t)rows[blockIdx.x].token * table.cols;
+    for (uint32_t col = blockIdx.y * blockDim.x + threadIdx.x; col < table.cols;
+         col += gridDim.y * blockDim.x)
+        y[(size_t)blockIdx.x * table.cols + col] = row[col];
+}
+
 } // namespace
 
 void embed(lks_device *device, float *y, const lks_matrix *table) {
     dim3 grid(device->plan.n_rows, ceil_div(table->cols, tile_cols * embed_warps));
-    launch(device, embed_rows, grid, 32 * embed_warps, 0, y, *table, device->plan.rows);
+    launch(device, table->exact_rows ? embed_exact_rows : embed_rows, grid, 32 * embed_warps, 0, y, *table,
+           device->plan.rows);
 }
 
 } // namespace lks

@@ -138,6 +138,7 @@ struct lks_matrix {
     uint32_t rows, cols;
     uint8_t *tiles;
     float *row_scales; /* only in `tensor` */
+    float *exact_rows; /* likewise, and only of an F32 table */
 };
 
 struct lks_bank {

@@ -20,7 +20,7 @@ lks_matrix *new_matrix(lks_device *device, lks_type type, uint32_t rows, uint32_
         lks_fault_set(fault, LKS_STATUS_NO_MEMORY, "no host memory for a matrix");
         return nullptr;
     }
-    *matrix = {device->matrices, type, rows, cols, tiles, nullptr};
+    *matrix = {device->matrices, type, rows, cols, tiles, nullptr, nullptr};
     return device->matrices = matrix;
 }
 

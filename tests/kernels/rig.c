@@ -113,8 +113,8 @@ float *rig_download(test_rig *rig, const float *device, size_t count) {
 }
 
 /* Written in uneven pieces, as a loader does. */
-lks_matrix *rig_matrix(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, const void *file_rows) {
-    lks_matrix *matrix = rig->backend->matrix(rig->device, type, rows, cols, &rig->fault);
+static lks_matrix *fill_matrix(test_rig *rig, lks_matrix *matrix, lks_type type, uint32_t rows, uint32_t cols,
+                               const void *file_rows) {
     check(rig, matrix != NULL);
     for (uint32_t first = 0, count = LKS_MATRIX_ROW_STEP; first < rows; first += count, count *= 3) {
         const uint8_t *piece = (const uint8_t *)file_rows + first * lks_row_bytes(type, cols);
@@ -122,6 +122,18 @@ lks_matrix *rig_matrix(test_rig *rig, lks_type type, uint32_t rows, uint32_t col
                                             count < rows - first ? count : rows - first, piece, &rig->fault));
     }
     return matrix;
+}
+
+lks_matrix *rig_matrix(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, const void *file_rows) {
+    return fill_matrix(rig, rig->backend->matrix(rig->device, type, rows, cols, &rig->fault), type, rows,
+                       cols, file_rows);
+}
+
+lks_matrix *rig_table(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, const void *file_rows) {
+    if (!rig->backend->table)
+        return rig_matrix(rig, type, rows, cols, file_rows);
+    return fill_matrix(rig, rig->backend->table(rig->device, type, rows, cols, &rig->fault), type, rows, cols,
+                       file_rows);
 }
 
 lks_matrix *rig_identity(test_rig *rig, uint32_t size) {

@@ -89,6 +89,7 @@ void rig_write(test_rig *rig, float *device, const float *host, size_t count); /
 void rig_read(test_rig *rig, float *host, const float *device, size_t count);
 /* Also expects RIG_GUARD floats of poison after them. */
 void rig_read_guarded(test_rig *rig, float *host, const float *device, size_t count);
+lks_matrix *rig_table(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, const void *file_rows);
 lks_matrix *rig_matrix(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, const void *file_rows);
 lks_matrix *rig_identity(test_rig *rig, uint32_t size); /* makes the operand visible */
 lks_matmul rig_viewer(test_rig *rig, uint32_t cols);    /* likewise, in groups if it is wide */

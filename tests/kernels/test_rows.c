@@ -70,12 +70,14 @@ static void test_embed_gives_the_rows_of_every_type(void **state) {
         test_rig rig;
         rig_open(&rig, (lks_limits){.max_rows = COUNT(tokens), .max_cols = cols, .vocab = 141});
         test_weights table = make_weights(&rig, all_types[t], 141, cols, RANDOM_CODES);
-        row_pass pass = {&rig, .matrix = table.matrix, .y = rig_upload(&rig, NULL, COUNT(tokens) * cols)};
+        row_pass pass = {&rig, .matrix = rig_table(&rig, all_types[t], 141, cols, table.file_rows),
+                         .y = rig_upload(&rig, NULL, COUNT(tokens) * cols)};
         rig_run(&rig, (lks_step){.tokens = tokens, .n_rows = COUNT(tokens)}, issue_embed, &pass, NULL);
         const float *y = rig_download(&rig, pass.y, COUNT(tokens) * cols);
         for (size_t row = 0; row < COUNT(tokens); row++) {
             const float *want = table.wide + (size_t)tokens[row] * cols;
-            double tolerance = rig.portable ? 0.0 : 0x1p-9 * largest_magnitude(want, cols);
+            double tolerance =
+                rig.portable || all_types[t] == LKS_TYPE_F32 ? 0.0 : 0x1p-9 * largest_magnitude(want, cols);
             for (size_t i = 0; i < cols; i++)
                 expect_near(y[row * cols + i], want[i], tolerance, table.info->name, row * cols + i);
         }

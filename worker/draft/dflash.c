@@ -48,7 +48,7 @@ static bool request_weights(dflash *self, lks_error *err) {
     snprintf(fc.name, sizeof fc.name, "%s", self->config.fc_name);
     snprintf(norm.name, sizeof norm.name, "%s", self->config.norm_name);
     self->fc.n_parts = 1;
-    lks_weights_matrix(&self->weights, fc, self->reader.width, false, &self->fc.parts[0]);
+    lks_weights_matrix(&self->weights, fc, self->reader.width, &self->fc.parts[0]);
     lks_weights_vector(&self->weights, &norm, 1, &self->feature_norm);
     lks_llama_request_tensors(&self->stack.config, &self->weights, &self->stack.tensors);
     if (self->config.markov)

@@ -12,9 +12,9 @@ void lks_markov_request(lks_markov_head *head, lks_weights *weights, const lks_m
     head->projection = (lks_matmul){.n_parts = 1, .accumulate = true};
     lks_weight_name name = {.rows = vocab};
     snprintf(name.name, sizeof name.name, "%s", names->table);
-    lks_weights_matrix(weights, name, head->rank, true, &head->table);
+    lks_weights_table(weights, name, head->rank, false, &head->table);
     snprintf(name.name, sizeof name.name, "%s", names->projection);
-    lks_weights_matrix(weights, name, head->rank, false, &head->projection.parts[0]);
+    lks_weights_matrix(weights, name, head->rank, &head->projection.parts[0]);
     snprintf(name.name, sizeof name.name, "%s.weight", names->confidence);
     lks_weights_ignore(weights, name.name);
     snprintf(name.name, sizeof name.name, "%s.bias", names->confidence);

@@ -64,17 +64,31 @@ static lks_type dense_type(lks_type stored) {
     return stored == LKS_TYPE_MXFP4 ? LKS_TYPE_BF16 : LKS_TYPE_F32;
 }
 
-void lks_weights_matrix(lks_weights *weights, lks_weight_name name, uint32_t cols, bool only_lookup,
-                        const lks_matrix **slot) {
+static lks_weight *add_matrix(lks_weights *weights, lks_weight_name name, uint32_t cols,
+                              const lks_matrix **slot) {
     lks_weight *item = add_item(weights, (lks_weight){.n_parts = 1,
                                                       .cols = cols,
                                                       .first_col = name.col_share.index * cols,
                                                       .stored_cols = MAX(name.col_share.count, 1) * cols,
-                                                      .rows_per_token = only_lookup ? 1 : name.rows,
+                                                      .rows_per_token = name.rows,
                                                       .matrix = slot});
     if (item && lks_claim_matrix(weights, &name, 1, cols, item->parts))
         item->type =
             loaded_type(dense_type(item->parts->type), name.is_never_quantized ? NULL : weights->quant, cols);
+    return item;
+}
+
+void lks_weights_matrix(lks_weights *weights, lks_weight_name name, uint32_t cols, const lks_matrix **slot) {
+    add_matrix(weights, name, cols, slot);
+}
+
+void lks_weights_table(lks_weights *weights, lks_weight_name name, uint32_t cols, bool is_tied,
+                       const lks_matrix **slot) {
+    lks_weight *item = add_matrix(weights, name, cols, slot);
+    if (item) {
+        item->is_table = true;
+        item->rows_per_token = is_tied ? name.rows : 1;
+    }
 }
 
 static lks_weight *add_bank(lks_weights *weights, lks_bank_shape shape, const lks_bank **slot) {
@@ -197,6 +211,8 @@ size_t lks_loose_matrix_bytes(const lks_weight *bank) {
 static uint64_t device_bytes(const lks_weight *item, const lks_backend *backend) {
     if (item->vector)
         return lks_weight_rows(item) * sizeof(float);
+    if (item->is_table && backend->table)
+        return backend->table_bytes(item->type, item->parts->rows, item->cols);
     return item->bank ? backend->bank_bytes(item->type, item->n_parts, item->parts->rows, item->cols)
                       : backend->matrix_bytes(item->type, item->parts->rows, item->cols);
 }

@@ -55,6 +55,7 @@ typedef struct {
     lks_type type;                         /* of a matrix or a bank, once loaded */
     uint64_t rows_per_token;               /* that a step reads for one token */
     uint32_t n_choices;                    /* not 0: a vector of whole numbers below this */
+    bool is_table;
     const lks_matrix **matrix;
     const lks_bank **bank;
     const float **vector;
@@ -82,10 +83,12 @@ typedef struct {
 bool lks_find_quant(const char *name, const lks_type_info **out, lks_error *err);
 bool lks_weights_start(lks_weights *weights, const lks_source *source, const lks_type_info *quant,
                        lks_error *err);
-/* Loading fills in *slot, which must stay where it is until then. With only_lookup, a step reads one row for
- * each token. An FP8 or FP4 tensor brings its scales with it. */
-void lks_weights_matrix(lks_weights *weights, lks_weight_name name, uint32_t cols, bool only_lookup,
-                        const lks_matrix **slot);
+/* Loading fills in *slot, which must stay where it is until then. An FP8 or FP4 tensor brings its scales with
+ * it. */
+void lks_weights_matrix(lks_weights *weights, lks_weight_name name, uint32_t cols, const lks_matrix **slot);
+/* A matrix that tokens are looked up in. A tied one is multiplied too. */
+void lks_weights_table(lks_weights *weights, lks_weight_name name, uint32_t cols, bool is_tied,
+                       const lks_matrix **slot);
 void lks_weights_vector(lks_weights *weights, const lks_weight_name *parts, uint32_t n_parts,
                         const float **slot);
 /* A small matrix, widened to a vector. */

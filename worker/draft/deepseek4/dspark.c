@@ -71,7 +71,7 @@ static void request_ends(dspark *self, uint32_t n_taps) {
                     confidence = lks_v4_stages_name(stages, stages->count - 1, form->dspark.confidence);
     self->feature_projection.n_parts = 1;
     lks_weights_matrix(&stages->weights, lks_v4_stages_name(stages, 0, form->dspark.projection),
-                       n_taps * stages->config->hidden, false, &self->feature_projection.parts[0]);
+                       n_taps * stages->config->hidden, &self->feature_projection.parts[0]);
     lks_weights_vector(&stages->weights, &norm, 1, &self->feature_norm);
     lks_markov_request(&self->markov, &stages->weights,
                        &(lks_markov_names){table.name, projection.name, confidence.name},

@@ -94,7 +94,7 @@ static void request_input(lks_v4_stages *stages, const char *norm_name, const ch
     matrix.col_share = share;
     projection->n_parts = 1;
     lks_weights_vector(&stages->weights, &vector, 1, norm);
-    lks_weights_matrix(&stages->weights, matrix, stages->config->hidden, false, &projection->parts[0]);
+    lks_weights_matrix(&stages->weights, matrix, stages->config->hidden, &projection->parts[0]);
 }
 
 static void request_inputs(mtp *self) {

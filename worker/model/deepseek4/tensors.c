@@ -132,7 +132,7 @@ static void request_vector(lks_weights *weights, lks_weight_name name, const flo
 }
 
 static void add_part(const requester *at, lks_weight_name name, uint32_t cols, lks_matmul *matmul) {
-    lks_weights_matrix(at->weights, name, cols, false, &matmul->parts[matmul->n_parts++]);
+    lks_weights_matrix(at->weights, name, cols, &matmul->parts[matmul->n_parts++]);
 }
 
 void lks_v4_request_mixer(const lks_v4_config *config, lks_weights *weights, lks_v4_mixer_names names,
@@ -252,11 +252,11 @@ static void request_ends(const requester *at, lks_v4_tensors *tensors) {
     lks_weight_name head = name_of(at, HEAD, config->vocab);
     bool shared = config->tied && !lks_source_find(at->weights->source, head.name);
     at->weights->owner = shared ? LKS_WITH_BOTH_ENDS : LKS_WITH_FIRST_LAYER;
-    lks_weights_matrix(at->weights, name_of(at, EMBEDDING, config->vocab), config->hidden, !shared,
-                       &tensors->embedding);
+    lks_weights_table(at->weights, name_of(at, EMBEDDING, config->vocab), config->hidden, shared,
+                      &tensors->embedding);
     at->weights->owner = LKS_WITH_LAST_LAYER;
     if (!shared)
-        lks_weights_matrix(at->weights, head, config->hidden, false, &tensors->head);
+        lks_weights_matrix(at->weights, head, config->hidden, &tensors->head);
     request_mixer(at, HEAD_MIXER, &tensors->head_mixer);
 }
 

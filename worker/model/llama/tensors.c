@@ -154,7 +154,7 @@ static void request_matmul(const requester *at, module first, module last, uint3
     lks_weight_name biases[LKS_MAX_MATMUL_PARTS];
     matmul->n_parts = last - first + 1;
     for (uint32_t i = 0; i < matmul->n_parts; i++) {
-        lks_weights_matrix(at->weights, name_of(at, first + i, ".weight"), cols, false, &matmul->parts[i]);
+        lks_weights_matrix(at->weights, name_of(at, first + i, ".weight"), cols, &matmul->parts[i]);
         biases[i] = name_of(at, first + i, ".bias");
     }
     if (has_bias)
@@ -220,11 +220,11 @@ static void request_tables(const requester *at, lks_llama_tensors *tensors) {
          has_head = lks_source_find(source, head.name);
     bool shared = at->config->tied && (!has_head || (!has_embedding && source->format != LKS_FORMAT_GGUF));
     at->weights->owner = shared ? LKS_WITH_BOTH_ENDS : LKS_WITH_FIRST_LAYER;
-    lks_weights_matrix(at->weights, shared && has_head ? head : embedding, at->config->hidden, !shared,
-                       &tensors->embedding);
+    lks_weights_table(at->weights, shared && has_head ? head : embedding, at->config->hidden, shared,
+                      &tensors->embedding);
     at->weights->owner = LKS_WITH_LAST_LAYER;
     if (!shared)
-        lks_weights_matrix(at->weights, head, at->config->hidden, false, &tensors->head);
+        lks_weights_matrix(at->weights, head, at->config->hidden, &tensors->head);
 }
 
 /* GGUF stores Llama 3's scaling as a divisor for each frequency. */
