@@ -64,11 +64,15 @@ struct output_column {
         float x_scale, before;
     };
 
+    __device__ __forceinline__ float before(const matmul_job &job, uint32_t x_row) const {
+        return y && x_row < job.x.rows && job.accumulate ? y[(size_t)x_row * job.y_cols] : 0.0f;
+    }
+
     /* Apart from `store`, so that many loads can be in flight at once. */
     __device__ __forceinline__ inputs load(const matmul_job &job, uint32_t x_row) const {
         if (!y || x_row >= job.x.rows)
             return {0.0f, 0.0f};
-        return {job.x.scales[x_row], job.accumulate ? y[(size_t)x_row * job.y_cols] : 0.0f};
+        return {job.x.scales[x_row], before(job, x_row)};
     }
 
     __device__ __forceinline__ void store(const matmul_job &job, uint32_t x_row, float sum, inputs in) const {

@@ -213,8 +213,8 @@ template <lks_type Type> struct tile {
         } else if constexpr (layout.two_level) {
             uint32_t word =
                 layout.shares_scale_byte() ? scales[group / 2] >> 4 & 0x0F0F0F0Fu : mins[group / 2];
-            return __hmul2_rn(__hsub2_rn(spread(word, group, 0x3C), __float2half2_rn(1.0f)),
-                              as_halves(dmin[0]));
+            /* (1 + min * 2^-10) * dmin - dmin */
+            return __hfma2(spread(word, group, 0x3C), as_halves(dmin[0]), __hneg2(as_halves(dmin[0])));
         } else {
             return as_halves(dmin[group]);
         }
