@@ -208,6 +208,7 @@ static void test_sampling_equals_the_sorted_reference(void **state) {
 static void test_sweep_of_samplers(void **state) {
     (void)state;
     check_random_rows(1500, 24);
+    check_random_rows(16500, 3);
 }
 
 /* Draws at many positions under one seed, against probabilities worked out by hand. */
