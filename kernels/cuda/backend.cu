@@ -39,14 +39,20 @@ arithmetic describe_tensor() {
     };
 }
 
+lks_backend portable_on_tensor_cores() {
+    lks_backend table = portable_table();
+    table.matmul = portable::matmul_on_tensor_cores;
+    return table;
+}
+
 /* Any other failure must not change the arithmetic. Opening the device reports it. */
 const lks_backend *in_math(const char *math, uint32_t index) {
-    static const lks_backend portable = portable_table();
-    if (strcmp(math, "portable") == 0)
-        return &portable;
+    static const lks_backend on_any_card = portable_table(), on_tensor_cores = portable_on_tensor_cores();
     bool unused;
     cudaError_t error = cudaSetDevice((int)index);
-    return lacks_code(error == cudaSuccess ? ask_for_wgmma(&unused) : error) ? &portable : lks_backend_get();
+    if (lacks_code(error == cudaSuccess ? ask_for_wgmma(&unused) : error))
+        return &on_any_card;
+    return strcmp(math, "portable") == 0 ? &on_tensor_cores : lks_backend_get();
 }
 
 lks_backend tensor_table() {

@@ -1,4 +1,4 @@
-/* kernels/cuda/ops.cuh: what is the `tensor` arithmetic's own, each defined in the file of its subject. */
+/* kernels/cuda/ops.cuh: the operations on tensor cores, each defined in the file of its subject. */
 #pragma once
 
 #include "kernels/gpu/ops.cuh"
@@ -20,5 +20,9 @@ void route_rows(lks_device *device, const mixture &layer, const routing &job);
 uint32_t expert_pairs(const lks_device *device, uint32_t n_experts, uint32_t n_pairs);
 void run_experts(lks_device *device, const mixture &layer, const expert_plan &plan, uint32_t n_sorted,
                  const lks_experts &experts);
+
+namespace portable {
+void matmul_on_tensor_cores(lks_device *device, float *y, const lks_matmul *matmul);
+}
 
 } // namespace lks

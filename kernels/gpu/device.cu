@@ -127,8 +127,7 @@ void describe(lks_device *device, lks_device_info *info) {
     info->own_memory = !device->is_unified;
     info->needs_pins = device->is_unified;
     info->has_graphs = true;
-    /* `tensor` chooses among kernels of attention and of experts on every card. */
-    info->has_plain = device->overlaps_kernels || strcmp(device->math.name, "tensor") == 0;
+    info->has_plain = device->has_tensor_cores;
     info->default_rows = 2048;
     size_t free_bytes = 0, total_bytes = 0;
     (void)GPU(MemGetInfo)(&free_bytes, &total_bytes);

@@ -155,7 +155,7 @@ struct lks_device {
     char architecture[24];
     lks::arithmetic math;
     bool is_unified; /* it computes in the arena */
-    bool overlaps_kernels, has_wgmma;
+    bool has_tensor_cores, overlaps_kernels, has_wgmma;
     GPU(Stream_t) stream;
     lks::gpu_error error; /* the first one since the last report */
     const char *refusal;  /* its cause, if it is ours */

@@ -44,6 +44,7 @@ bool identify_card(lks_device *device, lks_fault *fault) {
             fault, LKS_STATUS_UNSUPPORTED,
             "this build has no code for %s: configure it with -DCMAKE_CUDA_ARCHITECTURES=%d%s", card.name,
             generation, card.major == 9 ? "a" : "");
+    device->has_tensor_cores = code >= 800;
     device->overlaps_kernels = code >= 900;
     return true;
 }

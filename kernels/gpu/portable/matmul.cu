@@ -1,105 +1,13 @@
 /* kernels/gpu/portable/matmul.cu: products with dense weights. A block takes a strip, and each of its warps
  * one segment. */
+#include "kernels/gpu/portable/matmul.cuh"
+
 #include "kernels/gpu/portable/operand.cuh"
-#include "kernels/gpu/portable/ops.cuh"
-#include "kernels/gpu/portable/product.cuh"
 
 namespace lks::portable {
 namespace {
 
 constexpr uint32_t threads = 32 * max_segments;
-
-struct matmul_part {
-    const uint8_t *stages;
-    record_rows x; /* from its group's first column on */
-    lks_type type;
-    uint32_t rows;
-    uint32_t first_col; /* in y */
-    uint32_t first_strip, end_strip;
-};
-
-struct matmul_job {
-    matmul_part parts[LKS_MAX_MATMUL_PARTS];
-    float *y;
-    const float *bias;
-    uint32_t y_cols, cols, x_rows;
-    bool accumulate;
-
-    __device__ __forceinline__ matmul_part part_of(uint32_t strip) const {
-        uint32_t i = 0;
-        while (strip >= parts[i].end_strip)
-            i++;
-        return parts[i];
-    }
-};
-
-/* Turns the total of this lane's weight row into a column of y. */
-struct output_column {
-    float *y; /* NULL in the padding */
-    float bias;
-
-    __device__ __forceinline__ output_column(const matmul_job &job, const matmul_part &part, uint32_t strip) {
-        uint32_t row = (strip - part.first_strip) * strip_rows + threadIdx.x % 32;
-        y = row < part.rows ? job.y + part.first_col + row : nullptr;
-        bias = y && job.bias ? job.bias[part.first_col + row] : 0.0f;
-    }
-
-    __device__ __forceinline__ float before(const matmul_job &job, uint32_t x_row) const {
-        return y && job.accumulate ? y[(size_t)x_row * job.y_cols] : 0.0f;
-    }
-
-    /* A total is never -0, so adding +0 in place of what is not there changes nothing. */
-    __device__ __forceinline__ void store(const matmul_job &job, uint32_t x_row, float total,
-                                          float before) const {
-        if (y)
-            y[(size_t)x_row * job.y_cols] = before + (total + bias);
-    }
-};
-
-/* A warp's segment of the weights. Prefetching its later stages makes decoding slower. */
-template <lks_type Type> struct segment_reader {
-    static constexpr uint32_t stage_bytes = shape_of(Type).strip_bytes(), n_words = shape_of(Type).words();
-
-    stage_range stages;
-    const uint8_t *strip;
-
-    __device__ __forceinline__ segment_reader(const matmul_job &job, const matmul_part &part, uint32_t index,
-                                              uint32_t segment)
-        : stages(shape_of(Type).cols(), job.cols, segment),
-          strip(part.stages + stage_offset(shape_of(Type), job.cols, index - part.first_strip, 0)) {}
-
-    __device__ __forceinline__ packed_stage<Type> read(uint32_t stage) const {
-        const auto *words = reinterpret_cast<const uint32_t *>(strip + stage * stage_bytes);
-        packed_stage<Type> own;
-#pragma unroll
-        for (uint32_t i = 0; i + 4 <= n_words; i += 4) {
-            uint4 chunk = reinterpret_cast<const uint4 *>(words + i * strip_rows)[threadIdx.x % 32];
-            own.words[i] = chunk.x, own.words[i + 1] = chunk.y, own.words[i + 2] = chunk.z,
-            own.words[i + 3] = chunk.w;
-        }
-#pragma unroll
-        for (uint32_t i = n_words / 4 * 4; i < n_words; i++)
-            own.words[i] = words[i * strip_rows + threadIdx.x % 32];
-        return own;
-    }
-};
-
-template <lks_type Type> using type_tag = std::integral_constant<lks_type, Type>;
-
-/* The parts of one product may differ in type, so one kernel has them all. */
-template <class Body> __device__ __forceinline__ void with_type(lks_type type, Body body) {
-    switch (type) {
-#define LKS_TYPE_CASE(name, ...)                                                                             \
-    case LKS_TYPE_##name:                                                                                    \
-        return body(type_tag<LKS_TYPE_##name>{});
-        LKS_QUANT_TYPES(LKS_TYPE_CASE)
-        LKS_TYPE_CASE(F16, )
-        LKS_TYPE_CASE(BF16, )
-#undef LKS_TYPE_CASE
-    default:
-        return body(type_tag<LKS_TYPE_F32>{});
-    }
-}
 
 /* As lane_values, for floats, which need no rounding. */
 template <class Record> struct lane_floats {
@@ -150,7 +58,7 @@ __global__ void LKS_BOUNDS(threads, 2) multiply_one_row(LKS_IN_PLACE matmul_job 
     __shared__ float sums[max_segments][1][strip_rows];
     uint32_t segment = warp_index();
     matmul_part part = job.part_of(blockIdx.x);
-    output_column column(job, part, blockIdx.x);
+    output_column column(job, part, part.lane_row(blockIdx.x));
     with_type(part.type, [&](auto tag) {
         segment_reader<decltype(tag)::value> weights(job, part, blockIdx.x, segment);
         sums[segment][0][threadIdx.x % 32] =
@@ -184,7 +92,8 @@ __global__ void LKS_BOUNDS(threads, 2) multiply_rows(LKS_IN_PLACE matmul_job job
             [&](uint32_t row) { return part.x.first + (size_t)(first_row + row) * part.x.pitch; });
     });
     start_next_kernel();
-    output_column column(job, job.part_of(blockIdx.y), blockIdx.y);
+    part = job.part_of(blockIdx.y); /* which frees its registers meanwhile */
+    output_column column(job, part, part.lane_row(blockIdx.y));
     sync_block();
     for (uint32_t row = segment; row < n_rows; row += n_segments) {
         float before = column.before(job, first_row + row);
@@ -201,29 +110,38 @@ uint32_t chunks_before(lks_type type, uint32_t cols) {
 
 } // namespace
 
-void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
-    matmul_job job = {
-        {}, y, matmul->bias, 0, matmul->parts[0]->cols, device->operand_rows, matmul->accumulate};
-    if (job.x_rows == 0)
-        return;
-    if (matmul->is_grouped && job.cols % operand_col_unit != 0)
-        return refuse(device, "a grouped matmul needs groups of a multiple of 128 columns");
-    uint32_t x_cols = job.cols * (matmul->is_grouped ? matmul->n_parts : 1), n_strips = 0;
+bool begin_matmul(matmul_job *job, lks_device *device, float *y, const lks_matmul *matmul) {
+    *job = {{}, y, matmul->bias, 0, matmul->parts[0]->cols, device->operand_rows, matmul->accumulate};
+    if (job->x_rows == 0)
+        return false;
+    if (matmul->is_grouped && job->cols % operand_col_unit != 0) {
+        refuse(device, "a grouped matmul needs groups of a multiple of 128 columns");
+        return false;
+    }
+    uint32_t x_cols = job->cols * (matmul->is_grouped ? matmul->n_parts : 1), n_strips = 0;
     for (uint32_t i = 0; i < matmul->n_parts; i++) {
         const lks_matrix &part = *matmul->parts[i];
-        lks_type form = job.x_rows == 1 ? LKS_TYPE_F32 : part.type;
+        lks_type form = job->x_rows == 1 ? LKS_TYPE_F32 : part.type;
         record_rows x = operand_for(device, form, x_cols);
-        x.first += matmul->is_grouped ? chunks_before(form, i * job.cols) : 0;
-        job.parts[i] = {part.tiles,
-                        x,
-                        part.type,
-                        part.rows,
-                        job.y_cols,
-                        n_strips,
-                        n_strips + ceil_div(part.rows, strip_rows)};
-        job.y_cols += part.rows;
-        n_strips = job.parts[i].end_strip;
+        x.first += matmul->is_grouped ? chunks_before(form, i * job->cols) : 0;
+        job->parts[i] = {part.tiles,
+                         x,
+                         part.type,
+                         part.rows,
+                         job->y_cols,
+                         n_strips,
+                         n_strips + ceil_div(part.rows, strip_rows)};
+        job->y_cols += part.rows;
+        n_strips = job->parts[i].end_strip;
     }
+    return true;
+}
+
+void matmul(lks_device *device, float *y, const lks_matmul *matmul) {
+    matmul_job job;
+    if (!begin_matmul(&job, device, y, matmul))
+        return;
+    uint32_t n_strips = job.parts[matmul->n_parts - 1].end_strip;
     uint32_t block_threads = 32 * count_segments(job.cols);
     if (job.x_rows == 1)
         launch(device, multiply_one_row, n_strips, block_threads, spreading_bytes(device, n_strips), job);
