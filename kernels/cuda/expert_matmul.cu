@@ -6,8 +6,13 @@
 #include "kernels/cuda/expert_matmul.cuh"
 
 #include "kernels/cuda/expert_blocks.cuh"
+#include "kernels/cuda/halves.cuh"
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/tile.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "kernels/cuda/wgmma.cuh"
+#endif
 
 namespace lks {
 namespace {
@@ -30,16 +35,21 @@ template <lks_type Type, uint32_t Pairs> struct shape {
     static constexpr uint32_t stage_row_bytes =
         stage_cols / block_shape_of(Type).weights * block_shape_of(Type).bytes;
     static constexpr uint32_t chunks = ceil_div(stage_row_bytes + 16 - block_shape_of(Type).alignment(), 16u);
-    static constexpr uint32_t warps = is_wide ? 8 : 4, threads = 32 * warps;
-    static constexpr uint32_t warp_tiles = is_wide && stage_row_bytes <= 256 ? 2 : 1,
-                              rows = warps * warp_tiles * tile_rows;
-    /* Both pitches keep the lanes that load together out of each other's banks. */
-    static constexpr uint32_t weight_pitch = 16 * (chunks | 1), x_pitch = 2 * stage_cols + 64;
-    static constexpr uint32_t stage_bytes = rows * weight_pitch + Pairs * x_pitch;
+    static constexpr uint32_t warps = !is_wide ? 4 : stage_row_bytes <= 256 ? 16 : 8, threads = 32 * warps;
+    static constexpr uint32_t rows = warps * tile_rows;
+    /* It keeps the lanes that load together out of each other's banks. */
+    static constexpr uint32_t weight_pitch = 16 * (chunks | 1);
+    struct stage {
+        swizzled<Pairs, stage_cols> x;
+        uint8_t weights[rows][weight_pitch];
+    };
+    static constexpr uint32_t stage_bytes = sizeof(stage);
+    static_assert(stage_bytes % swizzle_alignment == 0);
     static constexpr uint32_t table_bytes = Type == LKS_TYPE_IQ2_XXS ? sizeof(iq2_table) : 0;
-    static constexpr uint32_t room = (is_wide ? wide_shared_bytes - 1024 : 72 * 1024) - table_bytes;
+    static constexpr uint32_t room =
+        (is_wide ? wide_shared_bytes - 1024 : 73 * 1024) - swizzle_alignment - table_bytes;
     static constexpr uint32_t stages = room / stage_bytes >= 4 ? 4 : room / stage_bytes == 3 ? 3 : 2;
-    static constexpr uint32_t shared_bytes = table_bytes + stages * stage_bytes;
+    static constexpr uint32_t shared_bytes = swizzle_alignment + table_bytes + stages * stage_bytes;
     static_assert(shared_bytes <= wide_shared_bytes - 1024);
     static_assert(16 * chunks <= LKS_EXPERT_OVERREAD); /* Rows are fetched in whole stages. */
 };
@@ -80,75 +90,87 @@ template <class Shape> struct weight_rows {
     }
 };
 
-/* An input's 16-byte chunk 4t + i goes to place 4i + t of its 128 columns. */
 template <class Shape>
-__device__ __forceinline__ void fetch_stage(uint8_t *to, const weight_rows<Shape> &weights,
+__device__ __forceinline__ void fetch_stage(typename Shape::stage &to, const weight_rows<Shape> &weights,
                                             const __half *const *inputs, uint32_t n_pairs, uint32_t stage) {
     constexpr uint32_t all_chunks = Shape::rows * Shape::chunks, x_chunks = Shape::stage_cols / 8;
 #pragma unroll
     for (uint32_t first = 0; first < all_chunks; first += Shape::threads) {
         uint32_t n = first + threadIdx.x, row = n / Shape::chunks, at = n % Shape::chunks * 16;
         if (first + Shape::threads <= all_chunks || n < all_chunks)
-            copy_16_and_prefetch(shared_address(to) + row * Shape::weight_pitch + at,
+            copy_16_and_prefetch(shared_address(to.weights[row] + at),
                                  weights.aligned + (weights.offset(row, stage) & ~15u) + at);
     }
-    uint32_t chunk = threadIdx.x % x_chunks, place = (chunk & ~15u) + chunk % 4 * 4 + chunk / 4 % 4;
+    uint32_t chunk = threadIdx.x % x_chunks;
     for (uint32_t pair = threadIdx.x / x_chunks; pair < n_pairs; pair += Shape::threads / x_chunks)
-        copy_16(shared_address(to) + Shape::rows * Shape::weight_pitch + pair * Shape::x_pitch + 16 * place,
-                inputs[pair] + stage * Shape::stage_cols + 8 * chunk);
+        copy_16(to.x.address(pair, chunk), inputs[pair] + stage * Shape::stage_cols + 8 * chunk);
 }
 
-template <class Shape> using warp_sums = float[Shape::warp_tiles][Shape::pair_tiles][4];
+__device__ __forceinline__ uint32_t own_row(uint32_t half) {
+    return threadIdx.x / 32 * tile_rows + 8 * half + threadIdx.x % 32 / 4;
+}
 
-template <class Shape> __device__ __forceinline__ uint32_t own_row(uint32_t half_tile) {
-    return threadIdx.x / 32 * Shape::warp_tiles * tile_rows + 8 * half_tile + threadIdx.x % 32 / 4;
+using tile_fragment_list = uint32_t[tile_fragments][4];
+
+/* The 128 columns of a stage from `first` on. */
+template <class Shape>
+__device__ __forceinline__ void widen_tile(tile_fragment_list &a, const typename Shape::stage &from,
+                                           const weight_rows<Shape> &weights, const iq2_table &table,
+                                           uint32_t stage, uint32_t first, uint32_t cols) {
+    uint32_t g = first / LKS_GROUP_WEIGHTS + threadIdx.x % 4;
+    bool is_real = Shape::stage_cols > tile_cols || stage * tile_cols + g * LKS_GROUP_WEIGHTS < cols;
+#pragma unroll
+    for (uint32_t half = 0; half < 2; half++) {
+        uint32_t row = own_row(half);
+        uint32_t skew = block_shape_of(Shape::type).alignment() < 16 ? weights.offset(row, stage) % 16 : 0;
+        widened_group group = {};
+        if (is_real)
+            widen_group<Shape::type>(group, from.weights[row] + skew, g, table);
+#pragma unroll
+        for (uint32_t i = 0; i < 2 * tile_fragments; i++)
+            a[i / 2][i % 2 * 2 + half] = group[i];
+    }
 }
 
 /* Inputs that the item does not have are stale, and reach only sums that are never stored. */
-template <class Shape>
-__device__ __forceinline__ void multiply_stage(warp_sums<Shape> &sums, const uint8_t *from,
-                                               const weight_rows<Shape> &weights, const iq2_table &table,
-                                               uint32_t n_pairs, uint32_t stage, uint32_t cols) {
-    constexpr uint32_t together = Shape::is_wide ? 2 : 1; /* tiles of pairs, whose mmas overlap */
-    uint32_t lane = threadIdx.x % 32;
-#pragma unroll Shape::is_wide ? 1 : 2
-    for (uint32_t first = 0; first < Shape::stage_cols; first += tile_cols) {
-        uint32_t g = first / LKS_GROUP_WEIGHTS + lane % 4;
-        bool is_real = Shape::stage_cols > tile_cols || stage * tile_cols + g * LKS_GROUP_WEIGHTS < cols;
-        widened_group a[2 * Shape::warp_tiles] = {};
+template <uint32_t Tiles, class Inputs>
+__device__ __forceinline__ void multiply_tile(float (&sums)[Tiles][4], tile_fragment_list &a, Inputs &x,
+                                              uint32_t first, uint32_t n_pairs) {
 #pragma unroll
-        for (uint32_t i = 0; i < 2 * Shape::warp_tiles; i++) {
-            uint32_t row = own_row<Shape>(i), skew = block_shape_of(Shape::type).alignment() < 16
-                                                         ? weights.offset(row, stage) % 16
-                                                         : 0;
-            if (is_real)
-                widen_group<Shape::type>(a[i], from + row * Shape::weight_pitch + skew, g, table);
-        }
-        const uint8_t *x = from + Shape::rows * Shape::weight_pitch + lane / 4 * Shape::x_pitch + 2 * first +
-                           16 * (lane % 4);
+    for (uint32_t tile = 0; tile < Tiles && (tile == 0 || 8 * tile < n_pairs); tile++) {
 #pragma unroll
-        for (uint32_t first_tile = 0; first_tile < Shape::pair_tiles; first_tile += together) {
-            if (8 * first_tile >= n_pairs)
-                break;
-#pragma unroll
-            for (uint32_t n = 0; n < 4 * together; n++) {
-                uint32_t i = n / together, tile = first_tile + n % together;
-                uint4 b = *reinterpret_cast<const uint4 *>(x + 8 * tile * Shape::x_pitch + 64 * i);
-#pragma unroll
-                for (uint32_t m = 0; m < Shape::warp_tiles; m++) {
-                    const uint32_t *upper = a[2 * m] + 4 * i, *lower = a[2 * m + 1] + 4 * i;
-                    mma(sums[m][tile], {upper[0], lower[0], upper[1], lower[1]}, b.x, b.y);
-                    mma(sums[m][tile], {upper[2], lower[2], upper[3], lower[3]}, b.z, b.w);
-                }
-            }
+        for (uint32_t f = 0; f < tile_fragments; f += 2) {
+            uint32_t b[4];
+            load_matrices(b, x.address(8 * tile + threadIdx.x % 8, first / 8 + 2 * f + threadIdx.x % 32 / 8));
+            mma(sums[tile], a[f], b[0], b[1]);
+            mma(sums[tile], a[f + 1], b[2], b[3]);
         }
     }
 }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+/* The other warpgroups widen meanwhile. */
+template <class Inputs>
+__device__ __forceinline__ void multiply_tile(float (&sums)[wide_pairs / 8][4], tile_fragment_list &a,
+                                              Inputs &x, uint32_t first, uint32_t) {
+    uint64_t rows = swizzled_rows(x.address(0, first / 8));
+#pragma unroll
+    for (auto &fragment : a)
+        pin_fragment(fragment);
+    begin_wgmmas();
+#pragma unroll
+    for (uint32_t f = 0; f < tile_fragments; f++)
+        wgmma<f16_format, in_rows>(sums, a[f], rows + along_rows(f), true);
+    commit_wgmmas();
+    await_wgmmas<0>();
+    pin_sums(sums);
+}
+#endif
 
 template <class Shape>
 __global__ void __launch_bounds__(Shape::threads, Shape::is_wide ? 1 : 3)
     multiply(const __grid_constant__ expert_job job) {
-    extern __shared__ __align__(16) uint8_t memory[];
+    uint8_t *memory = &aligned_space<uint8_t>();
     __shared__ const __half *inputs[Shape::pairs];
     __shared__ uint32_t pairs[Shape::pairs];
     __shared__ float x_scales[Shape::pairs];
@@ -170,8 +192,8 @@ __global__ void __launch_bounds__(Shape::threads, Shape::is_wide ? 1 : 3)
     __syncthreads();
 
     uint32_t n_stages = ceil_div(job.cols, Shape::stage_cols);
-    auto place = [&](uint32_t stage) {
-        return memory + Shape::table_bytes + stage % Shape::stages * Shape::stage_bytes;
+    auto place = [&](uint32_t stage) -> auto & {
+        return reinterpret_cast<typename Shape::stage *>(memory + Shape::table_bytes)[stage % Shape::stages];
     };
     auto fetch = [&](uint32_t stage) {
         if (stage < n_stages)
@@ -183,13 +205,22 @@ __global__ void __launch_bounds__(Shape::threads, Shape::is_wide ? 1 : 3)
         fetch(stage);
     if (threadIdx.x < item.count)
         x_scales[threadIdx.x] = product.x.scales[x_row];
-    warp_sums<Shape> sums = {};
+    float sums[Shape::pair_tiles][4] = {};
 #pragma unroll 1
     for (uint32_t stage = 0; stage < n_stages; stage++) {
         await_copies<Shape::stages - 2>();
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+        if constexpr (Shape::is_wide)
+            show_to_wgmmas();
+#endif
         __syncthreads();
         fetch(stage + Shape::stages - 1);
-        multiply_stage(sums, place(stage), weights, table, item.count, stage, job.cols);
+#pragma unroll
+        for (uint32_t first = 0; first < Shape::stage_cols; first += tile_cols) {
+            tile_fragment_list a;
+            widen_tile(a, place(stage), weights, table, stage, first, job.cols);
+            multiply_tile(sums, a, place(stage).x, first, item.count);
+        }
     }
     start_next_kernel();
 
@@ -201,9 +232,9 @@ __global__ void __launch_bounds__(Shape::threads, Shape::is_wide ? 1 : 3)
         float *y = product.y + (size_t)pairs[at] * product.y_pitch + blockIdx.y * job.rows +
                    blockIdx.x * Shape::rows;
 #pragma unroll
-        for (uint32_t i = 0; i < 2 * Shape::warp_tiles; i++)
-            if (own_row<Shape>(i) <= weights.last)
-                y[own_row<Shape>(i)] = sums[i / 2][n / 2][i % 2 * 2 + n % 2] * x_scales[at];
+        for (uint32_t half = 0; half < 2; half++)
+            if (own_row(half) <= weights.last)
+                y[own_row(half)] = sums[n / 2][2 * half + n % 2] * x_scales[at];
     }
 }
 

@@ -8,7 +8,7 @@ namespace lks {
 
 struct expert_product {
     expert_plan plan;
-    plain_rows x;
+    expert_rows x;
     uint32_t pairs_per_x_row; /* 0: x has a row for each of the sorted pairs */
     float *y;                 /* [pair][y_pitch] */
     uint32_t y_pitch;

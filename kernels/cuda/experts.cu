@@ -5,7 +5,7 @@
 namespace lks {
 namespace {
 
-plain_rows inputs_of(const lks_device *device, const mixture &layer) {
+expert_rows inputs_of(const lks_device *device, const mixture &layer) {
     return {{static_cast<__half *>(device->expert_inputs), device->operand_scales},
             round_up(layer.hidden, operand_col_unit)};
 }
@@ -13,7 +13,7 @@ plain_rows inputs_of(const lks_device *device, const mixture &layer) {
 /* Copies a row of the operand into the order that experts read. */
 struct straighten {
     operand from;
-    plain_rows to;
+    expert_rows to;
 
     __device__ void operator()(uint32_t row) const {
 #pragma unroll 2
@@ -32,8 +32,8 @@ void route_rows(lks_device *device, const mixture &layer, const routing &job) {
 
 void run_experts(lks_device *device, const mixture &layer, const expert_plan &plan, uint32_t n_sorted,
                  const lks_experts &experts) {
-    plain_rows activations = {{static_cast<__half *>(device->expert_activations), device->expert_scales},
-                              round_up(layer.ffn, operand_col_unit)};
+    expert_rows activations = {{static_cast<__half *>(device->expert_activations), device->expert_scales},
+                               round_up(layer.ffn, operand_col_unit)};
     float *outputs = device->expert_outputs;
     multiply_experts(device, {plan, inputs_of(device, layer), layer.n_chosen, outputs, layer.pitch()},
                      experts.gate, experts.up);

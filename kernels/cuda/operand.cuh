@@ -118,12 +118,13 @@ void launch_norm(lks_device *device, operand out, lks_columns x, const float *we
                  const uint32_t *rows);
 template <> void swiglu_columns<operand>(lks_device *device, lks_columns gate_up, uint32_t dim, float limit);
 
-/* In their natural order, as experts read them. */
-struct plain_rows : scaled_rows<plain_rows> {
+/* Row after row, with each 128 columns in the order in which the mmas of expert_matmul.cu take them. */
+struct expert_rows : scaled_rows<expert_rows> {
     uint32_t pitch;
 
     __device__ size_t index(uint32_t row, uint32_t col) const {
-        return (size_t)row * pitch + col;
+        uint32_t lane = col / 32 % 4, fragment = col / 4 % 8;
+        return (size_t)row * pitch + col / 128 * 128 + 16 * fragment + col / 2 % 2 * 8 + 2 * lane + col % 2;
     }
 };
 
