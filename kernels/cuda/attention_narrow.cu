@@ -183,8 +183,7 @@ __device__ __forceinline__ void attend_item(const tensor_job &job, workspace<Dim
 }
 
 template <int Dim>
-__global__ void __launch_bounds__(threads, Dim <= 128 ? 4 : 2)
-    attend(const __grid_constant__ tensor_job job) {
+__global__ void __launch_bounds__(threads, 2) attend(const __grid_constant__ tensor_job job) {
     start_next_kernel();
     plan_header plan = *job.plan.header;
     for (uint32_t work = blockIdx.x; work < plan.n_items * job.n_kv_heads; work += gridDim.x) {
