@@ -34,12 +34,16 @@ static void test_a_link_closes_after_its_worker_is_killed(void **state) {
         assert_true(lks_link_listen(&link, folder, LKS_JOBS_SOCKET, NULL));
         assert_int_equal(posix_spawn(&pid, program, NULL, NULL, (char *[]){program, folder, NULL}, environ),
                          0);
+        bool is_polled = round % 2;
+        lks_link_set_polled(link, is_polled);
         for (int left = 1 + round % 23; left > 0;) {
-            poll(&(struct pollfd){.fd = lks_link_fd(link), .events = POLLIN}, 1, -1);
+            if (!is_polled || !lks_link_poll(link))
+                poll(&(struct pollfd){.fd = lks_link_fd(link), .events = POLLIN}, 1, is_polled ? 1 : -1);
             left -= lks_link_receive(link, false, &kind, NULL) == LKS_LINK_MESSAGE;
         }
         kill(pid, SIGKILL);
         assert_int_equal(waitpid(pid, NULL, 0), pid);
+        lks_link_poll(link);
         assert_int_not_equal(lks_link_receive(link, false, &kind, NULL), LKS_LINK_BROKEN);
         assert_true(lks_link_send(link, LKS_MESSAGE_PINNED, &message, NULL));
         lks_link_close(link);

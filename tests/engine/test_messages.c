@@ -1,6 +1,7 @@
 /* Messages and links: round trips of every kind, and every way that bytes can be damaged. */
 #include "tests/engine/check.h"
 
+#include <sched.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -251,6 +252,40 @@ static void test_a_link_parts_messages_of_any_size(void **state) {
     lks_link_close(daemon);
 }
 
+/* Polling begins and ends at any point of a message's way. */
+static void test_a_polled_link_loses_nothing(void **state) {
+    (void)state;
+    char folder[] = "/tmp/lks-link-XXXXXX";
+    lks_link *daemon, *worker;
+    lks_message_kind kind;
+    lks_copy_message sent = {0}, got = {0};
+    uint64_t seed = 4;
+    assert_non_null(mkdtemp(folder));
+    assert_true(lks_link_listen(&daemon, folder, LKS_JOBS_SOCKET, NULL));
+    assert_true(lks_link_dial(&worker, folder, LKS_JOBS_SOCKET, NULL));
+    lks_link_remove_folder(folder);
+    for (uint32_t round = 0; round < 2000; round++) {
+        lks_buffer_truncate(&sent.pages, 0);
+        for (uint32_t left = 1 + random_below(&seed, 1u << random_below(&seed, 16)); left > 0; left--)
+            lks_buffer_append(&sent.pages, &(lks_page_copy){round, left, 0}, sizeof(lks_page_copy));
+        lks_link_set_polled(worker, random_below(&seed, 2));
+        assert_true(lks_link_send(daemon, LKS_MESSAGE_COPY, &sent, NULL));
+        lks_link_set_polled(worker, random_below(&seed, 2));
+        bool waits = random_below(&seed, 3) == 0;
+        while (!waits && !lks_link_poll(worker))
+            sched_yield();
+        assert_int_equal(lks_link_receive(worker, waits, &kind, NULL), LKS_LINK_MESSAGE);
+        assert_true(lks_link_read(worker, LKS_MESSAGE_COPY, &got, NULL));
+        assert_int_equal(got.pages.size, sent.pages.size);
+        assert_memory_equal(got.pages.data, sent.pages.data, got.pages.size);
+        assert_false(lks_link_poll(worker));
+    }
+    lks_buffer_free(&sent.pages);
+    lks_buffer_free(&got.pages);
+    lks_link_close(worker);
+    lks_link_close(daemon);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_kind_survives_a_round_trip),
@@ -258,6 +293,7 @@ int main(void) {
         cmocka_unit_test(test_named_damage),
         cmocka_unit_test(test_a_link_keeps_order_without_its_folder),
         cmocka_unit_test(test_a_link_parts_messages_of_any_size),
+        cmocka_unit_test(test_a_polled_link_loses_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
