@@ -183,9 +183,11 @@ typedef struct lks_backend {
     /* Copies `count` floats from `initial` in host memory, if it is not NULL. */
     float *(*floats)(lks_device *device, size_t count, const float *initial, lks_fault *fault);
     lks_matrix *(*matrix)(lks_device *device, lks_type type, uint32_t rows, uint32_t cols, lks_fault *fault);
-    /* Optional, as a pair: for a matrix that `embed` reads, where `matrix` would round its rows. */
-    size_t (*table_bytes)(lks_type type, uint32_t rows, uint32_t cols);
-    lks_matrix *(*table)(lks_device *device, lks_type type, uint32_t rows, uint32_t cols, lks_fault *fault);
+    /* Optional, as a pair: for a matrix that `embed` reads, where `matrix` would round its rows. Only a tied
+     * one can be multiplied. */
+    size_t (*table_bytes)(lks_type type, uint32_t rows, uint32_t cols, bool is_tied);
+    lks_matrix *(*table)(lks_device *device, lks_type type, uint32_t rows, uint32_t cols, bool is_tied,
+                         lks_fault *fault);
     /* Takes rows in the file's layout from host memory. first_row is a multiple of LKS_MATRIX_ROW_STEP, and
      * so is n_rows unless they are the last. */
     bool (*write_rows)(lks_device *device, lks_matrix *matrix, uint32_t first_row, uint32_t n_rows,

@@ -44,7 +44,7 @@ struct lks_link {
     int fd;
     nng_stream_listener *listener;
     nng_aio *connecting, *reading, *writing;
-    nng_aio *polling; /* has no callback, so no thread is woken for it */
+    nng_aio *polling; /* has no callback, so it waits for no other thread */
     frame *received;
     pthread_mutex_t sending; /* guards encoded */
     lks_buffer encoded;
@@ -370,6 +370,10 @@ lks_link_state lks_link_receive(lks_link *link, bool wait, lks_message_kind *kin
         return LKS_LINK_BROKEN;
     *kind = found < LKS_MESSAGE_KINDS ? (lks_message_kind)found : LKS_MESSAGE_KINDS;
     return LKS_LINK_MESSAGE;
+}
+
+size_t lks_link_last_size(const lks_link *link) {
+    return link->received ? link->received->size : 0;
 }
 
 bool lks_link_read(lks_link *link, lks_message_kind kind, void *message, lks_error *err) {

@@ -26,13 +26,14 @@ bool lks_link_send(lks_link *link, lks_message_kind kind, const void *message, l
 
 typedef enum { LKS_LINK_MESSAGE, LKS_LINK_EMPTY, LKS_LINK_BROKEN } lks_link_state;
 
-/* A polled link is read by lks_link_poll alone, which spares each message the waking of two threads. A
- * receive that has to wait ends this. */
+/* A polled link is read by lks_link_poll alone, so a message need not wait for two threads to wake. A receive
+ * that has to wait ends this. */
 void lks_link_set_polled(lks_link *link, bool is_polled);
 /* Never waits. Says whether a message can be taken. */
 bool lks_link_poll(lks_link *link);
 /* Takes the next message and says its kind. err is set with LKS_LINK_BROKEN. */
 lks_link_state lks_link_receive(lks_link *link, bool wait, lks_message_kind *kind, lks_error *err);
+size_t lks_link_last_size(const lks_link *link); /* of the message that was taken last, or 0 */
 /* Decodes the message that was taken last, which must be of this kind. */
 bool lks_link_read(lks_link *link, lks_message_kind kind, void *message, lks_error *err);
 

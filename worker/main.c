@@ -17,6 +17,8 @@
 #define EXIT_USAGE 2
 /* Longer than a round trip to the daemon. Waking a sleeping thread would leave a GPU idle. */
 #define SPIN_NANOSECONDS 300000
+/* Larger steps come in runs, and would not fit the socket, so they are read while the one before runs. */
+#define MOST_POLLED_BYTES (64u << 10)
 #define HASH_WAIT_MILLISECONDS 200 /* lets a small model use its disk cache from the first request */
 
 typedef struct {
@@ -36,7 +38,7 @@ static bool next_message(worker *self, lks_error *err) {
     while (self->pinner && !lks_link_poll(self->jobs) && lks_nanoseconds() < end) {
     }
     lks_link_state state = lks_link_receive(self->jobs, true, &kind, err);
-    lks_link_set_polled(self->jobs, self->pinner != NULL);
+    lks_link_set_polled(self->jobs, self->pinner && lks_link_last_size(self->jobs) <= MOST_POLLED_BYTES);
     self->was_told_to_quit = state == LKS_LINK_MESSAGE && kind == LKS_MESSAGE_QUIT;
     return state == LKS_LINK_MESSAGE && !self->was_told_to_quit;
 }

@@ -137,11 +137,11 @@ void lks_dispatch_send(lks_engine *engine) {
         send_step(engine, step);
         lks_sched_advance(engine->sched); /* the step queued behind it may need new pages */
     }
+    mind_slow_readers(engine);
     for (uint32_t w = 0; w < engine->layout->n_workers; w++) {
         send_copies(engine, w);
         lks_supervisor_hurry(engine->supervisor, w,
                              lks_sched_step_at(engine->sched, w, 0) &&
                                  !lks_sched_step_at(engine->sched, w, 1));
     }
-    mind_slow_readers(engine);
 }

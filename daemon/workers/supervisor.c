@@ -98,7 +98,7 @@ void lks_supervisor_note_progress(lks_supervisor *supervisor, uint32_t worker) {
 void lks_supervisor_hurry(lks_supervisor *supervisor, uint32_t worker, bool is_urgent) {
     lks_worker *target = if_serving(supervisor, worker);
     if (target && supervisor->busy_waits)
-        lks_process_busy_wait(target->process, is_urgent);
+        lks_process_busy_wait(target->process, is_urgent && !target->watchdog.is_held);
 }
 
 void lks_supervisor_hold(lks_supervisor *supervisor, uint32_t worker, bool is_held) {

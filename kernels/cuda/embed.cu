@@ -1,5 +1,5 @@
 /* kernels/cuda/embed.cu: looks tokens up in the tiles that the matmul reads, so a tied table is stored once.
- * Tiles would round an F32 table, which therefore keeps its rows too. */
+ * Tiles would round an F32 table, which therefore keeps its rows. */
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/tile.cuh"
 

@@ -11,7 +11,7 @@ expert_rows inputs_of(const lks_device *device, const mixture &layer) {
 }
 
 /* Copies a row of the operand into the order that experts read. */
-struct straighten {
+struct reorder {
     operand from;
     expert_rows to;
 
@@ -26,8 +26,8 @@ struct straighten {
 } // namespace
 
 void route_rows(lks_device *device, const mixture &layer, const routing &job) {
-    launch(device, choose_experts<straighten>, device->operand_rows, row_threads, 0, job,
-           straighten{operand::of(device), inputs_of(device, layer)});
+    launch(device, choose_experts<reorder>, device->operand_rows, row_threads, 0, job,
+           reorder{operand::of(device), inputs_of(device, layer)});
 }
 
 void run_experts(lks_device *device, const mixture &layer, const expert_plan &plan, uint32_t n_sorted,

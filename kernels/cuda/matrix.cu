@@ -117,10 +117,6 @@ size_t tiles_bytes(lks_type type, uint32_t rows, uint32_t cols) {
            layout_of(type).bytes();
 }
 
-size_t exact_rows_bytes(lks_type type, uint32_t rows, uint32_t cols) {
-    return type == LKS_TYPE_F32 ? (size_t)rows * cols * sizeof(float) : 0;
-}
-
 } // namespace
 
 size_t matrix_bytes(lks_type type, uint32_t rows, uint32_t cols) {
@@ -134,23 +130,32 @@ lks_matrix *create_matrix(lks_device *device, lks_type type, uint32_t rows, uint
     return matrix;
 }
 
-size_t table_bytes(lks_type type, uint32_t rows, uint32_t cols) {
-    return matrix_bytes(type, rows, cols) + exact_rows_bytes(type, rows, cols);
+size_t table_bytes(lks_type type, uint32_t rows, uint32_t cols, bool is_tied) {
+    if (type != LKS_TYPE_F32)
+        return matrix_bytes(type, rows, cols);
+    return (is_tied ? matrix_bytes(type, rows, cols) : 0) + rows * lks_row_bytes(type, cols);
 }
 
-lks_matrix *create_table(lks_device *device, lks_type type, uint32_t rows, uint32_t cols, lks_fault *fault) {
-    lks_matrix *table = create_matrix(device, type, rows, cols, fault);
-    size_t bytes = exact_rows_bytes(type, rows, cols);
-    if (!table || bytes == 0)
-        return table;
-    table->exact_rows = static_cast<float *>(allocate(device, bytes, fault));
-    return table->exact_rows ? table : nullptr;
+lks_matrix *create_table(lks_device *device, lks_type type, uint32_t rows, uint32_t cols, bool is_tied,
+                         lks_fault *fault) {
+    if (type != LKS_TYPE_F32)
+        return create_matrix(device, type, rows, cols, fault);
+    lks_matrix *table = new_matrix(device, type, rows, cols, table_bytes(type, rows, cols, is_tied), fault);
+    if (!table)
+        return nullptr;
+    table->row_scales =
+        is_tied ? reinterpret_cast<float *>(table->tiles + tiles_bytes(type, rows, cols)) : nullptr;
+    table->exact_rows =
+        reinterpret_cast<float *>(table->tiles + (is_tied ? matrix_bytes(type, rows, cols) : 0));
+    return table;
 }
 
 void pack_rows(lks_device *device, const upload &in) {
     if (in.matrix.exact_rows)
         note(device, cudaMemcpyAsync(in.matrix.exact_rows + (size_t)in.first_row * in.matrix.cols, in.rows,
                                      in.n_rows * in.row_bytes, cudaMemcpyDeviceToDevice, device->stream));
+    if (!in.matrix.row_scales) /* a table without tiles */
+        return;
     launch_alone(device, choose_row_scales, in.n_rows, 32, in);
     dim3 tiles(ceil_div(in.matrix.cols, tile_cols), ceil_div(in.n_rows, tile_rows));
     if (layout_of(in.matrix.type).is_float())

@@ -7,8 +7,9 @@ namespace lks {
 
 size_t matrix_bytes(lks_type type, uint32_t rows, uint32_t cols);
 lks_matrix *create_matrix(lks_device *device, lks_type type, uint32_t rows, uint32_t cols, lks_fault *fault);
-size_t table_bytes(lks_type type, uint32_t rows, uint32_t cols);
-lks_matrix *create_table(lks_device *device, lks_type type, uint32_t rows, uint32_t cols, lks_fault *fault);
+size_t table_bytes(lks_type type, uint32_t rows, uint32_t cols, bool is_tied);
+lks_matrix *create_table(lks_device *device, lks_type type, uint32_t rows, uint32_t cols, bool is_tied,
+                         lks_fault *fault);
 void pack_rows(lks_device *device, const upload &in);
 void embed(lks_device *device, float *y, const lks_matrix *table);
 void matmul(lks_device *device, float *y, const lks_matmul *matmul);

@@ -10,6 +10,7 @@ namespace {
 
 constexpr uint32_t block_strips = 4, block_rows = block_strips * strip_rows;
 constexpr uint32_t warp_x_rows = 32, block_x_rows = 2 * warp_x_rows, threads = 2 * block_rows;
+static_assert(block_x_rows == graph_max_rows, "this kernel begins at one of the thresholds of `portable`");
 
 /* Lane 4g + t has, in element [m][n][i], weight row 16m + 8(i / 2) + g and row 8n + 2t + i % 2 of x. */
 template <class T> using warp_tile = T[2][4][4];

@@ -1,4 +1,4 @@
-/* kernels/gpu/sample.cu: the sampling that kernels/sampling.h defines, with one block for each output. */
+/* kernels/gpu/sample.cu: the sampling that kernels/sampling.h defines. One block decides each output. */
 #include "kernels/gpu/ops.cuh"
 #include "kernels/gpu/reduce.cuh"
 
@@ -126,6 +126,7 @@ struct logit_list {
         __shared__ uint32_t gathered;
         if (threadIdx.x == 0)
             gathered = 0;
+        sync_block();
         each_from(rank, own, [&](float logit, uint32_t) {
             if (rank_of(logit) >= rank)
                 out[atomicAdd(&gathered, 1)] = logit;

@@ -132,8 +132,8 @@ lks_matrix *rig_matrix(test_rig *rig, lks_type type, uint32_t rows, uint32_t col
 lks_matrix *rig_table(test_rig *rig, lks_type type, uint32_t rows, uint32_t cols, const void *file_rows) {
     if (!rig->backend->table)
         return rig_matrix(rig, type, rows, cols, file_rows);
-    return fill_matrix(rig, rig->backend->table(rig->device, type, rows, cols, &rig->fault), type, rows, cols,
-                       file_rows);
+    return fill_matrix(rig, rig->backend->table(rig->device, type, rows, cols, false, &rig->fault), type,
+                       rows, cols, file_rows);
 }
 
 lks_matrix *rig_identity(test_rig *rig, uint32_t size) {

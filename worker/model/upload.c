@@ -46,7 +46,8 @@ static bool allocate(uploader *up, const lks_weight *weight, void **target, lks_
         *weight->bank = *target =
             backend->bank(up->device, weight->type, weight->n_parts, rows, weight->cols, &fault);
     else if (weight->is_table && backend->table)
-        *weight->matrix = *target = backend->table(up->device, weight->type, rows, weight->cols, &fault);
+        *weight->matrix = *target =
+            backend->table(up->device, weight->type, rows, weight->cols, weight->is_tied, &fault);
     else
         *weight->matrix = *target = backend->matrix(up->device, weight->type, rows, weight->cols, &fault);
     return *target || lks_upload_fault(up->source, weight->parts->tensor->name, &fault, err);

@@ -87,6 +87,7 @@ void lks_weights_table(lks_weights *weights, lks_weight_name name, uint32_t cols
     lks_weight *item = add_matrix(weights, name, cols, slot);
     if (item) {
         item->is_table = true;
+        item->is_tied = is_tied;
         item->rows_per_token = is_tied ? name.rows : 1;
     }
 }
@@ -212,7 +213,7 @@ static uint64_t device_bytes(const lks_weight *item, const lks_backend *backend)
     if (item->vector)
         return lks_weight_rows(item) * sizeof(float);
     if (item->is_table && backend->table)
-        return backend->table_bytes(item->type, item->parts->rows, item->cols);
+        return backend->table_bytes(item->type, item->parts->rows, item->cols, item->is_tied);
     return item->bank ? backend->bank_bytes(item->type, item->n_parts, item->parts->rows, item->cols)
                       : backend->matrix_bytes(item->type, item->parts->rows, item->cols);
 }

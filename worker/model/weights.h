@@ -55,7 +55,7 @@ typedef struct {
     lks_type type;                         /* of a matrix or a bank, once loaded */
     uint64_t rows_per_token;               /* that a step reads for one token */
     uint32_t n_choices;                    /* not 0: a vector of whole numbers below this */
-    bool is_table;
+    bool is_table, is_tied;
     const lks_matrix **matrix;
     const lks_bank **bank;
     const float **vector;
