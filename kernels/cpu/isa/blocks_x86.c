@@ -3,6 +3,7 @@
 #include "kernels/cpu/isa/group_dots.h"
 
 #define STRIP_VECTORS (LKS_STRIP_ROWS / LKS_WIDE_LANES)
+#define NEAR_PREFETCH_BYTES 2048 /* how far ahead the weights of few rows go to the first cache */
 
 typedef lks_wide_bits bits;
 
@@ -66,10 +67,16 @@ LKS_INLINE void load_group(lks_type_info type, const uint8_t *block, size_t g, s
     lks_prepare_group(type, many_rows, group);
 }
 
-/* Call it for all of a strip in ascending order, just before each use. The hardware's prefetcher beats
- * prefetch instructions, unless many rows make the reads too slow to keep it ahead. */
+/* Call it for all of a strip in ascending order, just before each use. With few rows, the hardware's
+ * prefetcher beats prefetch instructions on Zen 4. On Zen 3, which has only AVX2, both together are a third
+ * faster. Many rows make the reads too slow to keep it ahead. */
 LKS_INLINE void stream_weights(const uint8_t *first, size_t bytes, size_t n_rows) {
     if (n_rows <= LKS_BLOCK_ROWS) {
+#ifndef LKS_ISA_AVX512
+        LKS_UNROLL
+        for (size_t line = 0; line < bytes; line += 64)
+            __builtin_prefetch(first + line + NEAR_PREFETCH_BYTES);
+#endif
         lks_touch_lines(first, bytes);
         return;
     }
