@@ -35,7 +35,7 @@ RECORD(opening, U32(device_index), U32(threads), ENUM(log_level, LKS_LOG_DEBUG),
 #undef OWNER
 
 #define OWNER lks_device_message
-RECORD(device, TEXT(name), TEXT(architecture), TEXT(math), U32(kernel_version), U32(threads),
+RECORD(device, TEXT(name), TEXT(architecture), TEXT(math), U32(kernel_version), U32(threads), U32(host_cores),
        PLAIN(own_memory, BOOL), PLAIN(has_graphs, BOOL), PLAIN(has_plain, BOOL), PLAIN(free_bytes, U64),
        BLOB(thresholds, uint32_t));
 #undef OWNER

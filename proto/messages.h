@@ -62,6 +62,7 @@ typedef struct {
 typedef struct {
     char name[96], architecture[24], math[16];
     uint32_t kernel_version, threads;
+    uint32_t host_cores; /* that the worker, and so the daemon, may use */
     bool own_memory, has_graphs, has_plain;
     uint64_t free_bytes;   /* of its own memory, now */
     lks_buffer thresholds; /* uint32_t */

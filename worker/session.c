@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "kernels/cpu/host.h"
 #include "worker/format/identity.h"
 #include "worker/model/upload.h"
 
@@ -42,6 +43,7 @@ void lks_session_describe_device(const lks_session *session, lks_device_message 
     *reply = (lks_device_message){
         .kernel_version = info->kernel_version,
         .threads = info->threads,
+        .host_cores = lks_host_cores(),
         .own_memory = info->own_memory,
         .has_graphs = info->has_graphs,
         .has_plain = info->has_plain,

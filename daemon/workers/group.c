@@ -6,7 +6,6 @@
 #include "daemon/layout/arrange.h"
 #include "daemon/layout/budget.h"
 #include "daemon/workers/internal.h"
-#include "kernels/cpu/host.h"
 #include "proto/arena.h"
 
 bool lks_group_choose_workers(lks_supervisor *group, lks_error *err) {
@@ -111,7 +110,7 @@ static bool should_busy_wait(const lks_supervisor *group) {
     for (uint32_t i = 0; i < group->flags.count; i++)
         if (!lks_is_gpu(&group->flags.items[i]))
             return false;
-    return lks_host_cores() >= group->flags.count + 2;
+    return group->workers[0].view.facts.host_cores >= group->flags.count + 2;
 }
 
 void lks_group_advance(lks_supervisor *group) {

@@ -24,7 +24,9 @@ from support.tiny_models import Spec
 
 VERSION = 6
 KINDS = "FAILURE OPEN DEVICE MODEL LOAD READY STEP RESULT COPY COPIED PINNED HASHED QUIT".split()  # noqa: SIM905
-DEVICE_FIELDS = "name architecture math kernel_version threads own_memory graphs plain free_bytes thresholds"
+DEVICE_FIELDS = (
+    "name architecture math kernel_version threads cores own_memory graphs plain free_bytes thresholds"
+)
 MODEL_FIELDS = (
     "name family weight_type n_layers vocab context chunk parameters page_bytes weight_bytes bytes_per_token "
     "layers first_bytes last_bytes tied_bytes scratch_bytes handoff_row_bytes stamp "
