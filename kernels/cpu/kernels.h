@@ -12,6 +12,7 @@
 #define LKS_FEW_CHAIN_ROWS 2 /* up to here, twice as many outputs instead */
 #define LKS_BLOCK_ROWS 4     /* with quantized weights, in registers at once */
 #define LKS_FEW_BANK_ROWS 4  /* up to here, an expert is not unpacked first */
+#define LKS_STRIPS_ABREAST 4
 #define LKS_PART_KEYS 256
 #define LKS_BLOCK_QUERIES 48
 #define LKS_BLOCK_HEADS 16 /* of latent attention, that meet a tile at once */
@@ -161,6 +162,10 @@ typedef struct {
                             size_t n_rows, lks_strip_sums *totals);
     void (*multiply_blocks)(const lks_matrix *matrix, const uint8_t *strip, const lks_int8_tile *tile,
                             lks_strip_sums *totals);
+    /* Optional: likewise for one row and LKS_STRIPS_ABREAST strips of Q8_0, with totals[strip]. A Zen 3 core
+     * reads several streams faster than one. Narrower types are bound by their unpacking instead. */
+    void (*multiply_abreast)(const uint8_t *const *strips, size_t cols, const lks_int8_tile *tile,
+                             lks_strip_sums *totals);
     /* A query that sees no key of the part gets a mass of 0, which `fold` passes over. */
     void (*attend_part)(const lks_query_block *block, uint32_t part, lks_partial *partials);
     void (*fold)(lks_partial *total, const lks_partial *part, size_t head_dim);

@@ -15,6 +15,7 @@ typedef struct {
     const lks_matmul *matmul;
     float *y;
     size_t y_cols;
+    bool goes_abreast;
 } product;
 
 static lks_int8_tile int8_tile(const lks_device *device, size_t block_weights, size_t first_row,
@@ -59,47 +60,80 @@ LKS_INLINE void store_sums(const lks_matmul *matmul, float *restrict y, float *r
     memcpy(y + col, sums, count * sizeof *y);
 }
 
+typedef struct {
+    const lks_matrix *matrix;
+    const uint8_t *weights;
+    size_t first_input, col, n_cols; /* the last two in y */
+} strip_place;
+
 /* Strips are numbered through all the parts. */
-static void multiply_tile(const product *job, size_t strip, size_t first_row) {
-    const lks_device *device = job->device;
-    const lks_matrix *const *part = job->matmul->parts;
+static strip_place find_strip(const lks_matmul *matmul, size_t strip) {
+    const lks_matrix *const *part = matmul->parts;
     size_t col = 0;
     for (; strip >= lks_count_strips((*part)->rows); part++) {
         strip -= lks_count_strips((*part)->rows);
         col += (*part)->rows;
     }
     const lks_matrix *matrix = *part;
-    const uint8_t *weights = matrix->strips + strip * matrix->strip_bytes;
+    return (strip_place){matrix, matrix->strips + strip * matrix->strip_bytes,
+                         matmul->is_grouped ? (size_t)(part - matmul->parts) * matrix->cols : 0,
+                         col + strip * LKS_STRIP_ROWS,
+                         lks_min_size(LKS_STRIP_ROWS, matrix->rows - strip * LKS_STRIP_ROWS)};
+}
+
+static void multiply_tile(const product *job, size_t strip, size_t first_row) {
+    const lks_device *device = job->device;
+    const strip_place at = find_strip(job->matmul, strip);
+    const lks_matrix *matrix = at.matrix;
     size_t n_rows = lks_min_size(LKS_TILE_ROWS, device->operand_rows - first_row);
-    size_t n_cols = lks_min_size(LKS_STRIP_ROWS, matrix->rows - strip * LKS_STRIP_ROWS);
     float *y = job->y + first_row * job->y_cols;
-    col += strip * LKS_STRIP_ROWS;
-    size_t first_input = job->matmul->is_grouped ? (size_t)(part - job->matmul->parts) * matrix->cols : 0;
 
     /* A wide step's outputs have left the nearer caches, and lie too far apart for the hardware to foresee.
      */
     for (size_t row = 0; row < n_rows; row++)
-        for (size_t i = 0; i < n_cols; i += LINE_FLOATS)
-            lks_prefetch(y + row * job->y_cols + col + i);
+        for (size_t i = 0; i < at.n_cols; i += LINE_FLOATS)
+            lks_prefetch(y + row * job->y_cols + at.col + i);
     _Alignas(64) lks_strip_sums totals[LKS_TILE_ROWS];
     memset(totals, 0, n_rows * sizeof totals[0]);
     if (matrix->info->block_weights == 1) {
-        device->kernels->multiply_floats(matrix, weights, lks_operand_row(device, first_row) + first_input,
+        device->kernels->multiply_floats(matrix, at.weights,
+                                         lks_operand_row(device, first_row) + at.first_input,
                                          lks_operand_stride(device->operand_cols), n_rows, totals);
     } else {
-        lks_int8_tile tile = int8_tile(device, matrix->info->block_weights, first_row, first_input);
-        device->kernels->multiply_blocks(matrix, weights, &tile, totals);
+        lks_int8_tile tile = int8_tile(device, matrix->info->block_weights, first_row, at.first_input);
+        device->kernels->multiply_blocks(matrix, at.weights, &tile, totals);
     }
     for (size_t row = 0; row < n_rows; row++)
-        if (n_cols == LKS_STRIP_ROWS) /* a constant count needs no loops */
-            store_sums(job->matmul, y + row * job->y_cols, totals[row], col, LKS_STRIP_ROWS);
+        if (at.n_cols == LKS_STRIP_ROWS) /* a constant count needs no loops */
+            store_sums(job->matmul, y + row * job->y_cols, totals[row], at.col, LKS_STRIP_ROWS);
         else
-            store_sums(job->matmul, y + row * job->y_cols, totals[row], col, n_cols);
+            store_sums(job->matmul, y + row * job->y_cols, totals[row], at.col, at.n_cols);
+}
+
+/* Takes equal runs of strips from `begin` on, side by side, and returns where they end. */
+static uint32_t multiply_abreast(const product *job, uint32_t begin, uint32_t end) {
+    const uint32_t run = (end - begin) / LKS_STRIPS_ABREAST;
+    const lks_int8_tile tile = int8_tile(job->device, LKS_GROUP_WEIGHTS, 0, 0);
+    for (size_t strip = begin; strip < begin + run; strip++) {
+        strip_place places[LKS_STRIPS_ABREAST];
+        const uint8_t *weights[LKS_STRIPS_ABREAST];
+        _Alignas(64) lks_strip_sums totals[LKS_STRIPS_ABREAST] = {0};
+        for (size_t i = 0; i < LKS_STRIPS_ABREAST; i++) {
+            places[i] = find_strip(job->matmul, strip + i * run);
+            weights[i] = places[i].weights;
+        }
+        job->device->kernels->multiply_abreast(weights, job->device->operand_cols, &tile, totals);
+        for (size_t i = 0; i < LKS_STRIPS_ABREAST; i++)
+            store_sums(job->matmul, job->y, totals[i], places[i].col, places[i].n_cols);
+    }
+    return begin + run * LKS_STRIPS_ABREAST;
 }
 
 static void multiply_strips(const void *context, uint32_t begin, uint32_t end, uint32_t thread) {
     (void)thread;
     const product *job = context;
+    if (job->goes_abreast)
+        begin = multiply_abreast(job, begin, end);
     for (size_t first = begin; first < end; first += CACHED_STRIPS)
         for (size_t row = 0; row < job->device->operand_rows; row += LKS_TILE_ROWS)
             for (size_t strip = first; strip < lks_min_size(first + CACHED_STRIPS, end); strip++)
@@ -111,6 +145,7 @@ void lks_cpu_matmul(lks_device *device, float *y, const lks_matmul *matmul) {
         return;
     product job = {.device = device, .matmul = matmul};
     job.y = y;
+    job.goes_abreast = device->kernels->multiply_abreast && device->operand_rows == 1 && !matmul->is_grouped;
     if (matmul->n_parts > LKS_MAX_MATMUL_PARTS) {
         lks_cpu_fail(device, "a matmul has %u parts, the most is %d", matmul->n_parts, LKS_MAX_MATMUL_PARTS);
         return;
@@ -126,6 +161,7 @@ void lks_cpu_matmul(lks_device *device, float *y, const lks_matmul *matmul) {
         }
         if (matrix->info->block_weights > 1)
             round_operand(device, matrix->info->block_weights);
+        job.goes_abreast &= matrix->info->type == LKS_TYPE_Q8_0;
         job.y_cols += matrix->rows;
         n_strips += lks_count_strips(matrix->rows);
     }

@@ -204,15 +204,18 @@ LKS_INLINE void finish_wide_block(lks_type_info type, const uint8_t *block, size
 }
 
 LKS_INLINE void add_block(lks_type_info type, const uint8_t *block, size_t index, const lks_int8_tile *tile,
-                          strip_sums *all) {
+                          bool streams, strip_sums *all) {
     const lks_block_layout layout = lks_layout_of(type);
-    stream_weights(block, layout.codes, tile->n_rows);
+    if (streams)
+        stream_weights(block, layout.codes, tile->n_rows);
     group_pass pass;
     pass.tile = tile;
     pass.block = index;
     LKS_NO_UNROLL
     for (pass.g = 0; pass.g < type.block_weights / LKS_GROUP_WEIGHTS; pass.g++) {
-        stream_weights(block + layout.codes + pass.g * layout.group_bytes, layout.group_bytes, tile->n_rows);
+        if (streams)
+            stream_weights(block + layout.codes + pass.g * layout.group_bytes, layout.group_bytes,
+                           tile->n_rows);
         if (tile->n_rows == 1) {
             LKS_UNROLL
             for (pass.first_vector = 0; pass.first_vector < STRIP_VECTORS;
@@ -229,28 +232,41 @@ LKS_INLINE void add_block(lks_type_info type, const uint8_t *block, size_t index
         finish_wide_block(type, block, index, tile, all);
 }
 
-LKS_INLINE void multiply_strip(lks_type_info type, const uint8_t *block, size_t cols, lks_int8_tile tile,
-                               lks_strip_sums *totals) {
+LKS_INLINE void end_segment(strip_sums *all, size_t n_rows, lks_strip_sums *totals) {
+    for (size_t row = 0; row < n_rows; row++)
+        for (size_t vector = 0; vector < STRIP_VECTORS; vector++) {
+            float *total = &totals[row][vector * LKS_WIDE_LANES];
+            lks_wide_store(total, lks_wide_load(total) + all->segment[row][vector]);
+            all->segment[row][vector] = lks_wide_all(0.0f);
+        }
+}
+
+/* Several strips take turns block by block, and then need no help from stream_weights. */
+LKS_INLINE void multiply_strips(lks_type_info type, const uint8_t *const *strips, size_t n_strips,
+                                size_t cols, lks_int8_tile tile, lks_strip_sums *totals, strip_sums *all) {
     const size_t n_blocks = cols / type.block_weights,
                  segment_blocks = lks_segment_cols(cols) / type.block_weights;
-    strip_sums all;
-    for (size_t row = 0; row < tile.n_rows; row++)
+    for (size_t i = 0; i < n_strips * tile.n_rows; i++)
         for (size_t vector = 0; vector < STRIP_VECTORS; vector++) {
-            all.products[row][vector] = (bits){0};
-            all.segment[row][vector] = lks_wide_all(0.0f);
+            all[i % n_strips].products[i / n_strips][vector] = (bits){0};
+            all[i % n_strips].segment[i / n_strips][vector] = lks_wide_all(0.0f);
         }
     for (size_t index = 0; index < n_blocks;) {
         for (size_t end = lks_min_size(index + segment_blocks, n_blocks); index < end; index++) {
-            add_block(type, block, index, &tile, &all);
-            block += lks_layout_of(type).bytes;
+            LKS_NO_UNROLL
+            for (size_t i = 0; i < n_strips; i++)
+                add_block(type, strips[i] + index * lks_layout_of(type).bytes, index, &tile, n_strips == 1,
+                          &all[i]);
         }
-        for (size_t row = 0; row < tile.n_rows; row++)
-            for (size_t vector = 0; vector < STRIP_VECTORS; vector++) {
-                float *total = &totals[row][vector * LKS_WIDE_LANES];
-                lks_wide_store(total, lks_wide_load(total) + all.segment[row][vector]);
-                all.segment[row][vector] = lks_wide_all(0.0f);
-            }
+        for (size_t i = 0; i < n_strips; i++)
+            end_segment(&all[i], tile.n_rows, totals + i * tile.n_rows);
     }
+}
+
+LKS_INLINE void multiply_strip(lks_type_info type, const uint8_t *strip, size_t cols, lks_int8_tile tile,
+                               lks_strip_sums *totals) {
+    strip_sums all;
+    multiply_strips(type, &strip, 1, cols, tile, totals, &all);
 }
 
 /* With a constant row count of 1, the sums stay in registers. */
@@ -280,3 +296,16 @@ void LKS_ISA(multiply_blocks)(const lks_matrix *matrix, const uint8_t *strip, co
         break;
     }
 }
+
+#ifndef LKS_ISA_AVX512
+void LKS_ISA(multiply_abreast)(const uint8_t *const *strips, size_t cols, const lks_int8_tile *tile,
+                               lks_strip_sums *totals) {
+    const lks_int8_tile row = {tile->codes, tile->scales, tile->sums, 1};
+    strip_sums all[LKS_STRIPS_ABREAST];
+    const lks_type_info q8_0 = {.type = LKS_TYPE_Q8_0,
+                                .block_weights = LKS_GROUP_WEIGHTS,
+                                .code_bits = 8,
+                                .scale_weights = LKS_GROUP_WEIGHTS};
+    multiply_strips(q8_0, strips, LKS_STRIPS_ABREAST, cols, row, totals, all);
+}
+#endif

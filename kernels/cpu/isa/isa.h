@@ -44,6 +44,8 @@ void LKS_ISA(multiply_floats)(const lks_matrix *matrix, const uint8_t *strip, co
                               size_t n_rows, lks_strip_sums *totals);
 void LKS_ISA(multiply_blocks)(const lks_matrix *matrix, const uint8_t *strip, const lks_int8_tile *tile,
                               lks_strip_sums *totals);
+void LKS_ISA(multiply_abreast)(const uint8_t *const *strips, size_t cols, const lks_int8_tile *tile,
+                               lks_strip_sums *totals);
 void LKS_ISA(attend_part)(const lks_query_block *block, uint32_t part, lks_partial *partials);
 void LKS_ISA(fold)(lks_partial *total, const lks_partial *part, size_t head_dim);
 void LKS_BORROWED(sample)(const lks_draw *draw, lks_sample *sample);

@@ -14,6 +14,9 @@ const lks_cpu_kernels LKS_ISA(kernels) = {
     .quantize = LKS_ISA(quantize),
     .multiply_floats = LKS_ISA(multiply_floats),
     .multiply_blocks = LKS_ISA(multiply_blocks),
+#if defined(LKS_ISA_AVX2) && !defined(LKS_ISA_AVX512)
+    .multiply_abreast = LKS_ISA(multiply_abreast),
+#endif
     .attend_part = LKS_ISA(attend_part),
     .fold = LKS_ISA(fold),
     .sample = LKS_BORROWED(sample),
