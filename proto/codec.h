@@ -9,7 +9,7 @@
 #include "proto/error.h"
 
 /* Raise it with any change to a table: a daemon and a worker of different builds must not half agree. */
-#define LKS_PROTOCOL_VERSION 6
+#define LKS_PROTOCOL_VERSION 7
 
 typedef enum {
     LKS_FIELD_BOOL,

@@ -22,7 +22,7 @@ from support.daemon import Programs, assert_no_sanitizer_report
 from support.tiny_drafters import DraftSpec
 from support.tiny_models import Spec
 
-VERSION = 6
+VERSION = 7
 KINDS = "FAILURE OPEN DEVICE MODEL LOAD READY STEP RESULT COPY COPIED PINNED HASHED QUIT".split()  # noqa: SIM905
 DEVICE_FIELDS = (
     "name architecture math kernel_version threads cores own_memory graphs plain free_bytes thresholds"
