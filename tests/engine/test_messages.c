@@ -219,18 +219,22 @@ static void test_a_link_keeps_order_without_its_folder(void **state) {
     lks_link_close(daemon);
 }
 
+static void open_pair(lks_link **daemon, lks_link **worker) {
+    char folder[] = "/tmp/lks-link-XXXXXX";
+    assert_non_null(mkdtemp(folder));
+    assert_true(lks_link_listen(daemon, folder, LKS_JOBS_SOCKET, NULL));
+    assert_true(lks_link_dial(worker, folder, LKS_JOBS_SOCKET, NULL));
+    lks_link_remove_folder(folder);
+}
+
 /* They wait in the socket together, so reads end at any place in their heads and bodies. */
 static void test_a_link_parts_messages_of_any_size(void **state) {
     (void)state;
-    char folder[] = "/tmp/lks-link-XXXXXX";
     lks_link *daemon, *worker;
     lks_message_kind kind;
     lks_copy_message sent[LKS_LINK_BACKLOG / 2] = {0}, got = {0};
     uint64_t seed = 3;
-    assert_non_null(mkdtemp(folder));
-    assert_true(lks_link_listen(&daemon, folder, LKS_JOBS_SOCKET, NULL));
-    assert_true(lks_link_dial(&worker, folder, LKS_JOBS_SOCKET, NULL));
-    lks_link_remove_folder(folder);
+    open_pair(&daemon, &worker);
     for (int round = 0; round < 200; round++) {
         for (lks_copy_message *one = sent; one < sent + LKS_COUNT(sent); one++) {
             for (uint32_t left = 1 + random_below(&seed, 1u << random_below(&seed, 13)); left > 0; left--)
@@ -255,15 +259,11 @@ static void test_a_link_parts_messages_of_any_size(void **state) {
 /* Polling begins and ends at any point of a message's way. */
 static void test_a_polled_link_loses_nothing(void **state) {
     (void)state;
-    char folder[] = "/tmp/lks-link-XXXXXX";
     lks_link *daemon, *worker;
     lks_message_kind kind;
     lks_copy_message sent = {0}, got = {0};
     uint64_t seed = 4;
-    assert_non_null(mkdtemp(folder));
-    assert_true(lks_link_listen(&daemon, folder, LKS_JOBS_SOCKET, NULL));
-    assert_true(lks_link_dial(&worker, folder, LKS_JOBS_SOCKET, NULL));
-    lks_link_remove_folder(folder);
+    open_pair(&daemon, &worker);
     for (uint32_t round = 0; round < 2000; round++) {
         lks_buffer_truncate(&sent.pages, 0);
         for (uint32_t left = 1 + random_below(&seed, 1u << random_below(&seed, 16)); left > 0; left--)
