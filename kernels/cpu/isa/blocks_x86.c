@@ -302,10 +302,11 @@ void LKS_ISA(multiply_abreast)(const uint8_t *const *strips, size_t cols, const 
                                lks_strip_sums *totals) {
     const lks_int8_tile row = {tile->codes, tile->scales, tile->sums, 1};
     strip_sums all[LKS_STRIPS_ABREAST];
-    const lks_type_info q8_0 = {.type = LKS_TYPE_Q8_0,
-                                .block_weights = LKS_GROUP_WEIGHTS,
-                                .code_bits = 8,
-                                .scale_weights = LKS_GROUP_WEIGHTS};
-    multiply_strips(q8_0, strips, LKS_STRIPS_ABREAST, cols, row, totals, all);
+#define LKS_WITH_TRAITS(traits) multiply_strips(traits, strips, LKS_STRIPS_ABREAST, cols, row, totals, all)
+    switch (LKS_TYPE_Q8_0) { /* for its traits */
+        LKS_QUANT_TYPES(LKS_TRAITS_CASE)
+    default:
+        break;
+    }
 }
 #endif
