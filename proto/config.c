@@ -79,7 +79,7 @@ static bool keep_value(const lks_config_line *line, lks_setting *setting, lks_er
     const char *home = "", *value = line->value;
     if (kind == LKS_FLAG_WORKER || kind == LKS_FLAG_SIZE || kind == LKS_FLAG_COUNTS)
         lks_tidy_spaces(line->value);
-    if (kind == LKS_FLAG_ON_OFF)
+    if (kind == LKS_FLAG_ON_OFF || (kind == LKS_FLAG_CHOICE && strstr(setting->flag->value, "on|off")))
         value = as_on_off(value);
     if (kind == LKS_FLAG_NAME && strncmp(value, "~/", 2) == 0 && strcmp(line->key, "api-key") != 0) {
         if (!(home = secure_getenv("HOME")))

@@ -96,7 +96,7 @@ static const char *choice_at(const char *choices, int place) {
 
 /* People write Q8_0 as often as q8_0; consumers get one spelling. */
 static const char *canonical_choice(const char *text) {
-    static const char *const words[] = {"portable", "tensor", "q8_0", "q4_0"};
+    static const char *const words[] = {"portable", "tensor", "q8_0", "q4_0", "auto", "on", "off"};
     for (size_t i = 0; i < LKS_COUNT(words); i++)
         if (strcasecmp(words[i], text) == 0)
             return words[i];

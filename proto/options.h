@@ -99,7 +99,7 @@ typedef struct {
     uint32_t draft_width; /* the tokens drafted for every step; 0 is "auto" */
     const char *kv_dir;   /* NULL: no disk tier */
     uint64_t kv_dir_size;
-    const char *busy_wait;   /* "auto", "on" or "off", in any case; NULL is "auto" */
+    const char *busy_wait;   /* "auto", "on" or "off"; NULL is "auto" */
     uint32_t job_timeout;    /* seconds; by default it follows from the size of the job */
     lks_log_level log_level; /* info by default; warn for a private daemon */
 

@@ -81,6 +81,9 @@ static void test_what_reaches_the_daemon(void **state) {
         {"model = f\nconnect = default\nseed = 1", {"serve"}, "-- f "},
         {"model = ~/f#1\nname = \" # \"", {"serve"}, "--name= #  -- /home/f#1 "},
         {"api-key = secret", {"serve", "m"}, "-- m "},
+        {"busy-wait = true", {"serve", "m"}, "--busy-wait=on -- m "},
+        {"busy-wait = 0", {"serve", "m"}, "--busy-wait=off -- m "},
+        {"busy-wait = AUTO", {"serve", "m"}, "--busy-wait=auto -- m "},
     };
     setenv("HOME", "/home", 1);
     for (size_t i = 0; i < LKS_COUNT(cases); i++)
