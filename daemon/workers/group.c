@@ -1,6 +1,5 @@
 /* The first start, for which the workers wait for each other, and the identity that comes of it. */
 #include <string.h>
-#include <strings.h>
 
 #include "daemon/layout/arithmetic.h"
 #include "daemon/layout/arrange.h"
@@ -103,14 +102,13 @@ static bool all_are(const lks_supervisor *group, lks_phase phase) {
 
 /* A CPU worker takes every core, and a GPU's takes one. The daemon needs one more, and its clients another.
  */
-static bool should_busy_wait(const lks_supervisor *group) {
-    const char *choice = group->demand.options->busy_wait;
-    if (choice && strcasecmp(choice, "auto") != 0)
-        return strcasecmp(choice, "on") == 0;
-    for (uint32_t i = 0; i < group->flags.count; i++)
-        if (!lks_is_gpu(&group->flags.items[i]))
+bool lks_should_busy_wait(const char *choice, const lks_worker_list *workers, uint32_t cores) {
+    if (choice && strcmp(choice, "auto") != 0)
+        return strcmp(choice, "on") == 0;
+    for (uint32_t i = 0; i < workers->count; i++)
+        if (!lks_is_gpu(&workers->items[i]))
             return false;
-    return group->workers[0].view.facts.host_cores >= group->flags.count + 2;
+    return cores >= workers->count + 2;
 }
 
 void lks_group_advance(lks_supervisor *group) {
@@ -118,7 +116,8 @@ void lks_group_advance(lks_supervisor *group) {
         lay_out(group);
     if (!group->has_started && all_are(group, LKS_PHASE_SERVING)) {
         group->has_started = true;
-        group->busy_waits = should_busy_wait(group);
+        group->busy_waits = lks_should_busy_wait(group->demand.options->busy_wait, &group->flags,
+                                                 group->workers[0].view.facts.host_cores);
         lks_explain_experts(group);
         group->events.started(group->events.context);
     }

@@ -67,6 +67,7 @@ void lks_worker_tick(lks_worker *worker);
 bool lks_group_choose_workers(lks_supervisor *group, lks_error *err);
 /* Call when a worker has got further. Does whatever was waiting for that. */
 void lks_group_advance(lks_supervisor *group);
+bool lks_should_busy_wait(const char *choice, const lks_worker_list *workers, uint32_t cores);
 /* A process has ended, in phase `reached`, before the group had started. */
 void lks_group_lose_first(lks_supervisor *group, lks_worker *worker, lks_phase reached,
                           const lks_error *cause, lks_ending ending);

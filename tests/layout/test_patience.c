@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "daemon/workers/backoff.h"
+#include "daemon/workers/internal.h"
 #include "daemon/workers/watchdog.h"
 
 #define NEVER 5000
@@ -134,6 +135,19 @@ static void test_failed_starts_break_a_worker_sooner_than_killed_ones(void **sta
     }
 }
 
+static void test_busy_waiting_is_for_gpus_and_a_spare_core(void **state) {
+    (void)state;
+    const lks_worker_option cpu = {.backend = "cpu"}, gpu = {.backend = "cuda"};
+    const lks_worker_list one = {{gpu}, 1}, two = {{gpu, gpu}, 2}, mixed = {{gpu, cpu}, 2};
+    assert_true(lks_should_busy_wait(NULL, &one, 3));
+    assert_false(lks_should_busy_wait(NULL, &one, 2));
+    assert_true(lks_should_busy_wait("auto", &two, 4));
+    assert_false(lks_should_busy_wait("auto", &two, 3));
+    assert_false(lks_should_busy_wait("auto", &mixed, 64));
+    assert_true(lks_should_busy_wait("on", &mixed, 1));
+    assert_false(lks_should_busy_wait("off", &one, 64));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_silence),
@@ -143,6 +157,7 @@ int main(void) {
         cmocka_unit_test(test_a_held_or_idle_link_has_no_deadline),
         cmocka_unit_test(test_quick_deaths_wait_longer_until_there_is_progress),
         cmocka_unit_test(test_failed_starts_break_a_worker_sooner_than_killed_ones),
+        cmocka_unit_test(test_busy_waiting_is_for_gpus_and_a_spare_core),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
