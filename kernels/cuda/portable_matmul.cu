@@ -278,6 +278,7 @@ void matmul_on_tensor_cores(lks_device *device, float *y, const lks_matmul *matm
     uint32_t blocks = 0;
     for (uint32_t i = 0; i < matmul->n_parts; i++)
         blocks += count_blocks(job.parts[i]);
+    static_assert(sizeof(workspace<wide_record>) <= 99 * 1024, "sm_86, sm_89 and sm_120 have no more");
     launch(device, multiply, dim3(ceil_div(job.x_rows, block_x_rows), blocks), threads,
            sizeof(workspace<wide_record>), job);
 }

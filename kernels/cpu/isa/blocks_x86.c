@@ -308,5 +308,6 @@ void LKS_ISA(multiply_abreast)(const uint8_t *const *strips, size_t cols, const 
     default:
         break;
     }
+#undef LKS_WITH_TRAITS
 }
 #endif
