@@ -70,8 +70,10 @@ static lks_system_support find_system_support(const lks_chat_format *format) {
 /* ---- How it takes tools ---- */
 
 #define PROBE_USER "{\"role\": \"user\", \"content\": \"lockstep-probe-user\"}"
-#define PROBE_CALL(id)                                                                                       \
-    "{\"id\": \"" id "\", \"type\": \"function\", \"function\": {\"name\": \"" id "\", \"arguments\": {}}}"
+#define PROBE_CALL_WITH(id, given)                                                                           \
+    "{\"id\": \"" id "\", \"type\": \"function\", \"function\": {\"name\": \"" id                            \
+    "\", \"arguments\": " given "}}"
+#define PROBE_CALL(id) PROBE_CALL_WITH(id, "{}")
 #define PROBE_TURN(calls) "{\"role\": \"assistant\", \"content\": \"\", \"tool_calls\": [" calls "]}"
 #define PROBE_RESULT "{\"role\": \"tool\", \"tool_call_id\": \"probecall\", \"content\": \"\"}"
 
@@ -98,12 +100,15 @@ static void find_tool_support(lks_chat_format *format, const char *source) {
                                                                                            "]";
     static const char more_text[] =
         "[" PROBE_USER "," PROBE_TURN(PROBE_CALL("probecall")) "," PROBE_RESULT "," PROBE_USER "]";
+    static const char text_call[] =
+        "[" PROBE_USER "," PROBE_TURN(PROBE_CALL_WITH("probecall", "\"text\"")) "," PROBE_RESULT "]";
     lks_template_habits *habits = &format->habits;
     habits->ignores_tools =
         shows(format, "[" PROBE_USER "]", "") && !shows(format, "[" PROBE_USER "]", "lockstep-probe-tool");
     bool shows_calls = shows(format, one_call, "probecall");
     habits->takes_one_call = shows_calls && !shows(format, two_calls, "probenext");
     habits->refuses_user_after_tool = shows_calls && !shows(format, more_text, "");
+    habits->needs_object_arguments = shows_calls && !shows(format, text_call, "");
     lks_syntax_init(&format->syntax, format->tokenizer, source,
                     habits->ignores_tools ? LKS_CALLS_HERMES : lks_find_call_style(source));
     habits->needs_short_ids =

@@ -225,6 +225,21 @@ static json_t *shorten_ids(json_t *messages) {
     return ok ? json_incref(messages) : NULL;
 }
 
+/* An unfinished call comes back with arguments that are no object. */
+static json_t *wrap_arguments(json_t *messages) {
+    bool ok = true;
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        const json_t *calls = lks_field(json_array_get(messages, i), "tool_calls");
+        for (size_t n = 0; n < json_array_size(calls); n++) {
+            json_t *function = lks_field(json_array_get(calls, n), "function");
+            json_t *given = lks_field(function, "arguments");
+            if (given && !json_is_object(given))
+                ok &= json_object_set_new(function, "arguments", json_pack("{sO}", "arguments", given)) == 0;
+        }
+    }
+    return ok ? json_incref(messages) : NULL;
+}
+
 static json_t *replaced(json_t *old, json_t *fitted) {
     json_decref(old);
     return fitted;
@@ -241,5 +256,7 @@ json_t *lks_fit_messages(json_t *messages, const json_t *tools, const lks_templa
         fitted = replaced(fitted, part_calls(fitted));
     if (fitted && habits->refuses_user_after_tool)
         fitted = replaced(fitted, join_text_to_results(fitted));
+    if (fitted && habits->needs_object_arguments)
+        fitted = replaced(fitted, wrap_arguments(fitted));
     return fitted && habits->needs_short_ids ? replaced(fitted, shorten_ids(fitted)) : fitted;
 }

@@ -18,10 +18,11 @@ typedef struct {
     bool ignores_tools;  /* so they are described in the messages */
     bool takes_one_call; /* in a message */
     bool refuses_user_after_tool;
+    bool needs_object_arguments;
     bool needs_short_ids; /* of nine letters and digits */
 } lks_template_habits;
 
-/* tools may be NULL. The caller releases the result, which is NULL if memory ran out. Call ids may change in
+/* tools may be NULL. The caller releases the result, which is NULL if memory ran out. Calls may change in
  * place. */
 json_t *lks_fit_messages(json_t *messages, const json_t *tools, const lks_template_habits *habits);
 

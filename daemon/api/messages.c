@@ -37,11 +37,20 @@ static void write_block(lks_call *call, const lks_part *part, bool is_filled) {
     lks_buffer_puts(out, "}");
 }
 
+/* The SDKs mend unfinished JSON and run the tool, unless the reply ends as one that was cut. */
+static bool seems_cut(const lks_choice *choice) {
+    const lks_reply *reply = &choice->reader.reply;
+    for (size_t i = 0; i < reply->n_parts; i++)
+        if (lks_part_at(reply, i)->kind == LKS_PART_CALL && !lks_part_at(reply, i)->is_whole)
+            return true;
+    return choice->end == LKS_END_LENGTH;
+}
+
 static void write_ending(lks_call *call) {
     const lks_choice *choice = call->choices;
     const lks_stop *stop = choice->reader.stopped_by;
     const char *reason = choice->end == LKS_END_NOT_YET     ? NULL
-                         : choice->end == LKS_END_LENGTH    ? "max_tokens"
+                         : seems_cut(choice)                ? "max_tokens"
                          : choice->reader.reply.n_calls > 0 ? "tool_use"
                          : stop                             ? "stop_sequence"
                                                             : "end_turn";

@@ -46,13 +46,31 @@ def test_calls_come_back_as_they_were_meant(stages, family):
 @EVERY
 @pytest.mark.parametrize(
     "value",
-    ["  two spaces\n", "\n\nx\n\n", "", 'a\\n"b"\t\0<b>&amp;\u2028', "</tool_call> [TOOL", STRADDLED[:60]],
+    [
+        *(
+            "  two spaces\n",
+            "\n\nx\n\n",
+            "",
+            'a\\n"b"\t\0<b>&amp;\u2028',
+            "</tool_call> [TOOL",
+            STRADDLED[:60],
+        ),
+        *("END = '</parameter>'\nprint(END)", "<parameter>\n  </parameter>\n  <b>1</parameter>"),
+    ],
     ids=ascii,
 )
 def test_a_string_keeps_its_bytes(stages, family, value):
     stage = stages(family)
     stage.play(stage.calls([("run", {"command": value})]), rng=random.Random(3))
     assert parsed(chat(stage, tools=TOOLS)[2]) == [("run", {"command": value})]
+
+
+@pytest.mark.parametrize("ending", ["\n</function>\n</tool_call>", "</tool_call>", "\n", ""])
+def test_a_closing_tag_need_not_begin_its_line(stages, ending):
+    stage = stages("xml")
+    values = "<parameter=n>\n1</parameter> <parameter=on>\ntrue</parameter>"
+    stage.play(f"<tool_call>\n<function=set>\n{values}{ending}")
+    assert parsed(chat(stage, tools=TOOLS)[2]) == [("set", {"n": 1, "on": True})]
 
 
 @EVERY
@@ -145,7 +163,8 @@ def test_calls_go_on_after_one_that_is_closed_within_a_value(stages):
         ),
         ("qwen3", '<tool_call>{"name": "run", "arguments": {command: 1}}</tool_call>', "command: 1"),
         ("qwen3", '<tool_call>{"name": "run", "arguments": "{\\"command', '"{\\"command'),
-        ("xml", FAMILIES["xml"].write_calls([("run", {"command": "a</parameter> b"})]), "b\n</parameter>"),
+        ("xml", FAMILIES["xml"].write_calls([("run", {"command": "a\n</parameter> b"})]), "b\n</parameter>"),
+        ("xml", "<tool_call><function=run><parameter=command>a</parameter> b</parameter>", "b</parameter>"),
     ],
 )
 def test_arguments_that_cannot_be_read_are_not_passed_off_as_whole(stages, family, written, rest):
@@ -157,7 +176,21 @@ def test_arguments_that_cannot_be_read_are_not_passed_off_as_whole(stages, famil
         json.loads(arguments)
     tools = [{"name": "run", "input_schema": TOOLS[0]["function"]["parameters"]}]
     body = {"messages": [user("Go.")], "tools": tools, "thinking": {"type": "adaptive"}}
-    assert stage.call(MESSAGES, body)["content"][0]["input"] == {}
+    message = stage.call(MESSAGES, body)
+    assert (message["content"][0]["input"], message["stop_reason"]) == ({}, "max_tokens")
+
+
+@EVERY
+def test_an_unfinished_call_can_be_sent_back(stages, family):
+    stage = stages(family)
+    written = stage.calls([RUN])
+    stage.play(written[: written.index("&1")])
+    message = stage.call(CHAT, {"messages": [user("Go.")], "tools": TOOLS})["choices"][0]["message"]
+    [call] = message["tool_calls"]
+    assert not is_object(call["function"]["arguments"])
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "That is no JSON."}
+    prompt = stage.prompt([user("Go."), message, result], tools=TOOLS)
+    assert prompt.index("ls 2>") < prompt.index("That is no JSON.")
 
 
 def test_llamas_results_follow_their_own_calls(stages):

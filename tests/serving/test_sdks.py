@@ -250,6 +250,26 @@ def test_a_reply_that_the_budget_cuts(stage, streamed):
 
 
 @STREAMED
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_anthropics_runner_runs_only_whole_calls(stage, streamed, is_whole):
+    cleaned = []
+
+    @anthropic.beta_tool
+    def clean(path: str, only: str = "*") -> str:
+        """Removes files."""
+        cleaned.append((path, only))
+        return "Done."
+
+    written = stage.calls([("clean", {"path": "src", "only": "*.tmp"})])
+    stage.play(written if is_whole else written[: written.index(".tmp")])
+    client = anthropic.Anthropic(base_url=stage.url, api_key="none", max_retries=0)
+    client.beta.messages.tool_runner(
+        model="any", max_tokens=500, tools=[clean], messages=[user("Go.")], stream=streamed, max_iterations=1
+    ).until_done()
+    assert cleaned == [("src", "*.tmp")] * is_whole
+
+
+@STREAMED
 def test_stop_sequences_and_a_reply_that_has_begun(stage, streamed):
     stage.play("bc END d", opening="a")
     message = message_turn(

@@ -52,6 +52,7 @@ struct lks_reader {
     lks_arguments arguments;
     bool is_announced; /* a marker has said that calls follow */
     bool is_in_arguments, has_envelope;
+    bool has_own_lines;           /* the value began on a line below its tag */
     size_t name_at, arguments_at; /* of the object around them, while the call is not yet open */
     size_t resume_at;
     lks_buffer key;

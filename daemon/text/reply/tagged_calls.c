@@ -6,7 +6,7 @@
 
 #include "daemon/text/reply/states.h"
 
-static lks_reader_state read_between_parameters;
+static lks_reader_state read_between_parameters, read_value;
 
 static bool is_xml(const lks_reader *reader) {
     return reader->form->syntax->style == LKS_CALLS_XML;
@@ -31,6 +31,26 @@ static const char *take_tag(lks_reader *reader) {
     return quote + 1;
 }
 
+static bool end_value(lks_reader *reader) {
+    lks_arguments_end_value(&reader->arguments);
+    return lks_go_to(reader, read_between_parameters);
+}
+
+/* A closing tag that should have begun a line is part of the value, unless more of the call follows it. */
+static bool read_after_doubtful_tag(lks_reader *reader) {
+    const lks_syntax *syntax = reader->form->syntax;
+    lks_skip_bytes(reader, LKS_BLANKS);
+    int found = lks_marker_here(reader, LKS_MARKERS(syntax->parameter, syntax->function_end, syntax->function,
+                                                    syntax->calls_end, syntax->calls));
+    if (found == LKS_UNDECIDED && (!reader->is_last || reader->is_cut))
+        return false;
+    if (found != LKS_NO_MARKER)
+        return end_value(reader);
+    lks_arguments_add(&reader->arguments, syntax->parameter_end, strlen(syntax->parameter_end));
+    reader->at = reader->resume_at;
+    return lks_go_to(reader, read_value);
+}
+
 static bool read_value(lks_reader *reader) {
     const char *ending = reader->form->syntax->parameter_end;
     const char *const *endings = LKS_MARKERS(ending, is_xml(reader) ? "\n</parameter>" : "");
@@ -40,9 +60,9 @@ static bool read_value(lks_reader *reader) {
     lks_arguments_add(&reader->arguments, text->data, text->size);
     if (found < 0)
         return false;
-    reader->at += strlen(endings[found]);
-    lks_arguments_end_value(&reader->arguments);
-    return lks_go_to(reader, read_between_parameters);
+    bool is_doubtful = found == 0 && reader->has_own_lines && reader->marked.data[reader->at - 1] != '\n';
+    reader->resume_at = reader->at += strlen(endings[found]);
+    return is_doubtful ? lks_go_to(reader, read_after_doubtful_tag) : end_value(reader);
 }
 
 static bool read_json_value(lks_reader *reader) {
@@ -68,7 +88,8 @@ static bool read_start_of_value(lks_reader *reader) {
 /* One line end on either side of an XML value belongs to the tags. */
 static bool read_before_value(lks_reader *reader) {
     int found = lks_marker_here(reader, LKS_MARKERS(is_xml(reader) ? "\n" : ""));
-    reader->at += found == 0;
+    reader->has_own_lines = found == 0;
+    reader->at += reader->has_own_lines;
     return found != LKS_UNDECIDED && lks_go_to(reader, read_start_of_value);
 }
 
