@@ -7,6 +7,8 @@ x-daemon: &daemon
   # Without a key, only this machine may reach it.
   ports: ["127.0.0.1:${PORT:-8080}:8080"]
   volumes: ["models:/models", "kv:/kv"]
+  # No image is published, so one of this name in a registry would be a stranger's.
+  pull_policy: never
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
