@@ -47,15 +47,14 @@ def test_calls_come_back_as_they_were_meant(stages, family):
 @pytest.mark.parametrize(
     "value",
     [
-        *(
-            "  two spaces\n",
-            "\n\nx\n\n",
-            "",
-            'a\\n"b"\t\0<b>&amp;\u2028',
-            "</tool_call> [TOOL",
-            STRADDLED[:60],
-        ),
-        *("END = '</parameter>'\nprint(END)", "<parameter>\n  </parameter>\n  <b>1</parameter>"),
+        "  two spaces\n",
+        "\n\nx\n\n",
+        "",
+        'a\\n"b"\t\0<b>&amp;\u2028',
+        "</tool_call> [TOOL",
+        STRADDLED[:60],
+        "END = '</parameter>'\nprint(END)",
+        "<parameter>\n  </parameter>\n  <b>1</parameter>",
     ],
     ids=ascii,
 )
