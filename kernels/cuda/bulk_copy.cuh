@@ -15,6 +15,15 @@ __device__ __forceinline__ void arrive(uint32_t barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+/* Without a branch, which among wgmmas would serialise them. */
+__device__ __forceinline__ void arrive_if(bool is_due, uint32_t barrier) {
+    asm volatile(
+        "{ .reg .pred due; setp.ne.b32 due, %0, 0; @due mbarrier.arrive.shared::cta.b64 _, [%1]; }" ::"r"(
+            (uint32_t)is_due),
+        "r"(barrier)
+        : "memory");
+}
+
 __device__ __forceinline__ void arrive_expecting(uint32_t barrier, uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                  : "memory");

@@ -44,13 +44,14 @@ enum wgmma_layout { in_rows, in_columns };
 
 #define LKS_SUMS_1(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define LKS_SUMS_4(i) LKS_SUMS_1(i), LKS_SUMS_1(i + 1), LKS_SUMS_1(i + 2), LKS_SUMS_1(i + 3)
+#define LKS_SUMS_6(i) LKS_SUMS_4(i), LKS_SUMS_1(i + 4), LKS_SUMS_1(i + 5)
 #define LKS_SUMS_8(i) LKS_SUMS_4(i), LKS_SUMS_4(i + 4)
 #define LKS_SUMS_16(i) LKS_SUMS_8(i), LKS_SUMS_8(i + 8)
 #define LKS_SUMS_32(i) LKS_SUMS_16(i), LKS_SUMS_16(i + 16)
 #define LKS_NAMES_1 "%0, %1, %2, %3"
 #define LKS_NAMES_4 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define LKS_NAMES_8                                                                                          \
-    LKS_NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LKS_NAMES_6 LKS_NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define LKS_NAMES_8 LKS_NAMES_6 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define LKS_NAMES_16                                                                                         \
     LKS_NAMES_8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"           \
                 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
@@ -80,10 +81,12 @@ enum wgmma_layout { in_rows, in_columns };
 template <class Format, wgmma_layout Layout, uint32_t Tiles>
 __device__ __forceinline__ void wgmma(float (&sums)[Tiles][4], const uint32_t (&a)[4], uint64_t b,
                                       bool keep) {
-    static_assert(Tiles == 1 || Tiles == 4 || Tiles == 8 || Tiles == 16);
+    static_assert(Tiles == 1 || Tiles == 4 || Tiles == 6 || Tiles == 8 || Tiles == 16);
     LKS_WGMMA(1, "m64n8k16", "%4", "{%5, %6, %7, %8}, %9, keep, 1, 1, %10", "r"(a[0]), "r"(a[1]), "r"(a[2]),
               "r"(a[3]));
     LKS_WGMMA(4, "m64n32k16", "%16", "{%17, %18, %19, %20}, %21, keep, 1, 1, %22", "r"(a[0]), "r"(a[1]),
+              "r"(a[2]), "r"(a[3]));
+    LKS_WGMMA(6, "m64n48k16", "%24", "{%25, %26, %27, %28}, %29, keep, 1, 1, %30", "r"(a[0]), "r"(a[1]),
               "r"(a[2]), "r"(a[3]));
     LKS_WGMMA(8, "m64n64k16", "%32", "{%33, %34, %35, %36}, %37, keep, 1, 1, %38", "r"(a[0]), "r"(a[1]),
               "r"(a[2]), "r"(a[3]));
@@ -91,13 +94,13 @@ __device__ __forceinline__ void wgmma(float (&sums)[Tiles][4], const uint32_t (&
               "r"(a[2]), "r"(a[3]));
 }
 
-/* The same with `a` in swizzled_rows. */
-template <class Format, wgmma_layout Layout, uint32_t Tiles>
+/* The same with `a` in shared memory. */
+template <class Format, wgmma_layout Layout, wgmma_layout LayoutOfA = in_rows, uint32_t Tiles>
 __device__ __forceinline__ void wgmma(float (&sums)[Tiles][4], uint64_t a, uint64_t b, bool keep) {
     static_assert(Tiles == 4 || Tiles == 8 || Tiles == 32);
-    LKS_WGMMA(4, "m64n32k16", "%16", "%17, %18, keep, 1, 1, 0, %19", "l"(a));
-    LKS_WGMMA(8, "m64n64k16", "%32", "%33, %34, keep, 1, 1, 0, %35", "l"(a));
-    LKS_WGMMA(32, "m64n256k16", "%128", "%129, %130, keep, 1, 1, 0, %131", "l"(a));
+    LKS_WGMMA(4, "m64n32k16", "%16", "%17, %19, keep, 1, 1, %18, %20", "l"(a), "n"((int)LayoutOfA));
+    LKS_WGMMA(8, "m64n64k16", "%32", "%33, %35, keep, 1, 1, %34, %36", "l"(a), "n"((int)LayoutOfA));
+    LKS_WGMMA(32, "m64n256k16", "%128", "%129, %131, keep, 1, 1, %130, %132", "l"(a), "n"((int)LayoutOfA));
 }
 
 /* For all warps of a warpgroup. */

@@ -68,9 +68,18 @@ __device__ __forceinline__ uint32_t warp_total(uint32_t value) {
 #endif
 }
 
-/* The sum over the threads before this one, in a block of row_threads. */
+__device__ __forceinline__ uint32_t warp_highest(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(all_lanes, value);
+#else
+    return warp_reduce(value, larger{});
+#endif
+}
+
+/* The sum over the threads before this one, in a block of Threads. */
+template <uint32_t Threads = row_threads>
 __device__ __forceinline__ uint32_t block_sum_before(uint32_t value) {
-    __shared__ uint32_t by_warp[row_threads / 32];
+    __shared__ uint32_t by_warp[Threads / 32];
     uint32_t lane = threadIdx.x % 32, through = value;
 #pragma unroll
     for (uint32_t distance = 1; distance < 32; distance *= 2) {

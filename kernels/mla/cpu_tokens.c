@@ -186,8 +186,11 @@ static void differentiate(const lks_mla_job *job, uint32_t token, uint32_t place
 
 static float dsink(const lks_mla_job *job, uint32_t head) {
     float lanes[LKS_WARP_LANES] = {0};
-    for (uint32_t token = 0; token < job->n_tokens; token++)
-        lanes[token % LKS_WARP_LANES] = lks_mla_add_to_dsink(job, lanes[token % LKS_WARP_LANES], token, head);
+    for (uint32_t token = 0; token < job->n_tokens; token++) {
+        const size_t at = (size_t)token * job->n_heads + head;
+        float *sum = &lanes[token % LKS_WARP_LANES];
+        *sum = lks_mla_add_to_dsink(*sum, job->sink[head], job->lse[at], job->deltas[at]);
+    }
     return lks_warp_halve(lanes);
 }
 

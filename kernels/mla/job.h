@@ -135,10 +135,8 @@ LKS_SHARED float lks_mla_slope(float probability, float product, float delta, fl
     return probability * (product - delta) * scale;
 }
 
-LKS_SHARED float lks_mla_add_to_dsink(const lks_mla_job *job, float sum, uint32_t token, uint32_t head) {
-    size_t at = (size_t)token * job->n_heads + head;
-    float exponent = lks_mla_exponent(job->sink[head] * LKS_LOG2E, job->lse[at]);
-    return fmaf(lks_exp2(exponent), -job->deltas[at], sum);
+LKS_SHARED float lks_mla_add_to_dsink(float sum, float sink, float lse, float delta) {
+    return fmaf(lks_exp2(lks_mla_exponent(sink * LKS_LOG2E, lse)), -delta, sum);
 }
 
 #ifdef __cplusplus

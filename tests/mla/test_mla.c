@@ -184,6 +184,14 @@ static void test_more_tokens_than_blocks(void **state) {
     try_with(in, 30 << 20);
 }
 
+/* sm_90a keeps a token's heads in shared memory, up to 128 of them. With one tile, its warpgroups take every
+ * other item. */
+static void test_heads_around_what_a_block_holds(void **state) {
+    (void)state;
+    try_with(make_inputs((shape){140, 65, 50, 9, 512, true, false}), 0);
+    try(make_inputs((shape){2, 129, 50, 130, 512, true, false}));
+}
+
 static void test_rows_past_16_bits(void **state) {
     (void)state;
     inputs in = make_inputs((shape){4, 1, 65600, 64, 512, false, false});
@@ -212,6 +220,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(test_small_batches_of_many_slots),
         cmocka_unit_test(test_flash_and_pro_with_topk_384),
         cmocka_unit_test(test_more_tokens_than_blocks),
+        cmocka_unit_test(test_heads_around_what_a_block_holds),
         cmocka_unit_test(test_rows_past_16_bits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

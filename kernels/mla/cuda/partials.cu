@@ -76,6 +76,8 @@ __global__ void __launch_bounds__(threads, 2)
 } // namespace
 
 void find_tensor_partials(queue &to, const lks_mla_job &job, batch tokens) {
+    if (!job.plain && find_partials_on_hopper(to, job, tokens))
+        return;
     to.launch(multiply, dim3(ceil_div(job.slots, side) * (dim / side), tokens.n_tokens), threads,
               n_stages * sizeof(stage), job, tokens.first_token);
 }

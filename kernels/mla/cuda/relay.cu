@@ -53,10 +53,12 @@ __device__ __forceinline__ void take_queries(uint32_t (&held)[held_steps][4], wo
     sync_warps(weighing_barrier, group_threads / 32);
 }
 
+/* The tile before is handed on only once these scores are under way, so that its sums run beside this softmax
+ * and do not delay it. */
 template <class Item>
 __device__ __forceinline__ void weigh_tile(const lks_mla_job &job, Item &item, workspace &space,
                                            uint32_t stage, const uint32_t (&queries)[held_steps][4],
-                                           uint64_t present, uint32_t first_slot) {
+                                           uint64_t present, uint32_t first_slot, uint32_t last_drained) {
     uint32_t lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane / 4;
     uint64_t keys = swizzled_rows(space.vectors[stage].address(0, 0));
     uint64_t other_queries = swizzled_rows(space.other_queries.address(0, 0));
@@ -71,6 +73,7 @@ __device__ __forceinline__ void weigh_tile(const lks_mla_job &job, Item &item, w
         wgmma<bf16_format, in_rows>(scores, other_queries + along_rows(step % 4), keys + along_rows(step),
                                     true);
     commit_wgmmas();
+    arrive_if(first_slot > 0, last_drained);
     await_wgmmas<0>();
     pin_sums(scores);
     item.weigh(job, scores, present, lane % 4 * 2, [](float2 best) { return best; });
@@ -97,9 +100,10 @@ __device__ __forceinline__ void weigh_items(const lks_mla_job &job, const item_l
         uint32_t queries[held_steps][4];
         at.await_filled();
         take_queries(queries, space, at.stage);
+        arrive(at.drained());
 #pragma unroll 1
         for (uint32_t slot = 0; slot < job.slots; slot += tile_slots) {
-            arrive(at.drained());
+            uint32_t last_drained = at.drained();
             at.advance();
             at.await_filled();
             stage_notes &now = space.notes[at.stage];
@@ -107,7 +111,9 @@ __device__ __forceinline__ void weigh_items(const lks_mla_job &job, const item_l
             if (threadIdx.x == 0)
                 now.has_weights = present != 0;
             if (present)
-                weigh_tile(job, item, space, at.stage, queries, present, slot);
+                weigh_tile(job, item, space, at.stage, queries, present, slot, last_drained);
+            else
+                arrive_if(slot > 0, last_drained);
         }
         float2 last_gains = item.finish(job, rows_in(items, index), lane % 4 == 0);
         if (lane % 4 == 0)
@@ -221,10 +227,8 @@ __global__ void __launch_bounds__(threads, 1)
 
 } // namespace
 
-/* For any other architecture the kernel is empty, and so has no barriers. */
 template <class Item> bool relay_items(queue &to, const lks_mla_job &job, batch tokens) {
-    cudaFuncAttributes code;
-    if (cudaFuncGetAttributes(&code, relay<Item>) != cudaSuccess || code.sharedSizeBytes == 0)
+    if (!has_hopper_code(relay<Item>))
         return false;
     item_list items(tokens, Item::count_rows(job), item_rows);
     to.launch(relay<Item>, min(items.count, to.n_processors), threads, aligned_bytes<workspace>, job, items);

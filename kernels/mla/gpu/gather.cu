@@ -44,31 +44,52 @@ __global__ void __launch_bounds__(digits) count_digits(sort_pass pass) {
     pass.counts[blockIdx.x * digits + threadIdx.x] = counts[threadIdx.x];
 }
 
-/* Where this block's first entry with this thread's digit goes. */
+/* Where this block's first entry with this thread's digit goes. Each group of 64 threads first adds up a
+ * share of the blocks, four digits at a time. */
 __device__ __forceinline__ uint32_t first_place(const sort_pass &pass) {
-    __shared__ uint32_t totals[digits];
-    uint32_t place = 0, total = 0;
-#pragma unroll 32
-    for (uint32_t block = 0; block < gridDim.x; block++) {
-        uint32_t count = pass.counts[block * digits + threadIdx.x];
-        total += count, place += block < blockIdx.x ? count : 0;
+    constexpr uint32_t quads = digits / 4, shares = digits / quads, batch = 16;
+    __shared__ uint4 totals[shares][quads], earlier[shares][quads];
+    uint4 own_total = {}, own_earlier = {};
+    auto add_if = [](bool counts, uint4 &sum, uint4 more) {
+        if (counts)
+            sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
+    };
+    for (uint32_t first = threadIdx.x / quads; first < gridDim.x; first += batch * shares) {
+        uint4 counts[batch];
+#pragma unroll
+        for (uint32_t i = 0; i < batch; i++)
+            counts[i] = reinterpret_cast<const uint4 *>(
+                pass.counts)[min(first + i * shares, gridDim.x - 1) * quads + threadIdx.x % quads];
+#pragma unroll
+        for (uint32_t i = 0; i < batch; i++) {
+            add_if(first + i * shares < gridDim.x, own_total, counts[i]);
+            add_if(first + i * shares < blockIdx.x, own_earlier, counts[i]);
+        }
     }
-    totals[threadIdx.x] = total;
+    totals[threadIdx.x / quads][threadIdx.x % quads] = own_total;
+    earlier[threadIdx.x / quads][threadIdx.x % quads] = own_earlier;
     sync_block();
-    for (uint32_t digit = 0; digit < threadIdx.x; digit++)
-        place += totals[digit];
-    return place;
+    uint32_t place = 0, total = 0;
+#pragma unroll
+    for (uint32_t share = 0; share < shares; share++) {
+        total += reinterpret_cast<const uint32_t *>(totals[share])[threadIdx.x];
+        place += reinterpret_cast<const uint32_t *>(earlier[share])[threadIdx.x];
+    }
+    return place + block_sum_before<digits>(total);
 }
 
-__global__ void __launch_bounds__(digits) move_entries(sort_pass pass) {
+__global__ void LKS_BOUNDS(digits, 2) move_entries(sort_pass pass) {
     __shared__ uint32_t counts[warps][digits], places[warps][digits];
+    auto entry_from = [&](uint32_t first) { return pass.from[min(first + threadIdx.x, pass.end() - 1)]; };
+    lks_mla_entry ahead = entry_from(blockIdx.x * pass.span);
     uint32_t warp = threadIdx.x / 32, lane = threadIdx.x % 32, next = first_place(pass);
     for (auto &of_warp : counts)
         of_warp[threadIdx.x] = 0;
     sync_block();
     for (uint32_t first = blockIdx.x * pass.span; first < pass.end(); first += digits) {
         bool is_real = first + threadIdx.x < pass.end();
-        lks_mla_entry entry = pass.from[is_real ? first + threadIdx.x : first];
+        lks_mla_entry entry = ahead;
+        ahead = entry_from(first + digits);
         uint32_t digit = pass.digit(entry), alike = ballot(is_real);
 #pragma unroll
         for (uint32_t bit = 0; bit < digit_bits; bit++)

@@ -29,10 +29,20 @@ __global__ void __launch_bounds__(threads) find_deltas(LKS_IN_PLACE lks_mla_job 
 
 /* A warp takes a head. */
 __global__ void __launch_bounds__(32) find_dsink(LKS_IN_PLACE lks_mla_job job) {
-    float sum = 0.0f;
-#pragma unroll 8
-    for (uint32_t token = threadIdx.x; token < job.n_tokens; token += 32)
-        sum = lks_mla_add_to_dsink(&job, sum, token, blockIdx.x);
+    constexpr uint32_t in_flight = 32;
+    float sum = 0.0f, sink = job.sink[blockIdx.x];
+    for (uint32_t first = threadIdx.x; first < job.n_tokens; first += 32 * in_flight) {
+        float lses[in_flight], deltas[in_flight];
+#pragma unroll
+        for (uint32_t i = 0; i < in_flight; i++) {
+            size_t at = (size_t)min(first + 32 * i, job.n_tokens - 1) * job.n_heads + blockIdx.x;
+            lses[i] = job.lse[at], deltas[i] = job.deltas[at];
+        }
+#pragma unroll
+        for (uint32_t i = 0; i < in_flight; i++)
+            if (first + 32 * i < job.n_tokens)
+                sum = lks_mla_add_to_dsink(sum, sink, lses[i], deltas[i]);
+    }
     sum = warp_reduce(sum, add{});
     if (threadIdx.x == 0)
         job.dsink[blockIdx.x] = sum;
