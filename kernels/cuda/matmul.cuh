@@ -9,7 +9,7 @@
 namespace lks {
 
 constexpr uint32_t max_segments = 8;
-constexpr size_t segment_sum_bytes = size_t{20} << 20; /* of matmul_split's scratch */
+constexpr size_t segment_sum_bytes = size_t{40} << 20; /* of matmul_split's scratch */
 
 struct matmul_part {
     const uint8_t *tiles;

@@ -7,7 +7,7 @@
 namespace lks {
 namespace {
 
-constexpr uint32_t threads = 32 * (math_warps + 1), add_threads = 128, add_rows = 4;
+constexpr uint32_t threads = 32 * (math_warps + 1), add_threads = 128;
 
 struct split_plan {
     float *sums; /* [segment][row of x][padded weight row] */
@@ -113,38 +113,52 @@ __global__ void __launch_bounds__(threads, XRows <= 32 ? 3 : 2)
 #endif
 }
 
-__global__ void __launch_bounds__(add_threads)
+/* A thread has all its loads in flight at once. */
+template <uint32_t Segments, uint32_t Rows>
+__global__ void __launch_bounds__(add_threads, 8)
     add_segments(const float *sums, const __grid_constant__ matmul_job job) {
     start_next_kernel();
-    uint32_t row = blockIdx.x * add_threads + threadIdx.x, first_x_row = blockIdx.y * add_rows;
+    uint32_t row = blockIdx.x * add_threads + threadIdx.x, first_x_row = blockIdx.y * Rows;
     sums += row;
     matmul_part part = job.locate(row);
     output_column column(job, part, row);
     await_earlier_kernels();
-    output_column::inputs inputs[add_rows];
-    float totals[add_rows] = {};
+    output_column::inputs inputs[Rows];
+    float values[Rows][Segments];
 #pragma unroll
-    for (uint32_t i = 0; i < add_rows; i++) {
+    for (uint32_t i = 0; i < Rows; i++) {
         uint32_t x_row = min(first_x_row + i, job.x.rows - 1);
 #pragma unroll
-        for (uint32_t s = 0; s < max_segments; s++)
-            totals[i] += s < job.n_segments ? sums[(s * job.x.rows + x_row) * job.padded_rows] : 0.0f;
+        for (uint32_t s = 0; s < Segments; s++)
+            values[i][s] = load_if(s < job.n_segments, sums + (s * job.x.rows + x_row) * job.padded_rows);
+        inputs[i] = {job.x.scales[x_row],
+                     load_if(column.y && job.accumulate, column.y + (size_t)x_row * job.y_cols)};
     }
+    __syncwarp(); /* or ptxas would wait for some loads before it starts the others */
 #pragma unroll
-    for (uint32_t i = 0; i < add_rows; i++)
-        inputs[i] = column.load(job, first_x_row + i);
+    for (uint32_t i = 0; i < Rows; i++) {
+        float total = 0.0f;
 #pragma unroll
-    for (uint32_t i = 0; i < add_rows; i++)
-        column.store(job, first_x_row + i, totals[i], inputs[i]);
+        for (float value : values[i])
+            total += value;
+        column.store(job, first_x_row + i, total, inputs[i]);
+    }
+}
+
+template <uint32_t Segments, uint32_t Rows> void launch_add(lks_device *device, const matmul_job &job) {
+    launch(device, add_segments<Segments, Rows>,
+           dim3(job.padded_rows / add_threads, ceil_div(job.x.rows, Rows)), add_threads, 0,
+           device->segment_sums, job);
 }
 
 } // namespace
 
 bool pays_to_split(const lks_device *device, const matmul_job &job) {
     uint32_t patches = job.padded_rows / matrix_row_unit * (job.x.padded_rows() / wide_tile_rows);
-    return (size_t)job.n_segments * job.x.rows * job.padded_rows * sizeof(float) <= segment_sum_bytes &&
-           (job.x.rows <= wide_tile_rows / 2 ||
-            2 * patches <= (uint32_t)device->properties.multiProcessorCount);
+    size_t bytes = (size_t)job.n_segments * job.x.rows * job.padded_rows * sizeof(float);
+    return bytes <= segment_sum_bytes && (job.x.rows <= wide_tile_rows / 2 ||
+                                          (2 * patches <= (uint32_t)device->properties.multiProcessorCount &&
+                                           2 * bytes <= (size_t)device->properties.l2CacheSize));
 }
 
 void matmul_split(lks_device *device, const matmul_job &job) {
@@ -160,8 +174,7 @@ void matmul_split(lks_device *device, const matmul_job &job) {
     split_plan plan = {device->segment_sums, max(share, 2 * stage_bytes)};
     launch(device, x_rows == 32 ? sum_segments<32> : sum_segments<64>, grid, threads,
            plan.ring_bytes + swizzle_alignment, plan, job);
-    launch(device, add_segments, dim3(job.padded_rows / add_threads, ceil_div(job.x.rows, add_rows)),
-           add_threads, 0, device->segment_sums, job);
+    (job.n_segments <= 2 ? launch_add<2, 8> : launch_add<max_segments, 4>)(device, job);
 }
 
 } // namespace lks

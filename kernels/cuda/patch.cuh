@@ -41,20 +41,6 @@ __device__ __forceinline__ void start_products(float (&sums)[Blocks][4], const T
     commit_wgmmas();
 }
 
-/* The compiler would branch around each of these. */
-__device__ __forceinline__ float load_if(bool is_real, const float *from) {
-    float value = 0.0f;
-    asm volatile("{ .reg .pred real; setp.ne.b32 real, %1, 0; @real ld.global.f32 %0, [%2]; }"
-                 : "+f"(value)
-                 : "r"((uint32_t)is_real), "l"(from));
-    return value;
-}
-__device__ __forceinline__ void store_if(bool is_real, float *to, float value) {
-    asm volatile("{ .reg .pred real; setp.ne.b32 real, %0, 0; @real st.global.f32 [%1], %2; }" ::"r"(
-                     (uint32_t)is_real),
-                 "l"(to), "f"(value));
-}
-
 #endif
 
 } // namespace lks
