@@ -89,7 +89,8 @@ LKS_SHARED size_t lks_kv_layer_bytes(uint32_t n_kv_heads, uint32_t head_dim) {
     return (size_t)2 * n_kv_heads * LKS_KV_PAGE_ROWS * lks_kv_row_width(head_dim) * sizeof(uint16_t);
 }
 
-/* Consecutive rows of one sequence. Spans lie in the step's rows in order, and may share pages. */
+/* Consecutive rows of one sequence. Spans lie in the step's rows in order, and may share a page that
+ * they have at the same position. */
 typedef struct {
     uint32_t n_rows;
     uint32_t position;     /* of the first row */

@@ -21,7 +21,12 @@ uint32_t item_pairs(const lks_device *device, const lks_step *step) {
 void attention(lks_device *device, const lks_attention *attention) {
     tensor_job job = store_heads<operand>(device, attention, device->shape.n_heads);
     uint32_t pairs = job.plan.item_pairs;
-    (pairs == narrow_pairs ? attend_narrow : pairs == wide_pairs ? attend_wide : attend_hopper)(device, job);
+    if (pairs != narrow_pairs)
+        (pairs == wide_pairs ? attend_wide : attend_hopper)(device, job);
+    else if (uses_hopper_code(device) && job.head_dim <= streaming_max_head_dim)
+        attend_streaming(device, job);
+    else
+        attend_narrow(device, job);
     launch_merge(device, job);
 }
 

@@ -42,18 +42,18 @@ struct iq2_table {
 
 constexpr uint32_t sign_bits = 0x80008000u;
 
-/* May read up to 3 bytes on either side. */
+/* May read up to 3 bytes on either side. Loads that differ only in `skip` share the work of aligning. */
 template <uint32_t Alignment, int Count>
-__device__ __forceinline__ void load_words(uint32_t (&out)[Count], const uint8_t *from) {
+__device__ __forceinline__ void load_words(uint32_t (&out)[Count], const uint8_t *from, uint32_t skip = 0) {
     if constexpr (Alignment >= 16 && Count % 4 == 0) {
 #pragma unroll
         for (int i = 0; i < Count; i += 4) {
-            uint4 words = reinterpret_cast<const uint4 *>(from)[i / 4];
+            uint4 words = reinterpret_cast<const uint4 *>(from + 4 * skip)[i / 4];
             out[i] = words.x, out[i + 1] = words.y, out[i + 2] = words.z, out[i + 3] = words.w;
         }
     } else {
         uint32_t skew = Alignment >= 4 ? 0 : shared_address(from) % 4;
-        const auto *words = reinterpret_cast<const uint32_t *>(from - skew);
+        const auto *words = reinterpret_cast<const uint32_t *>(from - skew) + skip;
 #pragma unroll
         for (int i = 0; i < Count; i++)
             out[i] = Alignment >= 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], 8 * skew);
@@ -93,19 +93,23 @@ __device__ __forceinline__ void take_bits(uint32_t (&codes)[8], const uint8_t *b
 __device__ __forceinline__ void widen_iq2_xxs(widened_group &out, const uint8_t *block, uint32_t g,
                                               const iq2_table &table) {
     uint32_t words[2];
-    load_words<2>(words, block + 2 + 8 * g);
+    load_words<2>(words, block + 2, 2 * g);
     __half2 scale =
         __hmul2_rn(load_scale(block), __hfma2(as_halves(0x64006400u + (words[1] >> 28) * 0x10001u),
                                               __float2half2_rn(0.25f), __float2half2_rn(0.125f - 256.0f)));
+    uint32_t own_copy = shared_address(&table.entries[0][threadIdx.x % 8]);
 #pragma unroll
     for (int entry = 0; entry < 4; entry++) {
-        uint4 grid = table.entries[words[0] >> 8 * entry & 0xFF][threadIdx.x % 8];
-        uint32_t magnitudes[4] = {grid.x, grid.y, grid.z, grid.w}, seven = words[1] >> 7 * entry & 127;
-        uint32_t signs = seven | (__popc(seven) & 1) << 7;
+        uint32_t address = __dp4a(words[0], (uint32_t)sizeof table.entries[0] << 8 * entry, own_copy);
+        uint4 grid = *static_cast<const uint4 *>(__cvta_shared_to_generic(address));
+        uint32_t magnitudes[4] = {grid.x, grid.y, grid.z, grid.w};
+        /* The signs begin at bit `low`. The eighth is the parity of the others. */
+        uint32_t low = 7 * (entry % 2), seven = words[1] >> 14 * (entry / 2) & 127 << low;
+        uint32_t signs = seven + (__popc(seven) << (low + 7));
 #pragma unroll
         for (int i = 0; i < 4; i++) /* The product puts signs 2i and 2i + 1 at bits 15 and 31. */
             out[4 * entry + i] = as_bits(__hmul2_rn(
-                as_halves(magnitudes[i] ^ (signs * (0x01000200u << (6 - 2 * i)) & sign_bits)), scale));
+                as_halves(magnitudes[i] ^ (signs * (0x40008000u >> (low + 2 * i)) & sign_bits)), scale));
     }
 }
 

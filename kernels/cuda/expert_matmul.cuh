@@ -12,6 +12,7 @@ struct expert_product {
     uint32_t pairs_per_x_row; /* 0: x has a row for each of the sorted pairs */
     float *y;                 /* [pair][y_pitch] */
     uint32_t y_pitch;
+    bool is_plan_ready; /* an earlier product has waited for it, and so this one may read it early */
 };
 
 /* The banks have one shape, and their outputs lie side by side. `second` may be NULL. */

@@ -37,9 +37,9 @@ void run_experts(lks_device *device, const mixture &layer, const expert_plan &pl
     float *outputs = device->expert_outputs;
     multiply_experts(device, {plan, inputs_of(device, layer), layer.n_chosen, outputs, layer.pitch()},
                      experts.gate, experts.up);
-    launch_swiglu(device, activations, n_sorted, {outputs, layer.pitch()}, layer.ffn, experts.limit,
-                  plan.sorted_pairs);
-    multiply_experts(device, {plan, activations, 0, outputs, layer.pitch()}, experts.down, nullptr);
+    swiglu_pairs(device, activations, n_sorted, {outputs, layer.pitch()}, layer.ffn, experts.limit,
+                 plan.sorted_pairs);
+    multiply_experts(device, {plan, activations, 0, outputs, layer.pitch(), true}, experts.down, nullptr);
 }
 
 } // namespace lks

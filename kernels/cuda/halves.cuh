@@ -40,6 +40,9 @@ template <uint32_t Rows, uint32_t Cols> struct swizzled {
     __device__ __forceinline__ uint4 &at(uint32_t row, uint32_t chunk) {
         return chunks[chunk / 8][row][chunk % 8 ^ row % 8];
     }
+    __device__ __forceinline__ static uint32_t offset(uint32_t row, uint32_t chunk) {
+        return sizeof(uint4) * ((chunk / 8 * Rows + row) * 8 + (chunk % 8 ^ row % 8));
+    }
     __device__ __forceinline__ uint32_t address(uint32_t row, uint32_t chunk) {
         return shared_address(&at(row, chunk));
     }

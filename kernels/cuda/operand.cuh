@@ -118,7 +118,7 @@ void launch_norm(lks_device *device, operand out, lks_columns x, const float *we
                  const uint32_t *rows);
 template <> void swiglu_columns<operand>(lks_device *device, lks_columns gate_up, uint32_t dim, float limit);
 
-/* Row after row, with each 128 columns in the order in which the mmas of expert_matmul.cu take them. */
+/* Row after row, with each 128 columns in the order in which the mmas of expert_stage.cuh take them. */
 struct expert_rows : scaled_rows<expert_rows> {
     uint32_t pitch;
 
@@ -127,5 +127,9 @@ struct expert_rows : scaled_rows<expert_rows> {
         return (size_t)row * pitch + col / 128 * 128 + 16 * fragment + col / 2 % 2 * 8 + 2 * lane + col % 2;
     }
 };
+
+/* As launch_swiglu. In kernels/cuda/rows.cu. */
+void swiglu_pairs(lks_device *device, expert_rows out, uint32_t n_pairs, lks_columns gate_up, uint32_t dim,
+                  float limit, const uint32_t *pairs);
 
 } // namespace lks

@@ -53,7 +53,7 @@ bool is_aligned(lks_columns x, uint32_t dim) {
 
 /* Magnitudes sort as their bits do. */
 __device__ __forceinline__ float warp_largest(float magnitude) {
-    return lks_f32_from_bits(__reduce_max_sync(all_lanes, lks_f32_bits(magnitude)));
+    return lks_f32_from_bits(warp_highest(lks_f32_bits(magnitude)));
 }
 
 /* One reduction finds both the squares and the scale, which comes from the row's largest x * weight. */
@@ -139,6 +139,52 @@ __global__ void __launch_bounds__(max_threads)
 #endif
 }
 
+/* A thread takes the 16 columns of one of the experts' mmas, which it can store together. */
+__global__ void __launch_bounds__(max_threads)
+    swiglu_for_experts(expert_rows out, lks_columns gate_up, uint32_t dim, float limit,
+                       const uint32_t *rows) {
+    __shared__ float by_warp[max_threads / 32];
+    start_next_kernel();
+    uint32_t first_col = threadIdx.x / 8 * operand_col_unit + threadIdx.x % 8 * 4;
+    await_earlier_kernels();
+    const float *gates = row_of(gate_up, rows[blockIdx.x]);
+    auto load = [&](const float *row, uint32_t col) {
+        return *reinterpret_cast<const float4 *>(row + min(col, dim - 4));
+    };
+    float4 values[4], ups[4];
+#pragma unroll
+    for (uint32_t t = 0; t < 4; t++)
+        values[t] = load(gates, first_col + 32 * t), ups[t] = load(gates + dim, first_col + 32 * t);
+    float largest = 0.0f;
+#pragma unroll
+    for (uint32_t t = 0; t < 4; t++) {
+        auto gated = [&](float gate, float up) {
+            float value = expert_rows::swiglu(lks_clamp_gate(gate, limit), lks_clamp_up(up, limit));
+            largest = fmaxf(largest, fabsf(value));
+            return first_col + 32 * t < dim ? value : 0.0f;
+        };
+        values[t] = {gated(values[t].x, ups[t].x), gated(values[t].y, ups[t].y), gated(values[t].z, ups[t].z),
+                     gated(values[t].w, ups[t].w)};
+    }
+    largest = warp_largest(largest);
+    if (threadIdx.x % 32 == 0)
+        by_warp[threadIdx.x / 32] = largest;
+    __syncthreads();
+    int headroom = f16_headroom(warp_largest(by_warp[min(threadIdx.x % 32, blockDim.x / 32 - 1)]));
+    auto pair = [lift = lks_pow2(headroom)](float first, float second) {
+        return as_bits(__floats2half2_rn(first * lift, second * lift));
+    };
+    if (first_col < out.pitch) {
+        auto *to = reinterpret_cast<uint4 *>(out.values + out.index(blockIdx.x, first_col));
+        to[0] = {pair(values[0].x, values[0].y), pair(values[1].x, values[1].y),
+                 pair(values[2].x, values[2].y), pair(values[3].x, values[3].y)};
+        to[1] = {pair(values[0].z, values[0].w), pair(values[1].z, values[1].w),
+                 pair(values[2].z, values[2].w), pair(values[3].z, values[3].w)};
+    }
+    if (threadIdx.x == 0)
+        out.scales[blockIdx.x] = lks_pow2(-headroom);
+}
+
 uint32_t threads_for(uint32_t dim, uint32_t chunks_each) {
     return round_up(ceil_div(round_up(dim, operand_col_unit), chunk_cols * chunks_each), 32u);
 }
@@ -163,6 +209,14 @@ template <> void swiglu_columns<operand>(lks_device *device, lks_columns gate_up
         return launch_swiglu(device, out, out.rows, gate_up, dim, limit);
     launch(device, swiglu_in_clusters, {dim3(cluster_blocks, out.rows), cluster_blocks}, threads, 0, out,
            gate_up, dim, limit);
+}
+
+void swiglu_pairs(lks_device *device, expert_rows out, uint32_t n_pairs, lks_columns gate_up, uint32_t dim,
+                  float limit, const uint32_t *pairs) {
+    uint32_t threads = threads_for(dim, 2);
+    if (device->plain || threads > max_threads || !is_aligned(gate_up, dim))
+        return launch_swiglu(device, out, n_pairs, gate_up, dim, limit, pairs);
+    launch(device, swiglu_for_experts, n_pairs, threads, 0, out, gate_up, dim, limit, pairs);
 }
 
 } // namespace lks

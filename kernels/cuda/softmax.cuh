@@ -11,6 +11,7 @@ namespace lks {
 using tensor_job = attention_job<operand>;
 
 constexpr uint32_t narrow_pairs = 16, wide_pairs = 64, hopper_pairs = 128; /* in an item */
+constexpr uint32_t streaming_max_head_dim = 128; /* wider parts would not fit shared memory */
 
 /* Wider values would not fit a warp's registers, so each block takes a slice of them. */
 __host__ __device__ constexpr uint32_t value_slice(uint32_t dim) {
@@ -168,6 +169,7 @@ __device__ __forceinline__ void copy_tile(Rows &&to, const uint16_t *tile, uint3
 
 size_t narrow_attention_bytes(uint32_t head_dim);
 void attend_narrow(lks_device *device, const tensor_job &job);
+void attend_streaming(lks_device *device, const tensor_job &job);
 void attend_wide(lks_device *device, const tensor_job &job);
 void attend_hopper(lks_device *device, const tensor_job &job);
 

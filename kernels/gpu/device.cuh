@@ -62,6 +62,7 @@ struct plan_header {
     const lks_adjustment *adjustments;
     const uint32_t *masks;
     uint32_t n_items, n_split_rows, n_spans;
+    bool shares_written_pages; /* one span reads a page that another writes */
 };
 
 /* A step in device memory. These addresses depend only on its row and output counts. */

@@ -46,16 +46,17 @@ __device__ __forceinline__ float score_expert(const lks_router &op, uint32_t row
     return mass / warp_reduce(total, add{});
 }
 
-/* An expert's rank is the number of those that beat it. Four threads count a quarter each. */
-__device__ __forceinline__ void choose_best(uint32_t *chosen, const lks_router &op, const uint32_t *keys) {
-    for (uint32_t first = 0; first < op.n_experts; first += row_threads / 4) {
-        uint32_t expert = first + threadIdx.x / 4, own = keys[min(expert, op.n_experts - 1)], rank = 0;
+/* By one warp. Among equal keys the first wins. A lane strikes out only the keys that it reads itself. */
+__device__ __forceinline__ void choose_best(uint32_t *chosen, const lks_router &op, uint32_t *keys) {
+#pragma unroll 1
+    for (uint32_t rank = 0; rank < op.n_chosen; rank++) {
+        uint32_t best = 0, expert = 0;
 #pragma unroll 8
-        for (uint32_t other = threadIdx.x % 4; other < op.n_experts; other += 4)
-            rank += keys[other] > own || (keys[other] == own && other < expert);
-        rank = warp_reduce<4>(rank, add{});
-        if (threadIdx.x % 4 == 0 && expert < op.n_experts && rank < op.n_chosen)
-            chosen[rank] = expert;
+        for (uint32_t other = threadIdx.x; other < op.n_experts; other += 32)
+            expert = keys[other] > best ? other : expert, best = max(best, keys[other]);
+        expert = ~warp_highest(best == warp_highest(best) ? ~expert : 0);
+        if (expert % 32 == threadIdx.x)
+            chosen[rank] = expert, keys[expert] = 0;
     }
 }
 
@@ -77,7 +78,7 @@ __global__ void LKS_BOUNDS(row_threads, row_blocks) choose_experts(routing job, 
         scores[own] = score, keys[own] = ordered_bits(score + bias);
     prepare(row);
     sync_block();
-    if (!op.table)
+    if (!op.table && own < 32)
         choose_best(chosen, op, keys);
     sync_block();
     if (own >= op.n_chosen)

@@ -67,6 +67,26 @@ item_writer new_writer(const lks_device *device, const lks_step *step) {
     return {group, item_pairs, (uint32_t)fair_parts, step->is_block};
 }
 
+/* Spans that share a page have it at the same position. */
+bool reads_page_of(const lks_span &reader, const lks_span &writer) {
+    uint32_t end = ceil_div(min(keys_of(writer), keys_of(reader)), key_tile);
+    for (uint32_t page = writer.position / key_tile; writer.n_rows > 0 && page < end; page++)
+        if (reader.pages && writer.pages && reader.pages[page] == writer.pages[page])
+            return true;
+    return false;
+}
+
+/* Only a small step gains by knowing that it does not. */
+bool may_share_written_pages(const lks_step *step) {
+    if (step->n_spans > graph_max_rows)
+        return true;
+    for (uint32_t reader = 0; reader < step->n_spans; reader++)
+        for (uint32_t writer = 0; writer < step->n_spans; writer++)
+            if (reader != writer && reads_page_of(step->spans[reader], step->spans[writer]))
+                return true;
+    return false;
+}
+
 /* Blocks take the items in turn, from the last. With the short ones apart, each gets its share of the others.
  */
 void put_short_items_first(attention_item *items, uint32_t count) {
@@ -205,9 +225,9 @@ bool upload_plan(lks_device *device, const lks_step *step, lks_fault *fault) {
     copy_array(samplers.host(device), step->samplers, step->n_outputs);
     copy_array(adjustments.host(device), step->adjustments, step->n_adjustments);
     copy_array(masks.host(device), step->masks, mask_words);
-    *header.host(device) = {items.on(device), pages.on(device), adjustments.on(device),
-                            masks.on(device), writer.n_items,   writer.n_split_rows,
-                            n_spans};
+    *header.host(device) = {
+        items.on(device),    pages.on(device), adjustments.on(device),       masks.on(device), writer.n_items,
+        writer.n_split_rows, n_spans,          may_share_written_pages(step)};
 
     /* A second graph for steps with nothing to merge pays only for a lone row. */
     bool merges_parts = writer.n_split_rows > 0 || (step->n_rows > 1 && step->n_rows <= graph_max_rows);

@@ -404,6 +404,45 @@ static void test_attention_has_the_same_bits_in_crowded_steps(void **state) {
     }
 }
 
+/* With more parts of keys than SMs, a GPU's blocks take several each, and fetch ahead from one into the next.
+ */
+static void test_attention_has_the_same_bits_with_many_parts(void **state) {
+    (void)state;
+    static const shape many[] = {
+        {100, 100, 8, 0, false, 2}, {100, 100, 6, 70, false, 1}, {14, 14, 72, 0, true, 1}};
+    for (const shape *s = many; s < many + COUNT(many); s++) {
+        if (s->n_heads * s->head_dim > WIDEST_REPEATED)
+            continue;
+        bench b;
+        open_bench(&b, *s);
+        stream together[] = {{.sequence = 0, .width = s->n_heads > 14 ? 13 : 128},
+                             {.sequence = 1, .width = 8},
+                             {.sequence = 2, .width = 3}};
+        run_streams(&b, together, N_SEQUENCES);
+        for (uint32_t i = 0; i < N_SEQUENCES; i++)
+            expect_same_run(&b, together[i], run_alone(&b, i, RIG_MAX_ROWS));
+        rig_close(&b.rig);
+    }
+}
+
+/* A GPU may fetch a span's earlier keys at once, unless another span of the step is still to write them. */
+static void test_a_span_sees_what_another_writes_in_the_same_step(void **state) {
+    (void)state;
+    bench b;
+    open_bench(&b, (shape){2, 2, 8, 0, false, 1});
+    stream whole = run_alone(&b, 1, RIG_MAX_ROWS), halves[2] = {whole, whole};
+    float *staging = rig_take(&b.rig, RIG_MAX_ROWS * b.in_cols, sizeof(float));
+    halves[0].out = halves[1].out = rig_take(&b.rig, whole.done * b.out_cols, sizeof(float));
+    halves[0].pages = halves[1].pages = b.slots + b.slots_used;
+    halves[0].width = halves[1].width = 10;
+    for (uint32_t done = 0; done < whole.done; done += 20) {
+        halves[0].done = done, halves[1].done = done + 10;
+        run_step(&b, halves, 2, staging);
+    }
+    expect_same_run(&b, halves[1], whole);
+    rig_close(&b.rig);
+}
+
 /* Values past the range of f16 saturate in the cache, and scores this far apart must not overflow. */
 static void test_attention_stays_finite_on_huge_inputs(void **state) {
     (void)state;
@@ -423,6 +462,8 @@ int run_attention_tests(void) {
         cmocka_unit_test(test_sweep_of_attention),
         cmocka_unit_test(test_attention_has_the_same_bits_among_other_sequences),
         cmocka_unit_test(test_attention_has_the_same_bits_in_crowded_steps),
+        cmocka_unit_test(test_attention_has_the_same_bits_with_many_parts),
+        cmocka_unit_test(test_a_span_sees_what_another_writes_in_the_same_step),
         cmocka_unit_test(test_attention_stays_finite_on_huge_inputs),
     };
     return cmocka_run_group_tests_name("attention", tests, NULL, NULL);
