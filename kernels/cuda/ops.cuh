@@ -24,6 +24,10 @@ void run_experts(lks_device *device, const mixture &layer, const expert_plan &pl
 
 namespace portable {
 void matmul_on_tensor_cores(lks_device *device, float *y, const lks_matmul *matmul);
-}
+struct matmul_job;
+/* Returns false, having launched nothing, unless the card runs sm_90a's code and that takes every part's
+ * type. */
+bool multiply_on_hopper(lks_device *device, const matmul_job &job, uint32_t n_parts);
+} // namespace portable
 
 } // namespace lks

@@ -36,8 +36,7 @@ __device__ __forceinline__ void start_products(float (&sums)[Blocks][4], const T
     begin_wgmmas();
 #pragma unroll
     for (int f = 0; f < Count; f++)
-        wgmma<f16_format, in_rows>(sums, a[f], rows + (first + f) / 4 * Blocks * 64 + along_rows(f % 4),
-                                   keep || f > 0);
+        wgmma<f16_format, in_rows>(sums, a[f], rows + along_rows(first + f, 8 * Blocks), keep || f > 0);
     commit_wgmmas();
 }
 

@@ -273,7 +273,7 @@ void matmul_on_tensor_cores(lks_device *device, float *y, const lks_matmul *matm
     if (!pays)
         return portable::matmul(device, y, matmul);
     matmul_job job;
-    if (!begin_matmul(&job, device, y, matmul))
+    if (!begin_matmul(&job, device, y, matmul) || multiply_on_hopper(device, job, matmul->n_parts))
         return;
     uint32_t blocks = 0;
     for (uint32_t i = 0; i < matmul->n_parts; i++)

@@ -12,6 +12,12 @@ inline bool lacks_code(cudaError_t error) {
            error == cudaErrorInvalidDeviceFunction;
 }
 
+/* A kernel for sm_90a is empty on any other architecture, and so has no barriers. */
+template <class Kernel> bool has_hopper_code(Kernel *kernel) {
+    cudaFuncAttributes code;
+    return cudaFuncGetAttributes(&code, kernel) == cudaSuccess && code.sharedSizeBytes > 0;
+}
+
 __device__ __forceinline__ uint8_t *dynamic_shared() {
     extern __shared__ __align__(16) uint8_t all_dynamic_shared[];
     return all_dynamic_shared;

@@ -1,6 +1,8 @@
 /* kernels/cuda/wgmma.cuh: Hopper's asynchronous matrix instructions. */
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cuda/halves.cuh"
 
 namespace lks {
@@ -15,9 +17,9 @@ __device__ __forceinline__ uint64_t swizzled_columns(uint32_t shared) {
     return (shared & 0x3FFFF) >> 4 | (8192ull >> 4) << 16 | (1024ull >> 4) << 32 | 1ull << 62;
 }
 
-/* What to add to swizzled_rows of 64 rows for each 16 columns, and to swizzled_columns for each 16 rows. */
-__device__ constexpr uint32_t along_rows(uint32_t step) {
-    return step / 4 * 512 + step % 4 * 2;
+/* What to add to swizzled_rows for each 16 columns, and to swizzled_columns for each 16 rows. */
+__device__ constexpr uint32_t along_rows(uint32_t step, uint32_t rows = 64) {
+    return step / 4 * 8 * rows + step % 4 * 2;
 }
 __device__ constexpr uint32_t down_columns(uint32_t step) {
     return step * 128;
@@ -42,19 +44,22 @@ template <int StillRunning> __device__ __forceinline__ void await_wgmmas() {
 
 enum wgmma_layout { in_rows, in_columns };
 
-#define LKS_SUMS_1(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define LKS_SUMS_4(i) LKS_SUMS_1(i), LKS_SUMS_1(i + 1), LKS_SUMS_1(i + 2), LKS_SUMS_1(i + 3)
-#define LKS_SUMS_6(i) LKS_SUMS_4(i), LKS_SUMS_1(i + 4), LKS_SUMS_1(i + 5)
-#define LKS_SUMS_8(i) LKS_SUMS_4(i), LKS_SUMS_4(i + 4)
-#define LKS_SUMS_16(i) LKS_SUMS_8(i), LKS_SUMS_8(i + 8)
-#define LKS_SUMS_32(i) LKS_SUMS_16(i), LKS_SUMS_16(i + 16)
+#define LKS_SUMS_1(as, i) as(sums[i][0]), as(sums[i][1]), as(sums[i][2]), as(sums[i][3])
+#define LKS_SUMS_4(as, i)                                                                                    \
+    LKS_SUMS_1(as, i), LKS_SUMS_1(as, i + 1), LKS_SUMS_1(as, i + 2), LKS_SUMS_1(as, i + 3)
+#define LKS_SUMS_6(as, i) LKS_SUMS_4(as, i), LKS_SUMS_1(as, i + 4), LKS_SUMS_1(as, i + 5)
+#define LKS_SUMS_8(as, i) LKS_SUMS_4(as, i), LKS_SUMS_4(as, i + 4)
+#define LKS_SUMS_14(as, i) LKS_SUMS_8(as, i), LKS_SUMS_6(as, i + 8)
+#define LKS_SUMS_16(as, i) LKS_SUMS_8(as, i), LKS_SUMS_8(as, i + 8)
+#define LKS_SUMS_32(as, i) LKS_SUMS_16(as, i), LKS_SUMS_16(as, i + 16)
 #define LKS_NAMES_1 "%0, %1, %2, %3"
 #define LKS_NAMES_4 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define LKS_NAMES_6 LKS_NAMES_4 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define LKS_NAMES_8 LKS_NAMES_6 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define LKS_NAMES_16                                                                                         \
+#define LKS_NAMES_14                                                                                         \
     LKS_NAMES_8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"           \
-                ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+                ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define LKS_NAMES_16 LKS_NAMES_14 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define LKS_NAMES_32                                                                                         \
     LKS_NAMES_16                                                                                             \
     ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"                       \
@@ -69,7 +74,7 @@ enum wgmma_layout { in_rows, in_columns };
                  "wgmma.mma_async.sync.aligned." shape ".f32." types " {" LKS_NAMES_##tiles "}, " operands   \
                                                                                             ";\n"            \
                                                                                             "}"              \
-                 : LKS_SUMS_##tiles(0)                                                                       \
+                 : LKS_SUMS_##tiles("+f", 0)                                                                 \
                  : "r"((uint32_t)keep), __VA_ARGS__, "l"(b), "n"((int)Layout))
 #define LKS_WGMMA(tiles, ...)                                                                                \
     if constexpr (Tiles == (tiles) && Format::is_bf16)                                                       \
@@ -97,10 +102,27 @@ __device__ __forceinline__ void wgmma(float (&sums)[Tiles][4], const uint32_t (&
 /* The same with `a` in shared memory. */
 template <class Format, wgmma_layout Layout, wgmma_layout LayoutOfA = in_rows, uint32_t Tiles>
 __device__ __forceinline__ void wgmma(float (&sums)[Tiles][4], uint64_t a, uint64_t b, bool keep) {
-    static_assert(Tiles == 4 || Tiles == 8 || Tiles == 32);
+    static_assert(Tiles == 4 || Tiles == 8 || Tiles == 14 || Tiles == 32);
     LKS_WGMMA(4, "m64n32k16", "%16", "%17, %19, keep, 1, 1, %18, %20", "l"(a), "n"((int)LayoutOfA));
     LKS_WGMMA(8, "m64n64k16", "%32", "%33, %35, keep, 1, 1, %34, %36", "l"(a), "n"((int)LayoutOfA));
+    LKS_WGMMA(14, "m64n112k16", "%56", "%57, %59, keep, 1, 1, %58, %60", "l"(a), "n"((int)LayoutOfA));
     LKS_WGMMA(32, "m64n256k16", "%128", "%129, %131, keep, 1, 1, %130, %132", "l"(a), "n"((int)LayoutOfA));
+}
+
+#define LKS_WGMMA_BYTES(type_of_a)                                                                           \
+    asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %56, 0;\n"                                            \
+                 "wgmma.mma_async.sync.aligned.m64n112k32.s32." type_of_a ".s8 {" LKS_NAMES_14               \
+                 "}, %57, %58, keep; }"                                                                      \
+                 : LKS_SUMS_14("+r", 0)                                                                      \
+                 : "r"((uint32_t)keep), "l"(a), "l"(b))
+
+/* The same for 32 bytes of swizzled_rows. Those of `b` are signed. */
+template <bool IsSigned>
+__device__ __forceinline__ void wgmma_bytes(int (&sums)[14][4], uint64_t a, uint64_t b, bool keep) {
+    if constexpr (IsSigned)
+        LKS_WGMMA_BYTES("s8");
+    else
+        LKS_WGMMA_BYTES("u8");
 }
 
 /* For all warps of a warpgroup. */
@@ -117,10 +139,14 @@ __device__ __forceinline__ void pin_fragment(uint32_t (&a)[4]) {
 }
 
 /* Keeps the compiler from reading the sums before await_wgmmas. */
-template <uint32_t Tiles> __device__ __forceinline__ void pin_sums(float (&sums)[Tiles][4]) {
+template <class T, uint32_t Tiles> __device__ __forceinline__ void pin_sums(T (&sums)[Tiles][4]) {
 #pragma unroll
-    for (uint32_t i = 0; i < Tiles; i++)
-        asm volatile("" : LKS_SUMS_1(i)::"memory");
+    for (uint32_t i = 0; i < Tiles; i++) {
+        if constexpr (std::is_same_v<T, float>)
+            asm volatile("" : LKS_SUMS_1("+f", i)::"memory");
+        else
+            asm volatile("" : LKS_SUMS_1("+r", i)::"memory");
+    }
 }
 
 } // namespace lks

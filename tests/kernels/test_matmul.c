@@ -157,11 +157,12 @@ static void test_huge_tiny_and_zero_rows_side_by_side(void **state) {
 static void test_extreme_codes_do_not_overflow(void **state) {
     (void)state;
     static const int fills[] = {0x00, 0x7F, 0x80, 0xFF};
-    float x[2 * 256];
+    enum { MANY = 66 }; /* rows, which take a GPU's wide kernels */
+    float x[MANY * 256];
     for (size_t i = 0; i < COUNT(x); i++)
-        x[i] = i < 256 ? 3.0f : -3.0f;
+        x[i] = i / 256 % 2 ? -3.0f : 3.0f;
     test_rig rig;
-    rig_open(&rig, (lks_limits){.max_rows = 2, .max_cols = 256});
+    rig_open(&rig, (lks_limits){.max_rows = MANY, .max_cols = 256});
     for (size_t i = 0; i < COUNT(all_types) * COUNT(fills); i++) {
         test_weights weights =
             make_weights(&rig, all_types[i / COUNT(fills)], 8, 256, fills[i % COUNT(fills)]);
@@ -177,6 +178,8 @@ static void test_extreme_codes_do_not_overflow(void **state) {
             expect_same_bits(multiply(&task, x, n_rows), y, (size_t)8 * n_rows,
                              describe(&task, &weights, n_rows));
             rig.path.no_avx512 = false;
+            expect_same_bits(multiply(&task, x, MANY), y, (size_t)8 * n_rows,
+                             describe(&task, &weights, MANY));
         }
     }
     rig_close(&rig);

@@ -49,10 +49,14 @@ struct output_column {
     }
 
     /* A total is never -0, so adding +0 in place of what is not there changes nothing. */
+    __device__ __forceinline__ float result(float total, float before) const {
+        return before + (total + bias);
+    }
+
     __device__ __forceinline__ void store(const matmul_job &job, uint32_t x_row, float total,
                                           float before) const {
         if (y)
-            y[(size_t)x_row * job.y_cols] = before + (total + bias);
+            y[(size_t)x_row * job.y_cols] = result(total, before);
     }
 };
 

@@ -12,7 +12,11 @@ constexpr uint32_t softmax_warps = 4, softmax_threads = 32 * softmax_warps, slic
 
 /* For each warp, in a step with many rows. Their sums must fit the registers. */
 constexpr uint32_t most_queries(uint32_t dim) {
+#ifdef __CUDACC__
+    return dim <= 128 ? 8 : 2;
+#else
     return dim <= 128 ? 4 : 2;
+#endif
 }
 
 /* The entries of a part that some query sees, and how they are stored. */

@@ -10,12 +10,6 @@ void find_tensor_partials(queue &to, const lks_mla_job &job, batch tokens);
 /* Returns false, having queued nothing, unless the card runs sm_90a's code and the heads fit. */
 bool find_partials_on_hopper(queue &to, const lks_mla_job &job, batch tokens);
 
-/* For any other architecture such a kernel is empty, and so has no barriers. */
-template <class Kernel> bool has_hopper_code(Kernel *kernel) {
-    cudaFuncAttributes code;
-    return cudaFuncGetAttributes(&code, kernel) == cudaSuccess && code.sharedSizeBytes > 0;
-}
-
 /* The inverse of lks_mla_weight_row. */
 __device__ __forceinline__ uint32_t head_of_weight_row(uint32_t row) {
     return row / 16 * 8 + row % 8;
