@@ -6,9 +6,10 @@
 
 namespace lks {
 
-/* Narrow items read a span's keys again for every 16 pairs, which pays only while the card has room. */
+/* Narrow items read a span's keys again for every 16 pairs, which pays only while the card has room. Plain
+ * code takes wide ones sooner, so that small models check both. */
 uint32_t item_pairs(const lks_device *device, const lks_step *step) {
-    if (step->path.plain ||
+    if ((step->path.plain && step->n_rows > narrow_pairs) ||
         narrow_attention_bytes(device->shape.head_dim) > device->properties.sharedMemPerBlockOptin)
         return wide_pairs;
     uint64_t narrow = count_item_parts(device->shape, step, narrow_pairs);

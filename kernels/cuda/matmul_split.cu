@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(threads, XRows <= 32 ? 3 : 2)
 #endif
 }
 
-/* A thread has all its loads in flight at once. */
+/* A thread has all its loads in flight at once, which the branch in output_column::load would prevent. */
 template <uint32_t Segments, uint32_t Rows>
 __global__ void __launch_bounds__(add_threads, 8)
     add_segments(const float *sums, const __grid_constant__ matmul_job job) {

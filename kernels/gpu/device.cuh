@@ -242,8 +242,8 @@ inline void refuse(lks_device *device, const char *reason) {
 }
 
 /* From sm_90 on, a kernel starts while its predecessor still runs. Until it has called
- * await_earlier_kernels, it may read only weights, the step's plan and KV rows that the step does not write,
- * and write nothing. */
+ * await_earlier_kernels, it may write nothing, and read only weights, the step's plan, KV rows that the step
+ * does not write, and what an earlier kernel awaited before it let the next one start. */
 template <class... Parameters, class... Arguments>
 void launch(lks_device *device, void (*kernel)(Parameters...), launch_grid grid, uint32_t threads,
             size_t shared_bytes, const Arguments &...arguments) {

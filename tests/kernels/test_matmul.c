@@ -269,6 +269,23 @@ static void test_sweep_of_crowded_matmuls(void **state) {
     }
 }
 
+/* Beside blocks of 32, `portable` leaves blocks of 256 to the kernel that older cards have. */
+static void test_every_type_has_the_same_bits_beside_another(void **state) {
+    (void)state;
+    enum { ROWS = 40, COLS = 512, N_ROWS = 70 };
+    for (size_t t = 0; t < COUNT(all_types); t++) {
+        test_rig rig;
+        problem task = open_problem(&rig, all_types[t], ROWS, COLS, N_ROWS);
+        const float *x = rig_randoms(&rig, (size_t)N_ROWS * COLS, 0, 2), *alone = multiply(&task, x, N_ROWS);
+        task.parts[task.n_parts++] = make_weights(&rig, LKS_TYPE_Q8_0, 1, COLS, RANDOM_CODES);
+        const float *y = multiply(&task, x, N_ROWS);
+        for (size_t row = 0; row < N_ROWS; row++)
+            expect_same_bits(y + row * width_of(&task), alone + row * ROWS, ROWS,
+                             describe(&task, task.parts, N_ROWS));
+        rig_close(&rig);
+    }
+}
+
 static void test_a_nan_row_spoils_no_other(void **state) {
     (void)state;
     for (size_t t = 0; t < COUNT(all_types); t++) {
@@ -294,6 +311,7 @@ int run_matmul_tests(void) {
         cmocka_unit_test(test_a_row_has_the_same_bits_in_any_batch_and_path),
         cmocka_unit_test(test_sweep_of_matmuls),
         cmocka_unit_test(test_sweep_of_crowded_matmuls),
+        cmocka_unit_test(test_every_type_has_the_same_bits_beside_another),
         cmocka_unit_test(test_a_nan_row_spoils_no_other),
     };
     return cmocka_run_group_tests_name("matmul", tests, NULL, NULL);

@@ -10,7 +10,8 @@ namespace lks::portable {
 
 constexpr uint32_t softmax_warps = 4, softmax_threads = 32 * softmax_warps, slice_cols = 64;
 
-/* For each warp, in a step with many rows. Their sums must fit the registers. */
+/* For each warp, in a step with many rows. More queries share the loads of a key, but their sums take
+ * registers, and AMD's kernels may spill none. */
 constexpr uint32_t most_queries(uint32_t dim) {
 #ifdef __CUDACC__
     return dim <= 128 ? 8 : 2;
