@@ -107,7 +107,7 @@ __device__ __forceinline__ expert_item read_item(const expert_job &job, uint32_t
 }
 
 __device__ __forceinline__ const uint8_t *read_address(const uint8_t *const *addresses, uint32_t expert) {
-    uintptr_t bits = __ldcg(reinterpret_cast<const uintptr_t *>(addresses) + expert);
+    auto bits = __ldcg(reinterpret_cast<const unsigned long long *>(addresses) + expert);
     const uint8_t *address;
     memcpy(&address, &bits, sizeof address);
     return address;
