@@ -385,44 +385,36 @@ static void test_attention_has_the_same_bits_among_other_sequences(void **state)
     }
 }
 
+static void expect_same_together(shape s, const uint32_t widths[N_SEQUENCES], uint32_t width_alone) {
+    if (s.n_heads * s.head_dim > WIDEST_REPEATED)
+        return;
+    bench b;
+    open_bench(&b, s);
+    stream together[N_SEQUENCES];
+    for (uint32_t i = 0; i < N_SEQUENCES; i++)
+        together[i] = (stream){.sequence = i, .width = widths[i]};
+    run_streams(&b, together, N_SEQUENCES);
+    for (uint32_t i = 0; i < N_SEQUENCES; i++)
+        expect_same_run(&b, together[i], run_alone(&b, i, width_alone));
+    rig_close(&b.rig);
+}
+
 /* Only a step with more pairs of a row and a head than a GPU has room for takes its largest blocks. */
 static void test_attention_has_the_same_bits_in_crowded_steps(void **state) {
     (void)state;
     static const shape crowded[] = {
         {9, 3, 64, 0, false, 2}, {14, 2, 72, 0, true, 1}, {7, 1, 130, 200, false, 1}};
-    for (const shape *s = crowded; s < crowded + COUNT(crowded); s++) {
-        if (s->n_heads * s->head_dim > WIDEST_REPEATED)
-            continue;
-        bench b;
-        open_bench(&b, *s);
-        stream together[] = {
-            {.sequence = 0, .width = 330}, {.sequence = 1, .width = 280}, {.sequence = 2, .width = 3}};
-        run_streams(&b, together, N_SEQUENCES);
-        for (uint32_t i = 0; i < N_SEQUENCES; i++)
-            expect_same_run(&b, together[i], run_alone(&b, i, 16));
-        rig_close(&b.rig);
-    }
+    for (const shape *s = crowded; s < crowded + COUNT(crowded); s++)
+        expect_same_together(*s, (const uint32_t[]){330, 280, 3}, 16);
 }
 
 /* With more parts of keys than SMs, a GPU's blocks take several each, and fetch ahead from one into the next.
  */
 static void test_attention_has_the_same_bits_with_many_parts(void **state) {
     (void)state;
-    static const shape many[] = {
-        {100, 100, 8, 0, false, 2}, {100, 100, 6, 70, false, 1}, {14, 14, 72, 0, true, 1}};
-    for (const shape *s = many; s < many + COUNT(many); s++) {
-        if (s->n_heads * s->head_dim > WIDEST_REPEATED)
-            continue;
-        bench b;
-        open_bench(&b, *s);
-        stream together[] = {{.sequence = 0, .width = s->n_heads > 14 ? 13 : 128},
-                             {.sequence = 1, .width = 8},
-                             {.sequence = 2, .width = 3}};
-        run_streams(&b, together, N_SEQUENCES);
-        for (uint32_t i = 0; i < N_SEQUENCES; i++)
-            expect_same_run(&b, together[i], run_alone(&b, i, RIG_MAX_ROWS));
-        rig_close(&b.rig);
-    }
+    expect_same_together((shape){100, 100, 8, 0, false, 2}, (const uint32_t[]){13, 8, 3}, RIG_MAX_ROWS);
+    expect_same_together((shape){100, 100, 6, 70, false, 1}, (const uint32_t[]){13, 8, 3}, RIG_MAX_ROWS);
+    expect_same_together((shape){14, 14, 72, 0, true, 1}, (const uint32_t[]){128, 8, 3}, RIG_MAX_ROWS);
 }
 
 /* A GPU may fetch a span's earlier keys at once, unless another span of the step is still to write them. */
